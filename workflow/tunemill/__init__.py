@@ -1,0 +1,1 @@
+"""Tune PyTorch models with TVM's MetaSchedule, check them, and compare them with their peers."""

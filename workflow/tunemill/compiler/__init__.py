@@ -1,0 +1,1 @@
+"""The compile stage: a Relax program and a database become a bundle."""

@@ -1,0 +1,67 @@
+"""Typed, versioned JSON files: the form in which data crosses a stage."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from tunemill.errors import TunemillError
+
+
+class Value(BaseModel):
+    """An immutable part of a record."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Record(Value):
+    """A whole file. Raise `VERSION` when its meaning changes, and migrate the older ones."""
+
+    FORMAT: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+
+    def write(self, path: Path) -> None:
+        fields = json.loads(self.model_dump_json())
+        header = {"format": self.FORMAT, "version": self.VERSION}
+        write_atomically(path, json.dumps(header | fields, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        damaged = f"{path} is not a whole {cls.FORMAT} file; delete it and run again"
+        try:
+            fields = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise TunemillError(f"{path} is missing; run the stage that writes it") from None
+        except ValueError:
+            raise TunemillError(damaged) from None
+        if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
+            raise TunemillError(damaged)
+        version = fields.pop("version", None)
+        if not isinstance(version, int):
+            raise TunemillError(damaged)
+        if version > cls.VERSION:
+            raise TunemillError(
+                f"{path} has format version {version} and this tunemill reads up to "
+                f"{cls.VERSION}; upgrade tunemill"
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError:
+            raise TunemillError(damaged) from None
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the whole new one, whenever this process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with scratch.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The report stage: tables, a summary and a page."""

@@ -1,0 +1,1 @@
+"""Load a bundle and call it."""

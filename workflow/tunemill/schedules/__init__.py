@@ -1,0 +1,1 @@
+"""Kernel families: what each computes, and the design space that MetaSchedule searches."""

@@ -1,0 +1,34 @@
+"""Tuning tasks: the kernels of a model, described without its weights."""
+
+from typing import Any
+
+from tunemill.records import Record, Value
+
+
+class Task(Value):
+    """One kernel. Equal kernels have equal ids, in any model and on any machine."""
+
+    id: str
+    name: str
+    family: str
+    flops: int
+    bytes: int
+    """The size of the kernel's arguments."""
+    variants: tuple[str, ...]
+    """Ways to compute it that differ in signature, such as weight packings. The first is the
+    default. Each is a MetaSchedule workload of its own, and the fastest one is compiled."""
+    kernel: dict[str, Any]
+    """The canonical description from which `schedules` makes the workloads."""
+
+
+class TaskUse(Value):
+    task: Task
+    calls: int
+
+
+class TaskList(Record):
+    """What the extract stage finds in one model for one target."""
+
+    FORMAT = "tunemill-tasks"
+
+    tasks: tuple[TaskUse, ...]

@@ -1,0 +1,1 @@
+"""The plan, tune and merge stages: tasks become trials, and trials a database."""
