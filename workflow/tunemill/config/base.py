@@ -1,0 +1,79 @@
+"""What all parts of the config share."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+MAX_NAME_BYTES = 120
+NAME_PATTERN = r"\w[\w.+-]*"
+
+
+class Section(BaseModel):
+    """A mapping in the config. The docstring under a field is its entry in the reference.
+
+    A validator refuses a value with `ValueError("the cause; the fix")`, and the loader puts the
+    key in front. Numbers may come as text, since YAML reads `1e-4` so, as `--config` does all.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if given is None:  # a heading whose keys are all commented out
+            return {}
+        if isinstance(given, dict):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in given:
+                if key not in known:
+                    raise ValueError(f"unknown key {key!r}; {suggest(str(key), known)}")
+        return given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_as_number(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, bool) and info.field_name is not None:
+            annotation = cls.model_fields[info.field_name].annotation
+            if not _admits_truth(annotation):
+                raise ValueError(f"{str(given).lower()} is not a value for this key")
+        return given
+
+
+def _admits_truth(annotation: Any) -> bool:
+    return annotation in (bool, Any) or any(map(_admits_truth, get_args(annotation)))
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt name: the nearest valid one, else all of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(given.lower(), names, n=1, cutoff=0.5)
+    if nearest:
+        return f"did you mean {nearest[0]!r}?"
+    return f"use one of {', '.join(names)}"
+
+
+def check_name(name: str) -> str:
+    """A name becomes a folder, a table cell and a word in a command, so it is kept plain."""
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"a name has at most {MAX_NAME_BYTES} bytes; shorten {name[:20]!r}...")
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ValueError(
+            f"{name!r} cannot be a name; use letters, digits and '_', and after the first "
+            "character also '.', '+' and '-'"
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(check_name)]

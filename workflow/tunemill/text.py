@@ -1,0 +1,46 @@
+"""Text files, read as people save them."""
+
+import codecs
+from pathlib import Path
+
+from tunemill.errors import TunemillError
+
+MEBIBYTE = 2**20
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE) -> str:
+    """The file's text, without a byte order mark, and with every line ending in a line feed."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise TunemillError(f"cannot read {path}: {error.strerror}; check the path") from None
+    if len(content) > max_bytes:
+        raise TunemillError(
+            f"{path} is larger than the limit of {max_bytes / MEBIBYTE:g} MiB; split it"
+        )
+    marked = (name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark))
+    encoding = next(marked, "utf-8-sig")
+    not_text = f"{path} is not UTF-8 text; save it as UTF-8"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        raise TunemillError(not_text) from None
+    if "\0" in text:
+        raise TunemillError(not_text)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def one_line(text: str, max_length: int = 500) -> str:
+    """Any message, fit for a table cell or a terminal line."""
+    printable = "".join(char if char.isprintable() else " " for char in text[: 20 * max_length])
+    line = " ".join(printable.split())
+    return line if len(line) <= max_length else line[: max_length - 3] + "..."
