@@ -55,13 +55,13 @@ def _admits_truth(annotation: Any) -> bool:
     return annotation in (bool, Any) or any(map(_admits_truth, get_args(annotation)))
 
 
-def suggest(given: str, known: Iterable[str]) -> str:
+def suggest(given: str, known: Iterable[str], otherwise: str | None = None) -> str:
     """The end of a message about a misspelt name: the nearest valid one, else all of them."""
     names = list(known)
     nearest = difflib.get_close_matches(given.lower(), names, n=1, cutoff=0.5)
     if nearest:
         return f"did you mean {nearest[0]!r}?"
-    return f"use one of {', '.join(names)}"
+    return otherwise or f"use one of {', '.join(names)}"
 
 
 def check_name(name: str) -> str:

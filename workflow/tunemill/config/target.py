@@ -1,0 +1,82 @@
+"""The `targets` section."""
+
+import json
+import shlex
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from tunemill.config.base import Name, Section
+
+HOST = "host"
+MAX_THREADS = 4096
+
+_LIST_OPTIONS = ("mattr", "keys", "libs", "cl-opt")
+_TRUTH_WORDS = {"true": True, "false": False}
+
+
+class RpcConfig(Section):
+    """A device behind a TVM RPC tracker. RPC has no authentication: use a network you trust."""
+
+    host: str = Field("127.0.0.1", min_length=1)
+    """The tracker's address."""
+    port: int = Field(9190, ge=1, le=65535)
+    """The tracker's port."""
+    key: str = Field(min_length=1)
+    """The key under which the device's server registered."""
+    session_seconds: int = Field(600, ge=1)
+    """How long one session may hold the device."""
+
+
+class TargetConfig(Section):
+    """What to build for, and where to time it."""
+
+    name: Name = HOST
+    """The name in paths and tables."""
+    target: str | dict[str, Any] = HOST
+    """`host` (the machine that times), a TVM tag, a mapping, or a string such as
+    `llvm -mcpu=haswell -num-cores 6`."""
+    threads: int | None = Field(None, ge=1, le=MAX_THREADS)
+    """Threads for every runner. Default: the physical cores that the job may use, at most the
+    target's `num-cores`; with `rpc`, its `num-cores`."""
+    rpc: RpcConfig | None = None
+    """Tune and benchmark on a remote device."""
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _check_form(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            parse_target(given)
+        elif not isinstance(given, dict) or not {"kind", "tag"} & given.keys():
+            raise ValueError("write host, a TVM tag, a target string, or a mapping with `kind`")
+        return given
+
+    def description(self) -> dict[str, Any]:
+        """The target as a mapping. A bare word stands under `kind`, though it may be a tag."""
+        return parse_target(self.target) if isinstance(self.target, str) else dict(self.target)
+
+
+def parse_target(text: str) -> dict[str, Any]:
+    """Read `llvm -mcpu=skylake -num-cores 6`, which TVM 0.27 refuses and older scripts hold."""
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    words = shlex.split(text)
+    if not words:
+        raise ValueError("the target is empty; write host for this machine")
+    description: dict[str, Any] = {"kind": words.pop(0)}
+    while words:
+        word = words.pop(0)
+        if not word.startswith("-"):
+            raise ValueError(f"{word!r} is not an option; write options as -mcpu=haswell")
+        key, has_value, value = word.lstrip("-").partition("=")
+        if not has_value:
+            value = words.pop(0) if words and not words[0].startswith("-") else "true"
+        description[key] = value.split(",") if key in _LIST_OPTIONS else typed_option(value)
+    return description
+
+
+def typed_option(value: Any) -> Any:
+    """TVM wants numbers and truth values as such, and a command line gives them as text."""
+    if not isinstance(value, str):
+        return value
+    return int(value) if value.isdecimal() else _TRUTH_WORDS.get(value.lower(), value)
