@@ -1,0 +1,47 @@
+"""The `benchmark` section: who to compare with, and how long to measure."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from tunemill.config.base import Section
+
+Peer = Literal["eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm_untuned"]
+
+_REMOVED_EXECUTORS = ("graph", "graph_executor", "relay", "relay_vm", "aot")
+
+
+class BenchmarkConfig(Section):
+    """How each compiled model is checked and timed."""
+
+    against: tuple[Peer, ...] = ("eager", "onnxruntime")
+    """The runners timed beside the tuned model. Speedups are against eager, so it always runs."""
+    warmup: int = Field(default=5, ge=0, le=100_000)
+    """Untimed calls before the first block."""
+    repeat: int | None = Field(default=None, ge=1, le=1_000_000)
+    """Timed calls per runner. Left out, it follows from `seconds`."""
+    seconds: float = Field(default=15, gt=0, le=86_400)
+    """Time spent on timing one model, all runners together, unless `repeat` is set."""
+    blocks: int = Field(default=24, ge=2, le=1000)
+    """How many turns each runner gets, at most. Blocks are the independent samples."""
+    metric: Literal["auto", "allclose", "cosine"] = "auto"
+    """The rule by which outputs are compared with PyTorch's."""
+    executor: Literal["bytecode", "compiled"] = "bytecode"
+    """Whether the Relax VM interprets the calls between kernels or runs them as native code."""
+    runner_minutes: float = Field(default=10, gt=0, le=1440)
+    """How long a runner may take over one step, such as compiling, before it is a `timeout`."""
+
+    @field_validator("executor", mode="before")
+    @classmethod
+    def _explain_removed_executors(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.lower() in _REMOVED_EXECUTORS:
+            raise ValueError(
+                "TVM removed Relay and the graph executor in 0.20; use `bytecode` or `compiled`, "
+                "the two modes of the Relax VM"
+            )
+        return value
+
+    @property
+    def runners(self) -> tuple[str, ...]:
+        """Every runner that gets a row, in the order of the tables."""
+        return tuple(dict.fromkeys(("tvm", "eager", *self.against)))

@@ -1,0 +1,69 @@
+"""What the benchmark stage leaves behind for one model, target and machine."""
+
+from datetime import datetime
+
+from tunemill.errors import Status
+from tunemill.records import Record, Value
+
+MEASUREMENT_FILE = "measurement.json"
+
+
+class Ratio(Value):
+    """A ratio of median latencies. A single block gives no interval and no p-value."""
+
+    value: float
+    low: float | None
+    high: float | None
+    p_value: float | None
+
+
+class RunnerResult(Value):
+    runner: str
+    status: Status
+    reason: str | None = None
+    setting: str | None = None
+    """The fastest of the settings that the runner tried."""
+    max_error: float | None = None
+    cosine: float | None = None
+    blocks: tuple[tuple[float, ...], ...] = ()
+    """Every timed call in ms. Equal positions in two runners' lists are from the same round."""
+    speedup: Ratio | None = None
+    """Against eager."""
+    tvm_lead: Ratio | None = None
+    """How many times as fast as this runner the tuned model is."""
+
+
+class KernelTime(Value):
+    task: str
+    name: str
+    family: str
+    calls: int
+    flops: int
+    tuned: bool
+    time_us: float
+    std_us: float
+
+    @property
+    def weighted_ms(self) -> float:
+        return self.time_us * self.calls / 1000
+
+    @property
+    def gflops(self) -> float:
+        return self.flops / self.time_us / 1000 if self.time_us else 0.0
+
+
+class Measurement(Record):
+    FORMAT = "tunemill-measurement"
+
+    shape: str
+    threads: int
+    fallback_ops: int
+    rows: tuple[RunnerResult, ...]
+    """The tuned model's comes first."""
+    kernels: tuple[KernelTime, ...]
+    peak_gflops: float | None
+    environment: dict[str, str]
+    """The processor, the system and the versions of the libraries that ran."""
+    notes: tuple[str, ...] = ()
+    """What a reader of the report should know about these figures."""
+    measured_at: datetime

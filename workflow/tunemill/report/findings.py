@@ -1,0 +1,151 @@
+"""What the measurements say: a verdict for each model, and totals for the suite."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from tunemill.measure import statistics
+from tunemill.measure.measurement import (
+    MEASUREMENT_FILE,
+    KernelTime,
+    Measurement,
+    Ratio,
+    RunnerResult,
+)
+from tunemill.report.inputs import Failure, Run, Subject
+from tunemill.text import one_line
+
+Verdict = Literal["faster", "slower", "no clear difference", "no peer", "unchecked", "failed"]
+
+# When the middle half of the blocks spans more than this, differences of that size mean little.
+NOISY_SPREAD = 0.10
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: Subject
+    label: str
+    """The model, with its target and machine where the run has several."""
+    measurement: Measurement | None
+    rows: tuple[RunnerResult, ...]
+
+    @property
+    def tvm(self) -> RunnerResult:
+        return self.rows[0]
+
+    @property
+    def passed(self) -> bool:
+        return self.tvm.status == "pass"
+
+    @cached_property
+    def medians(self) -> dict[str, float]:
+        """In ms, for the runners that were timed."""
+        return {row.runner: statistics.median(row.blocks) for row in self.rows if row.blocks}
+
+    @cached_property
+    def best_peer(self) -> RunnerResult | None:
+        peers = [row for row in self.rows if row.tvm_lead and row.runner != "tvm_untuned"]
+        return min(peers, key=lambda row: self.medians[row.runner], default=None)
+
+    @property
+    def lead(self) -> Ratio | None:
+        """How many times as fast as the best peer the tuned model is."""
+        return self.best_peer.tvm_lead if self.best_peer else None
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.passed:
+            return "unchecked" if self.tvm.status == "unchecked" else "failed"
+        if self.lead is None:
+            return "no peer"
+        if self.lead.low is not None and self.lead.low > 1:
+            return "faster"
+        if self.lead.high is not None and self.lead.high < 1:
+            return "slower"
+        return "no clear difference"
+
+    @property
+    def answers(self) -> str:
+        words = {"pass": "match", "fail_accuracy": "wrong", "unchecked": "cannot tell"}
+        return words.get(self.tvm.status, "not run")
+
+    @cached_property
+    def noise(self) -> float:
+        """The larger spread between blocks of the two runners that the verdict rests on."""
+        rows = [row for row in (self.tvm, self.best_peer) if row and row.blocks]
+        return max((statistics.block_spread(row.blocks) for row in rows), default=0.0)
+
+    @cached_property
+    def kernels(self) -> list[KernelTime]:
+        """The costliest first."""
+        kernels = self.measurement.kernels if self.measurement else ()
+        return sorted(kernels, key=lambda kernel: -kernel.weighted_ms)
+
+    @cached_property
+    def kernel_ms(self) -> float:
+        return sum(kernel.weighted_ms for kernel in self.kernels)
+
+    def share_of_time(self, kernel: KernelTime) -> float:
+        return kernel.weighted_ms / self.kernel_ms if self.kernel_ms else 0.0
+
+    def share_of_peak(self, kernel: KernelTime) -> float | None:
+        peak = self.measurement.peak_gflops if self.measurement else None
+        return kernel.gflops / peak if peak else None
+
+    @property
+    def failure(self) -> Failure | None:
+        if self.passed:
+            return None
+        return self.subject.failure or Failure(
+            "benchmark", self.tvm.status, self.tvm.reason or "", self.subject.benchmark_log
+        )
+
+
+@dataclass(frozen=True)
+class Totals:
+    models: int
+    passed: int
+    against_best_peer: float | None
+    against_eager: float | None
+    left_out: list[Finding]
+    """Those that are not in the geometric means: they did not pass, or no peer did."""
+
+
+def read_findings(run: Run) -> list[Finding]:
+    several_targets = len({subject.target for subject in run.subjects}) > 1
+    several_machines = len({subject.machine for subject in run.subjects}) > 1
+    findings = []
+    for subject in run.subjects:
+        places = [subject.target] * several_targets + [subject.machine] * several_machines
+        label = f"{subject.model} ({', '.join(places)})" if places else subject.model
+        findings.append(_read_finding(subject, label))
+    return findings
+
+
+def _read_finding(subject: Subject, label: str) -> Finding:
+    if subject.failure is not None:
+        status, reason = subject.failure.status, one_line(subject.failure.reason)
+        row = RunnerResult(runner="tvm", status=status, reason=reason)
+        return Finding(subject, label, None, (row,))
+    assert subject.benchmark is not None
+    measurement = Measurement.read(subject.benchmark / MEASUREMENT_FILE)
+    return Finding(subject, label, measurement, measurement.rows)
+
+
+def total(findings: list[Finding]) -> Totals:
+    leads = [finding.lead.value for finding in findings if finding.lead]
+    speedups = [finding.tvm.speedup.value for finding in findings if finding.tvm.speedup]
+    return Totals(
+        models=len(findings),
+        passed=sum(finding.passed for finding in findings),
+        against_best_peer=statistics.geometric_mean(leads) if leads else None,
+        against_eager=statistics.geometric_mean(speedups) if speedups else None,
+        left_out=[finding for finding in findings if not (finding.lead and finding.tvm.speedup)],
+    )
+
+
+def relative(path: Path, results: Path) -> str:
+    """A path as the tables give it: from the results folder, if it lies inside."""
+    whole, root = path.absolute(), results.absolute()
+    return str(whole.relative_to(root) if whole.is_relative_to(root) else whole)

@@ -1,0 +1,105 @@
+"""The short forms of the report: summary.md, and the rows for the terminal."""
+
+import html
+import re
+
+from tunemill.report import formats
+from tunemill.report.findings import NOISY_SPREAD, Finding, Totals
+from tunemill.text import one_line
+
+# GitHub refuses a comment of more than 65,536 characters.
+_TABLE_CHARACTERS = 40_000
+_FAILURE_CHARACTERS = 15_000
+_NAMES_SHOWN = 10
+_OPEN_ROWS = 20
+
+# An underscore between letters is not emphasis, and most model names have one.
+_MARKUP = re.compile(r"[\\`*\[\]|$~#!@]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def summary_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    return [
+        {
+            "model": finding.label,
+            "status": finding.tvm.status,
+            "tvm ms": formats.number(finding.medians.get("tvm")),
+            "vs eager": formats.ratio(finding.tvm.speedup),
+            "best peer": finding.best_peer.runner if finding.best_peer else formats.NOTHING,
+            "vs best peer": formats.ratio(finding.lead),
+            "verdict": finding.verdict,
+        }
+        for finding in findings
+    ]
+
+
+def headline(totals: Totals) -> str:
+    sentences = [f"{totals.passed} of {totals.models} passed."]
+    if totals.against_best_peer:
+        means = f"{formats.times(totals.against_best_peer)} the speed of each model's best peer"
+        if totals.against_eager:
+            means += f", and {formats.times(totals.against_eager)} that of eager"
+        sentences.append(f"Geometric mean: {means}.")
+        if totals.left_out:
+            sentences.append(f"Left out of the mean: {_names(totals.left_out)}.")
+    return " ".join(sentences)
+
+
+def warnings(findings: list[Finding]) -> list[str]:
+    found = []
+    if noisy := [finding for finding in findings if finding.noise > NOISY_SPREAD]:
+        worst = formats.percent(max(finding.noise for finding in noisy))
+        found.append(
+            f"The machine was noisy while it timed {_names(noisy)}: the middle half of the blocks "
+            f"spans up to {worst}. Stop other work, or raise benchmark.seconds."
+        )
+    if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
+        found.append(f"Expected to fail, but passed: {_names(mended)}.")
+    return found
+
+
+def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
+    lines = ["# tunemill report", "", _escape(headline(totals)), ""]
+    for note in notes[:_NAMES_SHOWN]:
+        lines += [f"> {_escape(note)}", ""]
+    table = _table(summary_rows(findings), _TABLE_CHARACTERS)
+    if len(findings) > _OPEN_ROWS:
+        table = ["<details><summary>Every model</summary>", "", *table, "", "</details>"]
+    lines += [*table, "", "Ratios above 1 favour the tuned model; ranges are 95% intervals.", ""]
+    failures = [
+        {
+            "model": finding.label,
+            "stage": failure.stage,
+            "status": failure.status,
+            "expected": "yes" if finding.subject.expected_to_fail else "no",
+            "reason": one_line(failure.reason, 200),
+        }
+        for finding in findings
+        if (failure := finding.failure)
+    ]
+    if failures:
+        lines += ["## Failures", "", *_table(failures, _FAILURE_CHARACTERS), ""]
+    return "\n".join(lines)
+
+
+def _names(findings: list[Finding]) -> str:
+    names = ", ".join(finding.label for finding in findings[:_NAMES_SHOWN])
+    more = len(findings) - _NAMES_SHOWN
+    return f"{names} and {more} more" if more > 0 else names
+
+
+def _table(rows: list[dict[str, str]], characters: int) -> list[str]:
+    if not rows:
+        return []
+    lines = [f"| {' | '.join(rows[0])} |", "|" + " --- |" * len(rows[0])]
+    for shown, row in enumerate(rows):
+        line = f"| {' | '.join(map(_escape, row.values()))} |"
+        characters -= len(line) + 1
+        if characters < 0:
+            return [*lines, "", f"{len(rows) - shown} more are in index.html."]
+        lines.append(line)
+    return lines
+
+
+def _escape(text: str) -> str:
+    plain = html.escape(one_line(text, 2000), quote=False)
+    return _MARKUP.sub(lambda match: "\\" + match[0], plain)

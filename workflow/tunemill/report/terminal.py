@@ -1,0 +1,52 @@
+"""Tables on the terminal."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tunemill.report import formats
+from tunemill.report.manifest import MANIFEST_FILE, ReportManifest
+from tunemill.text import one_line
+
+# A log or a pipe has no width, and a row that stays on one line can be searched for.
+_UNBOUNDED = 10_000
+
+
+def print_table(rows: Sequence[Mapping[str, Any]], title: str | None = None) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = _UNBOUNDED
+    if title:
+        console.print(Text(title, style="bold"))
+    if not rows:
+        console.print("(no rows)")
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    for column in columns:
+        numeric = any(type(row.get(column)) in (int, float) for row in rows)
+        table.add_column(Text(column), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        # Text, so that brackets in a name or a reason are not read as markup.
+        table.add_row(*(Text(_cell(row.get(column))) for column in columns))
+    console.print(table)
+
+
+def print_summary(report: Path) -> None:
+    print_table(ReportManifest.read(report / MANIFEST_FILE).summary)
+    print(f"Report: {report / 'index.html'}")
+
+
+def _cell(value: Any) -> str:
+    if value is None or isinstance(value, float):
+        return formats.number(value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list | tuple):
+        return one_line(", ".join(map(str, value)))
+    return one_line(str(value))
