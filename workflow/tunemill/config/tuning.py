@@ -1,0 +1,45 @@
+"""The `tuning` section."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tunemill.config.base import Section
+from tunemill.target import Space
+
+Strategy = Literal["auto", "guided", "evolutionary", "replay-trace", "replay-func"]
+
+
+class TuningConfig(Section):
+    """How much to search, how to choose candidates, and how to time them."""
+
+    trials: int = Field(2000, ge=0, le=10_000_000)
+    """At most this many candidates are measured per model. 0 builds from default schedules."""
+    trials_per_task: int = Field(64, ge=1, le=1_000_000)
+    """At most this many candidates are measured per task."""
+    minutes: float | None = Field(None, gt=0, le=1_000_000)
+    """A wall-clock cap per model. It includes start-up and leaves out waits for the machine."""
+    space: Space = "auto"
+    """`auto` uses tunemill's lowering and design spaces where the target has them. `stock` uses
+    TVM's own lowering and rules."""
+    strategy: Strategy = "auto"
+    """How candidates are chosen. `auto` is `guided` in tunemill's design spaces and
+    `evolutionary` in TVM's."""
+    seed: int = Field(0, ge=0)
+    """Seeds the search and the kernels' inputs."""
+    number: int = Field(1, ge=1, le=1_000_000)
+    """The least number of calls in one timing sample."""
+    repeat: int = Field(5, ge=1, le=1000)
+    """Timing samples per candidate. A hopeless candidate is stopped after the first."""
+    min_repeat_ms: float = Field(2, ge=0, le=60_000)
+    """One sample takes more than `number` calls if it would be shorter than this."""
+    cpu_flush: bool = False
+    """Flush a kernel's arguments from every cache before each sample. With `number: 1` and
+    `min_repeat_ms: 0`, every timed call is then cold. Without it only weights are cold, as in a
+    running model."""
+    adaptive_training: bool = True
+    """Retrain the XGBoost model of `evolutionary` only when its data has grown by a fifth."""
+    timeout_seconds: float = Field(60, gt=0, le=86_400)
+    """A candidate that takes longer to build, or to time, is recorded as `timeout`."""
+    tasks_per_job: int = Field(64, ge=1)
+    """How many tasks one job tunes with the same warm workers. 1 gives a job per task."""

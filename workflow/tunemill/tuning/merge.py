@@ -1,0 +1,159 @@
+"""Every change to a database: the merge stage, merging in other databases, and pruning."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from tunemill.errors import TunemillError
+from tunemill.target import Target
+from tunemill.tuning import store
+from tunemill.tuning.database import check_readable, read_existing
+from tunemill.tuning.history import History, setup_key
+from tunemill.tuning.journal import SUFFIX, Journal, journal_folder
+from tunemill.tuning.store import Contents, StoredRecord
+
+
+def merge(folder: Path, target: Target, database: Path) -> None:
+    """Add this machine's journals to the database, which keeps all that it already has."""
+    setup = setup_key(target)
+    with _editing(database) as contents:
+        contents.target = target
+        _add_setup(contents, target)
+        for path in sorted(journal_folder(folder, target).glob(f"*{SUFFIX}")):
+            journal = Journal.existing(path)
+            if journal is not None:
+                _add_journal(contents, setup, journal)
+
+
+def merge_in(database: Path, sources: Sequence[Path]) -> int:
+    """Add other databases, ours or plain MetaSchedule ones. Returns how many records were new."""
+    others = [read_existing(source) for source in sources]
+    for source, other in zip(sources, others, strict=True):
+        check_readable(source, other)
+    with _editing(database) as contents:
+        before = len(contents.records)
+        for other in others:
+            _add_database(contents, other)
+        if contents.target is None:
+            contents.target = _likeliest_target(contents, others)
+        return len(contents.records) - before
+
+
+def prune(database: Path, keep: int | None, other_machines: bool) -> int:
+    """Keep each task's `keep` best records, and its winners. Returns how many were removed.
+
+    A pruned trial stays listed, so that it is neither measured again nor merged back from its
+    journal.
+    """
+    read_existing(database)
+    with _editing(database) as contents:
+        before = len(contents.records)
+        if other_machines:
+            _drop_other_machines(database, contents)
+        if keep is not None:
+            _prune_plain_records(contents, keep)
+            for history in contents.histories.values():
+                _prune_history(contents, history, keep)
+        return before - len(contents.records)
+
+
+@contextmanager
+def _editing(database: Path) -> Iterator[Contents]:
+    try:
+        database.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(database / ".lock").acquire()
+    except OSError as error:
+        raise TunemillError(
+            f"cannot write the database {database}: {error.strerror}; name a writable folder"
+        ) from None
+    with lock:
+        store.finish_writing(database)
+        contents = store.read_contents(database)
+        yield contents
+        store.write_contents(database, contents)
+
+
+def _add_setup(contents: Contents, target: Target) -> None:
+    # What a user called the target is no part of the setup, and would make the order matter.
+    contents.setups[setup_key(target)] = target.model_copy(update={"name": ""})
+
+
+def _history_for(contents: Contents, setup: str, other: History) -> History:
+    history = contents.histories.setdefault((setup, other.task.id), History(other.task))
+    history.task = min(history.task, other.task, key=lambda task: task.name)
+    history.add_verdicts(other.verdicts)
+    return history
+
+
+def _add_journal(contents: Contents, setup: str, journal: Journal) -> None:
+    history = _history_for(contents, setup, journal.history)
+    winners = _winners(history)
+    for trial in journal.history.trials.values():
+        if trial.id in history.trials and trial.id not in winners:
+            continue
+        if trial.id in journal.payloads:
+            history.trials[trial.id] = trial
+            contents.records[trial.id] = StoredRecord(trial.workload, trial.latency_us)
+            contents.payloads[trial.id] = journal.payloads[trial.id]
+            contents.payloads.setdefault(trial.workload, journal.payloads[trial.workload])
+        else:
+            history.trials.setdefault(trial.id, trial)
+
+
+def _add_database(contents: Contents, other: Contents) -> None:
+    contents.records.update(other.records)
+    contents.payloads.update(other.payloads)
+    for target in other.setups.values():
+        _add_setup(contents, target)
+    for (setup, _), other_history in other.histories.items():
+        history = _history_for(contents, setup, other_history)
+        for trial in other_history.trials.values():
+            if not trial.pruned or trial.id not in history.trials:
+                history.trials[trial.id] = trial
+
+
+def _likeliest_target(contents: Contents, others: Sequence[Contents]) -> Target | None:
+    """A new database adopts the sources' target for which it has the most tasks."""
+    tasks = Counter(setup for setup, _ in contents.histories)
+    targets = [other.target for other in others if other.target]
+    return max(
+        targets, key=lambda each: (tasks[setup_key(each)], each.model_dump_json()), default=None
+    )
+
+
+def _winners(history: History) -> set[str]:
+    return {verdict.winner.id for verdict in history.verdicts if verdict.winner}
+
+
+def _drop_other_machines(database: Path, contents: Contents) -> None:
+    if contents.target is None:
+        raise TunemillError(
+            f"{database} has no target of its own, so --other-machines would empty it; use --keep"
+        )
+    own = setup_key(contents.target)
+    contents.setups = {own: contents.setups[own]}
+    contents.histories = {key: each for key, each in contents.histories.items() if key[0] == own}
+    for identity in contents.plain_records():
+        del contents.records[identity]
+
+
+def _prune_plain_records(contents: Contents, keep: int) -> None:
+    by_workload = defaultdict(list)
+    for identity, record in contents.plain_records().items():
+        by_workload[record.workload].append((record.latency_us or math.inf, identity))
+    for records in by_workload.values():
+        for _, identity in sorted(records)[keep:]:
+            del contents.records[identity]
+
+
+def _prune_history(contents: Contents, history: History, keep: int) -> None:
+    winners = _winners(history)
+    recorded = [trial for trial in history.trials.values() if trial.id in contents.records]
+    recorded.sort(key=lambda trial: (trial.id not in winners, trial.steady_us, trial.id))
+    for trial in recorded[max(keep, len(winners)) :]:
+        history.trials[trial.id] = trial.model_copy(update={"pruned": True})
+        del contents.records[trial.id]
