@@ -1,0 +1,226 @@
+import random
+import subprocess
+import sys
+
+import pytest
+from pydantic import ValidationError
+from tunemill.config.model import ModelSpec
+from tunemill.errors import TunemillError
+from tunemill.models import catalogue
+from tunemill.models.entries import MAX_MODELS
+from tunemill.models.lists import read_list
+from tunemill.models.sources import SUITES
+from tunemill.models.sources.base import Folders
+
+
+def names(found):
+    return [entry.name for entry in found]
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "name"),
+    [
+        ("torchvision:resnet18", "torchvision", "resnet18"),
+        ("timm:resnet50.a1_in1k", "timm", "resnet50.a1_in1k"),
+        ("huggingface:google-t5/t5-small", "huggingface", "t5-small"),
+        ("huggingface:BertModel", "huggingface", "BertModel"),
+        ("vit_b_32", "torchvision", "vit_b_32"),
+        ("mixer_s32_224", "timm", "mixer_s32_224"),
+        ("GPT2LMHeadModel", "huggingface", "GPT2LMHeadModel"),
+        ("path:my models/a,b.py, class:Net", "path", "Net"),
+        ("my models/modèle $(1).pt2", "pt2", "modèle_1_"),
+    ],
+)
+def test_source_and_name(entries, tmp_path, model, source, name):
+    (tmp_path / "my models").mkdir()
+    (tmp_path / "my models/a,b.py").touch()
+    (tmp_path / "my models/modèle $(1).pt2").touch()
+    (entry,) = entries(model)
+    assert (entry.source, entry.name) == (source, name)
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ("torchvision:resnet81", "did you mean resnet18"),
+        ("huggingface:BertModle", "did you mean BertModel"),
+        ("resnet18", "write torchvision:resnet18 or timm:resnet18"),
+        ("vit_b_33", "torchvision:vit_b_32"),
+        ("torchvison:resnet18", "did you mean 'torchvision'"),
+        ("timm:", "names no model"),
+        ("org/model", "write huggingface:org/model"),
+        ("huggingface:./absent", "there is no folder"),
+        ("path:net.py", "write path:FILE,class:NAME"),
+        ("path:absent.py,class:Net", "there is no file"),
+        ("x" * 4000 + ".pt2", "check the path"),
+        ("list:absent.txt", "there is no file"),
+        ("torchbench:alexnet", "set `torchbench_dir`"),
+        ({"suite": "tim"}, "did you mean 'timm'"),
+        ({"suite": "timm", "only": "resnet81"}, "timm:resnet18"),
+        ({"suite": "timm", "include": "nothing*"}, "no model is selected"),
+        ({"model": "torchvision:alexnet", "seq_len": 8}, "`seq_len` does not apply"),
+        ({"model": "torchvision:alexnet", "shard": "1/2"}, "`shard` does not apply"),
+        ({"model": "torchvision:alexnet", "weights": "pretraind"}, "use random, pretrained or"),
+        ({"model": "huggingface:BertModel", "weights": "pretrained"}, "no pretrained weights"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_bad_model_gets_one_line(entries, item, message):
+    with pytest.raises(TunemillError) as raised:
+        entries(item)
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"name": "../up"},
+        {"shard": "0/4"},
+        {"shard": "5/4"},
+        {"batch_size": 0},
+        {"dynamic": {"seq": {"min": 2}}},
+        {"model": "timm:a\nb"},
+        {"model": None},
+    ],
+)
+def test_bad_keys_are_refused(keys):
+    with pytest.raises(ValidationError):
+        ModelSpec.model_validate({"model": "timm:resnet18"} | keys)
+
+
+def test_numbers_that_yaml_reads_as_text():
+    config = {"layer_norm_eps": "1e-5", "depths": ["2"], "hidden_act": "gelu", "bias": "false"}
+    spec = ModelSpec(model="huggingface:BertModel", config=config)
+    assert spec.config == {
+        "layer_norm_eps": 1e-5,
+        "depths": [2],
+        "hidden_act": "gelu",
+        "bias": False,
+    }
+
+
+def test_two_models_cannot_share_a_name(entries):
+    with pytest.raises(TunemillError, match="torchvision:resnet18 and timm:resnet18 would both"):
+        entries("torchvision:resnet18", "timm:resnet18")
+    both = entries("torchvision:resnet18", {"suite": "timm", "only": "resnet18", "name": "timm"})
+    assert names(both) == ["resnet18", "timm-resnet18"]
+
+
+def test_suite_patterns(entries):
+    found = entries({"suite": "torchvision", "include": "ResNet*", "exclude": ["*1?1", "*152"]})
+    assert names(found) == ["resnet18", "resnet34", "resnet50"]
+
+
+def test_shards_divide_a_suite(entries):
+    shards = [names(entries({"suite": "torchvision", "shard": f"{n}/8"})) for n in range(1, 9)]
+    assert sorted(name for shard in shards for name in shard) == names(
+        entries({"suite": "torchvision"})
+    )
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
+
+
+def test_only_from_the_environment_yields_to_the_config(entries, monkeypatch):
+    monkeypatch.setenv("TORCHBENCH_ONLY_MODELS", "alexnet, vgg11,hf_Bert")
+    assert names(entries({"suite": "torchvision"})) == ["alexnet", "vgg11"]
+    assert names(entries({"suite": "torchvision", "only": ["vgg16"]})) == ["vgg16"]
+
+
+def test_published_lists_read_as_they_are(entries, tmp_path):
+    (tmp_path / "timm_models_list.txt").write_text("resnet18 128\nlong_gone_net 4\n")
+    (tmp_path / "huggingface_models_list.txt").write_text("BertForMaskedLM,32\nT5Small,8\na/b, 2\n")
+    found = entries("list:timm_models_list.txt", "list:huggingface_models_list.txt")
+    assert [(entry.source, entry.ref, entry.batch_size) for entry in found] == [
+        ("timm", "resnet18", 128),
+        ("timm", "long_gone_net", 4),
+        ("huggingface", "BertForMaskedLM", 32),
+        ("huggingface", "google-t5/t5-small", 8),
+        ("huggingface", "a/b", 2),
+    ]
+    overridden = entries({"model": "list:timm_models_list.txt", "batch_size": 1})
+    assert [entry.batch_size for entry in overridden] == [1, 1]
+
+
+def test_list_of_mixed_sources(entries, tmp_path):
+    folder = tmp_path / "é lists"
+    folder.mkdir()
+    (folder / "my net.py").touch()
+    (folder / "mine.txt").write_text("path:my net.py,class:Net,3\nhuggingface:BertModel\n")
+    net, bert = entries({"model": "list:é lists/mine.txt", "seq_len": 7})
+    assert (net.location, net.batch_size, net.seq_len) == (folder / "my net.py", 3, None)
+    assert bert.seq_len == 7
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_lists_as_people_save_them(tmp_path, seed):
+    rng = random.Random(seed)
+    clean = [
+        ("resnet18", 8),
+        ("timm:vit_tiny", None),
+        ("path:a b.py,class:N", 2),
+        ("c d.pt2", None),
+    ]
+    separator = rng.choice([",", ", ", " ", "\t", ";", "   "])
+    lines = rng.choice([[], [f"Model{separator}Batch size"], ["# mine", "name"]])
+    for model, batch_size in clean:
+        cell = rng.choice([model, f'"{model}"'])
+        ending = rng.choice(["", " ", ",,", "\t", "  # 4, a note"])
+        lines.append(cell + (f"{separator}{batch_size}" if batch_size else "") + ending)
+        lines += rng.choice([[], [""], [",,,"], ["\t"], ['"",""'], ["#alexnet"]])
+    text = rng.choice(["\n", "\r\n", "\r"]).join(lines)
+    (tmp_path / "list").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
+    assert [(each.model, each.batch_size) for each in read_list(tmp_path / "list")] == clean
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["alexnet 0", "alexnet,-1", "alexnet 1.5", "alexnet many", "alexnet 1 2", "alexnt", "list:x"],
+)
+def test_bad_line_is_named(entries, tmp_path, line):
+    (tmp_path / "mine.txt").write_text(f"vit_b_32\n{line}\n")
+    with pytest.raises(TunemillError, match=r"mine\.txt, line 2"):
+        entries("list:mine.txt")
+
+
+def test_too_many_models(entries, tmp_path):
+    (tmp_path / "many.txt").write_text("".join(f"net{n}\n" for n in range(MAX_MODELS + 1)))
+    with pytest.raises(TunemillError, match=f"more than {MAX_MODELS} models"):
+        entries({"model": "list:many.txt", "suite": "timm"})
+
+
+def test_files_follow_local_imports(entries, tmp_path):
+    sources = {
+        "net.py": "import torch\nfrom parts.blocks import Block",
+        "parts/__init__.py": "",
+        "parts/blocks.py": "from . import layers\nimport net",
+        "parts/layers.py": "syntax error (",
+        "vocabulary.txt": "",
+    }
+    (tmp_path / "parts").mkdir()
+    for name, text in (sources | {"unrelated.py": ""}).items():
+        (tmp_path / name).write_text(text)
+    (entry,) = entries({"model": "path:net.py,class:Net", "depends_on": "vocabulary.txt"})
+    assert sorted(entry.files) == sorted(tmp_path / name for name in sources)
+
+
+def test_expanding_imports_no_framework(tmp_path):
+    script = """
+import pathlib, sys
+from tunemill.config.model import ModelSpec
+from tunemill.models.entries import expand
+found = expand([ModelSpec(suite="timm"), ModelSpec(model="BertModel")], base=pathlib.Path())
+assert len(found) > 500
+assert not {"torch", "tvm", "transformers", "timm"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_damaged_catalogue_is_written_again(tmp_path, monkeypatch):
+    from importlib.metadata import version
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    file = catalogue.cache_folder() / f"transformers-{version('transformers')}.json"
+    file.parent.mkdir(parents=True)
+    file.write_text('{"format": "tunemill-cat')
+    assert "BertModel" in catalogue.listing(SUITES["huggingface"], Folders(tmp_path)).names
+    assert "BertModel" in file.read_text()

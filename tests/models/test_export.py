@@ -1,0 +1,200 @@
+import dataclasses
+
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from torch import nn
+from tunemill.errors import ModelError
+from tunemill.models.accuracy import check
+
+LINEAR = """
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 3), nn.Dropout())
+
+    def get_example_inputs(self):
+        return (torch.randn(2, 4),)
+"""
+
+
+def function_of(example, expression):
+    return f"""
+class Net(nn.Module):
+    def forward(self, x):
+        return {expression}
+
+    def get_example_inputs(self):
+        return ({example},)
+"""
+
+
+def verdict(exported, module, **options):
+    return check(lambda inputs: module(*inputs), exported, **options)
+
+
+def test_program_and_module_give_the_references(export_code):
+    exported = export_code(LINEAR)
+    assert verdict(exported, exported.program().module()).passed
+    assert verdict(exported, exported.flat_module()).passed
+    assert exported.info.shape == "2x4"
+    assert [case.exact[0].dtype for case in exported.cases()] == [torch.float64] * 3
+    (linear,) = exported.program().graph.find_nodes(
+        op="call_function", target=torch.ops.aten.linear.default
+    )
+    assert list(linear.meta["nn_module_stack"].values())[-1][0] == "0"
+
+
+def test_wrong_weights_fail_and_the_tensors_are_saved(export_code, tmp_path):
+    exported = export_code(LINEAR)
+    module = exported.flat_module()
+    module.model[0].bias[1] += 0.01
+    found = verdict(exported, module, save_to=tmp_path / "failed.safetensors")
+    assert (found.status, found.max_error) == ("fail_accuracy", pytest.approx(0.01, rel=1e-3))
+    saved = safetensors.numpy.load_file(tmp_path / "failed.safetensors")
+    assert (saved["actual.0"] - saved["expected.0"])[0, 1] == pytest.approx(0.01, rel=1e-3)
+
+
+def test_the_seed_decides_weights_and_inputs(export_code):
+    first, again, other = (export_code(LINEAR, seed=seed).cases()[0] for seed in (0, 0, 1))
+    assert torch.equal(first.outputs[0], again.outputs[0])
+    assert not torch.equal(first.outputs[0], other.outputs[0])
+
+
+def test_module_has_the_exported_weights_even_if_it_builds_others(export_code):
+    exported = export_code(LINEAR.replace("super()", "torch.seed(); super()"))
+    assert verdict(exported, exported.flat_module()).passed
+
+
+def test_nested_inputs_and_outputs(export_code):
+    exported = export_code("""
+        @dataclasses.dataclass
+        class Result:
+            top: object
+            parts: dict
+
+        class Net(nn.Module):
+            def forward(self, pair, scale, *, extra):
+                pair[0].mul_(scale)
+                return Result(pair[0].max(0), {"sum": [pair[1] + extra["bias"], None], "n": 2})
+
+            def get_example_inputs(self):
+                return ([torch.randn(3), torch.randn(2)], 2.0), {"extra": {"bias": torch.ones(2)}}
+    """)
+    signature, case = exported.info.signature, exported.cases()[0]
+    assert [each.name for each in signature.inputs] == ["pair[0]", "pair[1]", "extra['bias']"]
+    assert verdict(exported, exported.program().module()).passed
+    result = signature.result(case.outputs)
+    assert dataclasses.is_dataclass(result)
+    assert isinstance(result.top, torch.return_types.max)
+    assert result.top.values == case.inputs[0].max() * 2
+    assert result.parts == {"sum": [case.outputs[2], None], "n": 2}
+
+
+def test_refused_model_has_cases_on_both_sides_of_its_branch(export_code):
+    exported = export_code(function_of("torch.randn(9)", "x + 1 if x.sum() > 0 else x * 3"))
+    assert exported.program() is None and exported.info.refusal
+    assert {bool(case.inputs[0].sum() > 0) for case in exported.cases()} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("example", "expression"),
+    [
+        ("torch.arange(5)", "torch.arange(10.0, 15.0)[x]"),
+        ("torch.zeros(1, 8, dtype=torch.long)", "x * 1.5"),
+        ("torch.ones(4)", "x.log()"),
+        ("torch.zeros(4)", "x * 2"),
+        ("torch.linspace(0.1, 0.9, 7)", "x.logit()"),
+        ("torch.tensor(0.3)", "x.sin()"),
+        ("torch.tensor([True, False, True, True])", "~x"),
+        ("torch.randn(6)", "torch.fft.rfft(x)"),
+        ("torch.randn(20)", "x[x > 0]"),
+    ],
+)
+def test_one_fixed_example_becomes_several_valid_cases(export_code, example, expression):
+    exported = export_code(function_of(example, expression))
+    cases = exported.cases()
+    assert len(cases) > 1 and all(case.outputs[0].isfinite().all() for case in cases)
+    assert verdict(exported, exported.program().module()).passed
+    assert verdict(exported, lambda x: cases[0].outputs).status == "fail_accuracy"
+
+
+@pytest.mark.parametrize("expression", ["x * 0", "x * 0 + 1", "x + torch.rand(4)", "x * torch.nan"])
+def test_models_that_cannot_be_checked(export_code, expression):
+    exported = export_code(function_of("torch.randn(4)", expression))
+    assert verdict(exported, exported.flat_module()).status == "unchecked"
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+def test_batch_size_and_dtype(export_code, dtype):
+    exported = export_code(LINEAR, batch_size=5, dtype=dtype)
+    (output,) = exported.cases()[0].outputs
+    assert (output.shape, output.dtype) == ((5, 3), getattr(torch, dtype))
+    assert len(output.float().unique(dim=0)) == 5
+    assert verdict(exported, exported.flat_module()).passed
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "reason"),
+    [
+        ("import not_installed", "fail_load", "No module named 'not_installed'"),
+        ("raise SystemExit(0)", "fail_load", "SystemExit"),
+        ("class Nett(nn.Module): pass", "fail_load", "did you mean 'Nett'"),
+        ("class Net: pass", "fail_load", "torch.nn.Module"),
+        ("class Net(nn.Module): pass", "fail_load", "get_example_inputs"),
+        (function_of("torch.ones(2)", "x @ torch.ones(3)"), "fail_export", "RuntimeError"),
+        (function_of("torch.ones(2)", "x, object()"), "fail_export", "output[1] is a object"),
+        (function_of("torch.ones(2)", "None"), "fail_export", "returns no tensor"),
+    ],
+)
+def test_faults_become_statuses(export_code, code, status, reason):
+    with pytest.raises(ModelError) as raised:
+        export_code(code)
+    assert raised.value.status == status
+    assert reason in str(raised.value) and "\n" not in str(raised.value)
+
+
+def test_model_in_a_package(export, tmp_path):
+    package = tmp_path / "shop"
+    package.mkdir()
+    (package / "__init__.py").touch()
+    (package / "base.py").write_text("import torch\nfrom torch import nn\n" + LINEAR)
+    (package / "net.py").write_text("from .base import Net")
+    assert export("path:shop/net.py,class:Net").info.shape == "2x4"
+
+
+@pytest.mark.parametrize("file", ["plain.pt", "trainer.ckpt", "plain.safetensors"])
+def test_checkpoints(export_code, tmp_path, file):
+    state = {"0.weight": torch.randn(3, 4), "0.bias": torch.randn(3)}
+    torch.save(state, tmp_path / "plain.pt")
+    wrapped = {f"module.{name}": tensor for name, tensor in state.items()}
+    torch.save({"epoch": 3, "state_dict": wrapped}, tmp_path / "trainer.ckpt")
+    safetensors.torch.save_file(state, tmp_path / "plain.safetensors")
+    exported = export_code(LINEAR, weights=file)
+    case = exported.cases()[0]
+    torch.testing.assert_close(case.outputs[0], nn.functional.linear(*case.inputs, *state.values()))
+    assert tmp_path / file in exported.info.entry.files
+
+
+def test_bad_checkpoints(export_code, tmp_path):
+    torch.save({"0.weight": torch.randn(3, 4)}, tmp_path / "partial.pt")
+    with pytest.raises(ModelError, match=r"lacks weight 0\.bias"):
+        export_code(LINEAR, weights="partial.pt")
+    torch.save(nn.Linear(4, 3), tmp_path / "module.pt")
+    with pytest.raises(ModelError, match="more than tensors"):
+        export_code(LINEAR, weights="module.pt")
+
+
+def test_saved_program(export, tmp_path):
+    model = nn.Bilinear(4, 2, 3)
+    program = torch.export.export(model, (torch.randn(2, 4),), {"input2": torch.randn(2, 2)})
+    torch.export.save(program, tmp_path / "saved.pt2")
+    exported = export("saved.pt2")
+    assert [each.name for each in exported.info.signature.inputs] == ["input1", "input2"]
+    assert verdict(exported, lambda *inputs: [model(*inputs).detach()]).passed
+    assert verdict(exported, exported.program().module()).passed
+    assert verdict(exported, exported.flat_module().eval()).passed
+
+    (tmp_path / "saved.pt2").write_bytes((tmp_path / "saved.pt2").read_bytes()[:500])
+    with pytest.raises(ModelError, match="not a whole"):
+        export("saved.pt2")

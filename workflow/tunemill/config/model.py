@@ -1,0 +1,126 @@
+"""One item of `models:`: a model, a list file, or a selection from a suite."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from tunemill.config.base import Name, Section
+
+Dtype = Literal["float32", "float64", "float16", "bfloat16"]
+
+MAX_SIZE = 2**20
+"""For a batch, a sequence or the side of an image."""
+Size = Annotated[int, Field(ge=1, le=MAX_SIZE)]
+
+_INTEGER = re.compile(r"[-+]?\d{1,18}")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def parse_shard(shard: str) -> tuple[int, int]:
+    """Which part, counted from 1, and of how many."""
+    match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise ValueError(f"{shard!r} is not a shard; write 2/8 for the second of eight parts")
+    return int(match[1]), int(match[2])
+
+
+def _check_shard(shard: str) -> str:
+    parse_shard(shard)
+    return shard
+
+
+def _one_or_many(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _retyped(value: Any) -> Any:
+    """Undo YAML's reading of `1e-5`, and `--config`'s of everything, as text."""
+    if isinstance(value, dict):
+        return {key: _retyped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_retyped(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if _INTEGER.fullmatch(value):
+        return int(value)
+    if _NUMBER.fullmatch(value):
+        return float(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
+
+
+class ModelSpec(Section):
+    """A model. A plain string stands for a mapping with only `model`."""
+
+    model: str | None = Field(None, min_length=1, max_length=4096)
+    """`torchvision:NAME`, `timm:NAME`, `huggingface:ID`, `torchbench:NAME`,
+    `path:FILE,class:NAME`, `FILE.pt2`, `list:FILE`, `fuser_log:FILE`, or a bare name."""
+    suite: str | None = None
+    """`torchvision`, `timm`, `huggingface` or `torchbench`. Without `model`, every model of that
+    suite. With `model`, the suite that its bare names belong to."""
+    name: Name | None = None
+    """The name in paths and tables. Default: derived from `model`. For a list, a suite or a log,
+    a prefix for each model's name."""
+    batch_size: Size | None = None
+    """Default: the one in the list file, else the source's own, else 1."""
+    seq_len: Size | None = None
+    """Tokens for a Hugging Face model. Default: 128, or the model's limit if that is lower."""
+    image_size: Size | None = None
+    """The height and width of a vision model's input. Default: the model's own."""
+    weights: str | None = Field(None, min_length=1)
+    """`random`, `pretrained` or a checkpoint file. Default: a local file's or folder's own
+    weights, else `random`."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Seeds random weights and example inputs."""
+    dtype: Dtype | None = None
+    """Casts floating-point weights and inputs. Default: as the source builds the model, which is
+    `float32` in every suite."""
+    config: Annotated[dict[str, Any], AfterValidator(_retyped)] = Field(default_factory=dict)
+    """Changes to a Hugging Face config, or arguments for a torchvision or timm constructor."""
+    architecture: str | None = None
+    """The transformers class for a hub id or folder. Default: the one that its config names,
+    without a masked-language or pre-training head."""
+    depends_on: Texts = ()
+    """Data files that a `path:` model reads. A change to one exports the model again."""
+    graphs: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_one_or_many)] = ()
+    """The subgraphs to take from a fuser log, counted from 0. Default: all."""
+    include: Texts = ()
+    """Of a list or suite, keep the names that match one of these patterns, as in `resnet*`."""
+    exclude: Texts = ()
+    """Of a list or suite, drop the names that match one of these patterns."""
+    only: Texts = ()
+    """Of a list or suite, keep exactly these names. Default: `TORCHBENCH_ONLY_MODELS`, if set."""
+    shard: Annotated[str, AfterValidator(_check_shard)] | None = None
+    """Of a list or suite, keep one part: `2/8` is every eighth name, starting at the second."""
+    dynamic: Any = None
+    """Reserved for symbolic dimensions, which are not supported yet."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_plain_string(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
+
+    @field_validator("model", "weights")
+    @classmethod
+    def _refuse_control_characters(cls, text: str | None) -> str | None:
+        if text is not None and re.search(r"[\x00-\x1f]", text.strip()):
+            raise ValueError(f"{text!r} holds a control character; write it on one line")
+        return text and text.strip()
+
+    @field_validator("dynamic")
+    @classmethod
+    def _refuse_dynamic(cls, dimensions: Any) -> None:
+        if dimensions:
+            raise ValueError(
+                "symbolic dimensions are not supported yet; "
+                "list the model once for each `batch_size` and `seq_len`, under different names"
+            )
+
+    @model_validator(mode="after")
+    def _need_a_model(self) -> Self:
+        if not self.model and not self.suite:
+            raise ValueError("no model is named; add `model`, as in torchvision:resnet18")
+        return self

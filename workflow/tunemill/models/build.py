@@ -1,0 +1,67 @@
+"""From an entry to the PyTorch model: the same one in every process."""
+
+import dataclasses
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from tunemill.models.calls import take_apart
+from tunemill.models.checkpoint import load_checkpoint
+from tunemill.models.entry import RANDOM, ModelEntry
+from tunemill.models.lively import liven
+from tunemill.models.sources import SOURCES
+from tunemill.models.sources.base import Call, LoadedModel
+
+
+def build(entry: ModelEntry, state: Path | None = None) -> LoadedModel:
+    """`state` is what `save_state` wrote for an earlier build, whose weights this one takes."""
+    seed_everything(entry.seed)
+    loaded = SOURCES[entry.source].load(entry)
+    module = loaded.module
+
+    def run_once() -> None:
+        call = _example(loaded, entry.seed, 0, dtype=None)
+        module(*call.args, **call.kwargs)
+
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        run_once()
+    if entry.checkpoint:
+        load_checkpoint(module, entry.checkpoint)
+    elif entry.weights == RANDOM and state is None:
+        liven(module, run_once)
+    dtype = getattr(torch, entry.dtype) if entry.dtype else None
+    if dtype:
+        module.to(dtype)
+    module.requires_grad_(False)
+    if state:
+        saved = torch.load(state, weights_only=True, mmap=True)
+        for name, tensor in _state(module).items():
+            tensor.data = saved[name].clone()
+    return dataclasses.replace(
+        loaded, example=lambda index: _example(loaded, entry.seed, index, dtype)
+    )
+
+
+def save_state(module: nn.Module, file: Path) -> None:
+    torch.save({name: tensor.detach() for name, tensor in _state(module).items()}, file)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _state(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Unlike `state_dict`, this includes buffers that are not persistent."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _example(loaded: LoadedModel, seed: int, index: int, dtype: torch.dtype | None) -> Call:
+    seed_everything(seed + 1 + index)
+    tensors, rebuild = take_apart(loaded.example(index))
+    copies = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    return rebuild([copy.to(dtype) if copy.is_floating_point() else copy for copy in copies])

@@ -1,0 +1,199 @@
+"""From the config's `models:` to named entries. The Snakefile runs this, so it needs no torch."""
+
+import fnmatch
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tunemill.config.base import suggest
+from tunemill.config.model import ModelSpec, parse_shard
+from tunemill.errors import TunemillError
+from tunemill.models import catalogue
+from tunemill.models.entry import PRETRAINED, RANDOM, ModelEntry
+from tunemill.models.lists import Listed, read_list, suite_of
+from tunemill.models.sources import SOURCES, SUITES, saved_program
+from tunemill.models.sources.base import Folders, Source, Suite, plain_name, unknown_model
+from tunemill.text import one_line
+
+MAX_MODELS = 5000
+ONLY_VARIABLE = "TORCHBENCH_ONLY_MODELS"
+LIST_PREFIX = "list:"
+SELECTION_KEYS = frozenset({"include", "exclude", "only", "shard"})
+SOURCE_KEYS = frozenset().union(*(source.options for source in SOURCES.values()))
+"""The keys that only some sources take."""
+
+Named = tuple[ModelEntry, str]
+"""An entry, and how the user wrote it."""
+
+
+def expand(
+    specs: Sequence[ModelSpec], *, base: Path, torchbench_dir: Path | None = None
+) -> list[ModelEntry]:
+    """Relative paths start at `base`; those inside a list file, at that file's folder."""
+    folders = Folders(base.absolute())
+    if torchbench_dir is not None:
+        folders = Folders(folders.base, folders.resolve(str(torchbench_dir)))
+    taken: dict[str, Named] = {}
+    for spec in specs:
+        for entry, written in _expand_spec(spec, folders):
+            # Names become folders, and some file systems ignore case.
+            key = entry.name.casefold()
+            if key in taken:
+                raise TunemillError(
+                    f"{taken[key][1]} and {written} would both be named {entry.name!r}; "
+                    "give one of them another `name`"
+                )
+            taken[key] = entry, written
+            if len(taken) > MAX_MODELS:
+                raise TunemillError(f"more than {MAX_MODELS} models; split the run with `shard`")
+    if not taken:
+        raise TunemillError(
+            "no model is selected; check `models`, its `include`, `exclude`, `only` and `shard`, "
+            f"and {ONLY_VARIABLE}"
+        )
+    return [entry for entry, _ in taken.values()]
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Shell patterns in any case, against the name with or without its source's prefix."""
+    forms = {name.lower(), name.lower().partition(":")[2] or name.lower()}
+    return any(fnmatch.fnmatchcase(form, each.lower()) for each in patterns for form in forms)
+
+
+def _expand_spec(spec: ModelSpec, folders: Folders) -> Iterator[Named]:
+    if spec.suite is not None and spec.suite not in SUITES:
+        raise TunemillError(f"unknown suite {spec.suite!r}; {suggest(spec.suite, SUITES)}")
+    if spec.model is None:
+        return _expand_suite(SUITES[str(spec.suite)], spec, folders)
+    if spec.model.startswith(LIST_PREFIX):
+        return _expand_list(
+            folders.file(spec.model.removeprefix(LIST_PREFIX).strip()), spec, folders
+        )
+    return _expand_model(spec.model, spec, folders)
+
+
+def _expand_model(model: str, spec: ModelSpec, folders: Folders) -> Iterator[Named]:
+    source, ref = _identify(model, spec.suite, folders)
+    _refuse_keys(spec, (SOURCE_KEYS - source.options) | SELECTION_KEYS, model)
+    _check_exists(source, ref, folders)
+    entries = source.entries(ref, spec, folders)
+    for entry in entries:
+        if spec.name and len(entries) == 1:
+            yield entry.model_copy(update={"name": spec.name}), model
+        else:
+            yield _prefixed(entry, spec), model
+
+
+def _expand_suite(suite: Suite, spec: ModelSpec, folders: Folders) -> Iterator[Named]:
+    _refuse_keys(spec, SOURCE_KEYS - suite.options, f"the suite {suite.prefix}")
+    listing = catalogue.listing(suite, folders)
+    if listing is None:
+        raise TunemillError(f"the suite {suite.prefix} is not set up; {suite.setup}")
+    members = [Listed(f"{suite.prefix}:{name}") for name in listing.names]
+    for member in _select(members, spec, suite.prefix):
+        for entry in suite.entries(member.model.partition(":")[2], spec, folders):
+            yield _prefixed(entry, spec), member.model
+
+
+def _expand_list(file: Path, spec: ModelSpec, folders: Folders) -> Iterator[Named]:
+    suite = spec.suite or suite_of(file)
+    if spec.weights and spec.weights not in (RANDOM, PRETRAINED):
+        spec = spec.model_copy(update={"weights": str(folders.resolve(spec.weights))})
+    beside_list = Folders(file.parent, folders.torchbench)
+    for member in _select(read_list(file), spec, file.name):
+        where = f"{file.name}, line {member.line}"
+        try:
+            source, ref = _identify(member.model, suite, beside_list)
+            # A suite's published list outlives some of its models: those become failed rows.
+            if suite is None:
+                _check_exists(source, ref, beside_list)
+            unused = {key: _default(key) for key in SOURCE_KEYS - source.options}
+            own = spec.model_copy(
+                update=unused | {"batch_size": spec.batch_size or member.batch_size}
+            )
+            entries = source.entries(ref, own, beside_list)
+        except TunemillError as error:
+            raise TunemillError(one_line(f"{where}: {error}")) from None
+        for entry in entries:
+            yield _prefixed(entry, spec), f"{member.model} ({where})"
+
+
+def _select(members: list[Listed], spec: ModelSpec, where: str) -> list[Listed]:
+    def is_named(member: Listed, names: set[str]) -> bool:
+        return member.model in names or member.model.partition(":")[2] in names
+
+    for name in spec.only:
+        if not any(is_named(member, {name}) for member in members):
+            raise unknown_model(name, where, (member.model for member in members))
+    from_environment = os.environ.get(ONLY_VARIABLE, "").replace(",", " ").split()
+    if only := set(spec.only or from_environment):
+        members = [member for member in members if is_named(member, only)]
+    if spec.include:
+        members = [member for member in members if matches(member.model, spec.include)]
+    members = [member for member in members if not matches(member.model, spec.exclude)]
+    part, parts = parse_shard(spec.shard or "1/1")
+    return members[part - 1 :: parts]
+
+
+def _identify(model: str, suite: str | None, folders: Folders) -> tuple[Source, str]:
+    prefix, colon, ref = model.partition(":")
+    if colon and prefix in SOURCES:
+        if not ref.strip():
+            raise TunemillError(f"{model} names no model; put one after the colon")
+        return SOURCES[prefix], ref.strip()
+    if model.endswith(saved_program.SUFFIX):
+        return SOURCES[saved_program.SavedProgram.prefix], model
+    if model.startswith(LIST_PREFIX):
+        raise TunemillError("a list cannot name another list; put both under `models`")
+    if colon:
+        raise TunemillError(f"unknown source {prefix!r}; {suggest(prefix, [*SOURCES, 'list'])}")
+    if suite is not None:
+        return SUITES[suite], model
+    return _find_bare_name(model, folders), model
+
+
+def _find_bare_name(name: str, folders: Folders) -> Suite:
+    if name.endswith(".py"):
+        raise TunemillError(f"{name} needs its class; write path:{name},class:NAME")
+    if "/" in name:
+        raise TunemillError(f"{name} has no source; for a hub id, write huggingface:{name}")
+    listings = {suite: catalogue.listing(suite, folders) for suite in SUITES.values()}
+    available = {suite: listing for suite, listing in listings.items() if listing is not None}
+    found = [
+        suite
+        for suite, listing in available.items()
+        if suite.listed_name(name, folders) in listing.accepted
+    ]
+    if len(found) > 1:
+        choices = " or ".join(f"{suite.prefix}:{name}" for suite in found)
+        raise TunemillError(f"several suites have a model {name!r}; write {choices}")
+    if not found:
+        known = [f"{suite.prefix}:{each}" for suite in available for each in available[suite].names]
+        searched = ", ".join(suite.prefix for suite in available) or "any installed suite"
+        raise unknown_model(name, searched, known)
+    return found[0]
+
+
+def _check_exists(source: Source, ref: str, folders: Folders) -> None:
+    """Where the suite is not installed, as on a node that only tunes, the export stage tells."""
+    if not isinstance(source, Suite) or (name := source.listed_name(ref, folders)) is None:
+        return
+    listing = catalogue.listing(source, folders)
+    if listing is not None and name not in listing.accepted:
+        raise unknown_model(name, source.prefix, listing.names)
+
+
+def _refuse_keys(spec: ModelSpec, keys: frozenset[str], what: str) -> None:
+    for key in sorted(keys):
+        if getattr(spec, key) != _default(key):
+            raise TunemillError(f"`{key}` does not apply to {what}; remove it")
+
+
+def _default(key: str) -> object:
+    return ModelSpec.model_fields[key].get_default(call_default_factory=True)
+
+
+def _prefixed(entry: ModelEntry, spec: ModelSpec) -> ModelEntry:
+    if spec.name is None:
+        return entry
+    return entry.model_copy(update={"name": plain_name(f"{spec.name}-{entry.name}")})

@@ -1,0 +1,103 @@
+"""The export stage's folder. Only the methods that return torch objects import torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunemill.models.entry import ModelEntry
+from tunemill.records import Record
+from tunemill.runtime.structure import Signature
+from tunemill.runtime.tensors import to_numpy, to_torch
+from tunemill.runtime.weights import map_weights, save_weights
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.export import ExportedProgram
+
+INFO_FILE = "export.json"
+PROGRAM_FILE = "program.pt2"
+STATE_FILE = "state.pt"
+CASES_FOLDER = "cases"
+SHAPES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Case:
+    """Flat inputs, and PyTorch's flat answers to them."""
+
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+    exact: tuple[Any, ...] | None = None
+    """The outputs in float64, if the model runs in it."""
+
+    def converted(self, convert: Callable[[Any], Any]) -> "Case":
+        exact = tuple(map(convert, self.exact)) if self.exact else None
+        return Case(tuple(map(convert, self.inputs)), tuple(map(convert, self.outputs)), exact)
+
+
+class ExportInfo(Record):
+    FORMAT = "tunemill-export"
+
+    entry: ModelEntry
+    signature: Signature
+    cases: int
+    refusal: str | None
+    """Why there is no program: what torch.export said."""
+    repeatable: bool
+    """Whether PyTorch itself gives one answer for one input."""
+    torch_version: str
+
+    @property
+    def shape(self) -> str:
+        """The inputs' distinct shapes, as tables show them."""
+        sizes = ("x".join(map(str, tensor.shape)) or "scalar" for tensor in self.signature.inputs)
+        distinct = list(dict.fromkeys(sizes))
+        shown = distinct[:SHAPES_SHOWN] + ["..."] * (len(distinct) > SHAPES_SHOWN)
+        return " ".join(shown) or "none"
+
+
+class Exported:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.info = ExportInfo.read(folder / INFO_FILE)
+
+    def program(self) -> "ExportedProgram | None":
+        """It takes flat inputs and returns flat outputs. None if torch.export refused."""
+        import torch
+
+        if self.info.refusal is not None:
+            return None
+        return torch.export.load(self.folder / PROGRAM_FILE)
+
+    def module(self) -> "nn.Module":
+        """The model itself, built again by its source and given the exported weights."""
+        from tunemill.models.build import build
+
+        return build(self.info.entry, state=self.folder / STATE_FILE).module
+
+    def flat_module(self) -> "nn.Module":
+        """The model behind the same flat call as the program's."""
+        from tunemill.models.calls import FlatModule
+
+        return FlatModule(self.module(), self.info.signature)
+
+    def arrays(self) -> list[Case]:
+        """The cases as NumPy arrays. The first is the one to time."""
+        inputs, outputs = len(self.info.signature.inputs), len(self.info.signature.outputs)
+        cases = []
+        for index in range(self.info.cases):
+            arrays = tuple(map_weights(self.folder / CASES_FOLDER, str(index)))
+            answers = arrays[inputs:]
+            cases.append(Case(arrays[:inputs], answers[:outputs], answers[outputs:] or None))
+        return cases
+
+    def cases(self) -> list[Case]:
+        """The cases as torch tensors."""
+        return [case.converted(to_torch) for case in self.arrays()]
+
+
+def save_cases(out: Path, cases: Sequence[Case]) -> None:
+    for index, case in enumerate(cases):
+        tensors = (*case.inputs, *case.outputs, *(case.exact or ()))
+        save_weights(out / CASES_FOLDER, str(index), [to_numpy(tensor) for tensor in tensors])

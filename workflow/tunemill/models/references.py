@@ -1,0 +1,86 @@
+"""The inputs that a model is checked on, and what PyTorch answers to them."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+
+import torch
+
+from tunemill.errors import TunemillError
+from tunemill.models import accuracy
+from tunemill.models.calls import FlatModule, Tensors
+from tunemill.models.exported import Case
+from tunemill.models.variations import candidates
+
+CASES = 3
+MAX_CASES = 6
+"""More are added while the first few cannot tell right from wrong."""
+
+log = logging.getLogger(__name__)
+
+
+def run(module: FlatModule, inputs: Tensors) -> Tensors:
+    """On copies, since a model may write to its inputs, and return them or its own buffers."""
+    return copied(module(*copied(inputs)))
+
+
+def copied(tensors: Tensors) -> Tensors:
+    return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+
+def identical(first: Tensors, second: Tensors) -> bool:
+    pairs = zip(first, second, strict=True)
+    return _same_types(first, second) and all(((a == b) | (a != a)).all() for a, b in pairs)
+
+
+def collect(module: FlatModule, first: Case, draw: Callable[[int], Tensors]) -> list[Case]:
+    cases = [first]
+    for inputs in candidates(first.inputs, draw):
+        is_new = not any(identical(inputs, case.inputs) for case in cases)
+        if not is_new or not _same_types(inputs, first.inputs):
+            continue
+        try:
+            outputs = run(module, inputs)
+        except Exception as error:  # a variation may be outside what the model accepts
+            log.warning("dropped a varied input, on which the model raised %r", error)
+            continue
+        if _finite(first.outputs) and not _finite(outputs):
+            log.warning("dropped a varied input, on which the model's output is not finite")
+            continue
+        cases.append(Case(inputs, outputs))
+        if len(cases) == MAX_CASES or (len(cases) >= CASES and not accuracy.blind_spot(cases)):
+            break
+    return cases
+
+
+def with_exact_outputs(module: FlatModule, cases: list[Case]) -> list[Case]:
+    """Add the answers in float64, which show how much of a difference is only rounding.
+
+    This casts the module in place: a copy would double the memory, and some modules allow none.
+    """
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        module.double()
+        return [dataclasses.replace(case, exact=_exact(module, case)) for case in cases]
+    except Exception as error:  # fixed dtypes in the model's code, or no float64 kernel
+        log.warning("the model does not run in float64, so rounding gets no allowance: %r", error)
+        return cases
+    finally:
+        torch.set_default_dtype(default)
+
+
+def _exact(module: FlatModule, case: Case) -> Tensors:
+    inputs = tuple(each.double() if each.is_floating_point() else each for each in case.inputs)
+    outputs = run(module, inputs)
+    if [output.shape for output in outputs] != [output.shape for output in case.outputs]:
+        raise TunemillError("its outputs change shape")
+    return outputs
+
+
+def _same_types(first: Tensors, second: Tensors) -> bool:
+    return [(a.shape, a.dtype) for a in first] == [(b.shape, b.dtype) for b in second]
+
+
+def _finite(tensors: Tensors) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)

@@ -1,0 +1,162 @@
+"""`huggingface:` a hub id, a local folder, or a transformers class with its default config."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+from tunemill.config.model import ModelSpec
+from tunemill.errors import TunemillError
+from tunemill.models.entry import PRETRAINED, ModelEntry
+from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
+
+ALIASES = {
+    "AllenaiLongformerBase": ("allenai/longformer-base-4096", "LongformerForMaskedLM"),
+    "DistillGPT2": ("distilbert/distilgpt2", "GPT2LMHeadModel"),
+    "GoogleFnet": ("google/fnet-base", "FNetForMaskedLM"),
+    "T5Small": ("google-t5/t5-small", "T5ForConditionalGeneration"),
+    "YituTechConvBert": ("YituTech/conv-bert-base", "ConvBertForMaskedLM"),
+}
+"""What PyTorch's huggingface_models_list.txt means by names that are neither class nor hub id."""
+
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
+
+
+class HuggingFace(Suite):
+    prefix = "huggingface"
+    package = "transformers"
+    options = frozenset({"seq_len", "image_size", "config", "architecture"})
+
+    def listing(self, folders: Folders) -> Listing:
+        return Listing(names=tuple(_class_names()), aliases=tuple(ALIASES))
+
+    def listed_name(self, ref: str, folders: Folders) -> str | None:
+        return ref if _is_class_name(ref) and not _is_folder(ref, folders) else None
+
+    def entries(self, ref: str, spec: ModelSpec, folders: Folders) -> list[ModelEntry]:
+        if _is_folder(ref, folders):
+            return [self._folder_entry(folders.resolve(ref), spec, folders)]
+        if ref.startswith(("/", ".", "~")) or ref.count("/") > 1:
+            raise TunemillError(f"there is no folder {folders.resolve(ref)}; check the path")
+        name = ref.rpartition("/")[2]
+        if ref in ALIASES:
+            ref, architecture = ALIASES[ref]
+            spec = spec.model_copy(update={"architecture": spec.architecture or architecture})
+        elif _is_class_name(ref) and spec.weights == PRETRAINED:
+            raise TunemillError(
+                f"the class {ref} has no pretrained weights; "
+                f"name a hub id or a folder, with `architecture: {ref}`"
+            )
+        return [self.entry(ref, spec, folders, name=name)]
+
+    def _folder_entry(self, folder: Path, spec: ModelSpec, folders: Folders) -> ModelEntry:
+        if not (folder / "config.json").is_file():
+            raise TunemillError(f"{folder} has no config.json; write it with save_pretrained")
+        weights = sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
+        if weights and spec.weights is None:
+            spec = spec.model_copy(update={"weights": PRETRAINED})
+        files = [folder / "config.json", *weights]
+        name = folder.resolve().name
+        return self.entry(str(folder), spec, folders, name=name, location=folder, files=files)
+
+    def load(self, entry: ModelEntry) -> LoadedModel:
+        import torch
+
+        from tunemill.models.sources.huggingface_inputs import FILLS, example_maker
+
+        if _is_class_name(entry.ref):
+            cls = _model_class(entry.ref)
+            config = _default_config(cls, entry)
+        else:
+            config = _stored_config(entry)
+            cls = _model_class(entry.architecture or _named_architecture(config))
+        if entry.weights == PRETRAINED:
+            module = cls.from_pretrained(entry.ref, config=config, dtype=torch.float32)
+        else:
+            module = cls._from_config(config, dtype=torch.float32)
+        disable_caches(module)
+        return LoadedModel(module.eval(), example_maker(module, entry), FILLS)
+
+
+def disable_caches(module: Any) -> None:
+    """One forward pass needs no key-value cache, and a cache object cannot be an output."""
+    for part in module.modules():
+        config = getattr(part, "config", None)
+        if config is not None and getattr(config, "use_cache", False):
+            config.use_cache = False
+
+
+def _is_class_name(ref: str) -> bool:
+    return ref.isidentifier() and ref[0].isupper()
+
+
+def _is_folder(ref: str, folders: Folders) -> bool:
+    # Unlike Path.is_dir, this does not raise on a name that is too long for a path.
+    return os.path.isdir(folders.resolve(ref))  # noqa: PTH112
+
+
+def _class_names() -> list[str]:
+    """Read from the auto classes' tables, since importing each model would take minutes."""
+    from transformers.models.auto import modeling_auto
+
+    names: set[str] = set()
+    for table_name, table in vars(modeling_auto).items():
+        if table_name.startswith("MODEL_") and table_name.endswith("_MAPPING_NAMES"):
+            for classes in table.values():
+                names.update([classes] if isinstance(classes, str) else classes)
+    return sorted(names)
+
+
+def _model_class(name: str) -> Any:
+    import transformers
+
+    cls = getattr(transformers, name, None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise unknown_model(name, "transformers", _class_names())
+    return cls
+
+
+def _named_architecture(config: Any) -> str:
+    """Checkpoints of text encoders name the head they were trained with, which no one serves."""
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    for name in config.architectures or ():
+        if hasattr(transformers, name) and not name.endswith(PRETRAINING_HEADS):
+            return name
+    base = MODEL_MAPPING_NAMES.get(config.model_type)
+    if base is None:
+        raise TunemillError(f"the {config.model_type} config names no class; set `architecture`")
+    return base if isinstance(base, str) else base[0]
+
+
+def _default_config(cls: Any, entry: ModelEntry) -> Any:
+    defaults = cls.config_class()
+    config = cls.config_class(**_changes(defaults, entry))
+    if cls.__name__.endswith("ForSequenceClassification") and config.pad_token_id is None:
+        config.pad_token_id = 0  # a causal classifier finds each row's last token by it
+    return config
+
+
+def _stored_config(entry: ModelEntry) -> Any:
+    from transformers import AutoConfig
+
+    stored = AutoConfig.from_pretrained(entry.ref, trust_remote_code=False)
+    changes = _changes(stored, entry)
+    return type(stored).from_pretrained(entry.ref, **changes) if changes else stored
+
+
+def _changes(config: Any, entry: ModelEntry) -> dict[str, Any]:
+    """A config accepts any key, so a misspelt one would silently leave the model full-sized."""
+    known = [*config.to_dict(), *config.attribute_map]
+    for key in entry.config:
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.85)
+        if nearest and not hasattr(config, key):
+            raise TunemillError(
+                f"{type(config).__name__} has no setting {key!r}; did you mean {nearest[0]!r}?"
+            )
+    resize = entry.image_size and entry.weights != PRETRAINED
+    if resize and isinstance(getattr(config, "image_size", None), int):
+        return {"image_size": entry.image_size} | entry.config
+    return entry.config

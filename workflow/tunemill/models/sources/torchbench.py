@@ -1,0 +1,76 @@
+"""`torchbench:NAME`: a model of a pytorch/benchmark checkout, through its own API."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from tunemill.config.model import ModelSpec
+from tunemill.errors import TunemillError
+from tunemill.models.entry import PRETRAINED, ModelEntry
+from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
+from tunemill.models.sources.huggingface import disable_caches
+
+MODELS = Path("torchbenchmark", "models")
+
+
+class TorchBench(Suite):
+    prefix = "torchbench"
+
+    @property
+    def setup(self) -> str:
+        return "set `torchbench_dir` to a checkout of pytorch/benchmark"
+
+    def listing(self, folders: Folders) -> Listing | None:
+        if folders.torchbench is None:
+            return None
+        return Listing(names=tuple(_names(self._checkout(folders))))
+
+    def entries(self, ref: str, spec: ModelSpec, folders: Folders) -> list[ModelEntry]:
+        checkout = self._checkout(folders)
+        files = sorted((checkout / MODELS / ref).rglob("*.py")) if ref.isidentifier() else []
+        return [self.entry(ref, spec, folders, name=ref, location=checkout, files=files)]
+
+    def load(self, entry: ModelEntry) -> LoadedModel:
+        from tunemill.models.calls import as_call
+
+        assert entry.location is not None
+        names = _names(entry.location)
+        if entry.ref not in names:
+            raise unknown_model(entry.ref, f"the checkout {entry.location}", names)
+        sys.path.insert(0, str(entry.location))
+        # Some models open their data by relative paths.
+        with contextlib.chdir(entry.location), _downloads(allowed=entry.weights == PRETRAINED):
+            cls = importlib.import_module("torchbenchmark").load_model_by_name(entry.ref)
+            benchmark = cls(test="eval", device="cpu", batch_size=entry.batch_size)
+            module, inputs = benchmark.get_module()
+        disable_caches(module)
+        call = as_call(module, inputs)
+        return LoadedModel(module.eval(), lambda index: call)
+
+    def _checkout(self, folders: Folders) -> Path:
+        if folders.torchbench is None:
+            raise TunemillError(f"TorchBench models need a checkout; {self.setup}")
+        checkout = folders.resolve(str(folders.torchbench))
+        if not (checkout / MODELS).is_dir():
+            raise TunemillError(f"{checkout} has no folder {MODELS}; {self.setup}")
+        return checkout
+
+
+def _names(checkout: Path) -> list[str]:
+    return sorted(file.parent.name for file in (checkout / MODELS).glob("*/__init__.py"))
+
+
+@contextlib.contextmanager
+def _downloads(allowed: bool) -> Iterator[None]:
+    """TorchBench always asks torchvision for pretrained weights, and has no option against it."""
+    if allowed:
+        yield
+        return
+    from torchvision.models import WeightsEnum
+
+    # Every torchvision 0.29 constructor passes its `weights` through this, and skips None.
+    with mock.patch.object(WeightsEnum, "verify", return_value=None):
+        yield

@@ -1,0 +1,97 @@
+"""A model's signature: the bridge between its own calls and flat lists of tensors."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tunemill.errors import TunemillError
+from tunemill.records import Value
+from tunemill.runtime.nesting import Builder, Flattener, Tree, builder, flattener
+
+OUTPUT = "output"
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class TensorInfo(Value):
+    name: str
+    shape: tuple[int, ...]
+    """In the first example."""
+    dtype: str
+
+
+class Parameter(Value):
+    name: str
+    tree: Tree
+    by_keyword: bool
+    """How the PyTorch model is given it. A bundle takes it either way."""
+    optional: bool = False
+    fill: int | None = None
+    """What an optional tensor is full of when it is left out, as ones for an attention mask."""
+
+
+class Signature(Value):
+    parameters: tuple[Parameter, ...]
+    returns: Tree
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The tensors of a call, in the order of `inputs`."""
+        flatteners = self._flatteners
+        if kwargs or len(args) != len(flatteners):
+            args = self._in_order(args, kwargs)
+        tensors: list[Any] = []
+        for parameter, flatten, value in zip(self.parameters, flatteners, args, strict=True):
+            if value is None and parameter.fill is not None:
+                info = self.inputs[len(tensors)]
+                value = np.full(info.shape, parameter.fill, info.dtype)
+            tensors += flatten(value)
+        return tensors
+
+    @cached_property
+    def arguments(self) -> Callable[[Sequence[Any]], Arguments]:
+        """Turns flat inputs into the `args` and `kwargs` of the PyTorch model."""
+        positions = itertools.count()
+        parts = [(parameter, builder(parameter.tree, positions)) for parameter in self.parameters]
+        positional = [build for parameter, build in parts if not parameter.by_keyword]
+        keyword = {parameter.name: build for parameter, build in parts if parameter.by_keyword}
+
+        def arguments(tensors: Sequence[Any]) -> Arguments:
+            args = tuple([build(tensors) for build in positional])
+            return args, {name: build(tensors) for name, build in keyword.items()}
+
+        return arguments
+
+    @cached_property
+    def result(self) -> Builder:
+        """Turns flat outputs into what the PyTorch model returns."""
+        return builder(self.returns, itertools.count())
+
+    @cached_property
+    def flatten_result(self) -> Flattener:
+        """Turns what the PyTorch model returns into flat outputs."""
+        return flattener(self.returns, OUTPUT)
+
+    @cached_property
+    def _flatteners(self) -> list[Flattener]:
+        return [flattener(parameter.tree, parameter.name) for parameter in self.parameters]
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        names = [parameter.name for parameter in self.parameters]
+        usage = f"the model takes ({', '.join(names)})"
+        if len(args) > len(names):
+            raise TunemillError(f"{len(args)} inputs were given; {usage}")
+        given = dict(zip(names, args, strict=False))
+        for name, value in kwargs.items():
+            if name in given:
+                raise TunemillError(f"the input {name} was given twice; {usage}")
+            if name not in names:
+                raise TunemillError(f"there is no input {name}; {usage}")
+            given[name] = value
+        for parameter in self.parameters:
+            if parameter.name not in given and not parameter.optional:
+                raise TunemillError(f"the input {parameter.name} is missing; {usage}")
+        return [given.get(each.name, each.tree.constant) for each in self.parameters]
