@@ -1,0 +1,174 @@
+"""Checks converted operators against PyTorch, on the values that the model really gives them.
+
+Running a whole model on unscheduled kernels takes minutes, and a wrong output would not say where
+the fault is. So operators are built and run one by one: each kind first, then each distinct use,
+for as long as a budget lasts. The benchmark's accuracy gate judges the whole bundle later.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import tvm
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+from tvm import relax
+
+from tunemill.frontend.builder import Builder
+from tunemill.frontend.convert import Conversion
+from tunemill.frontend.graph import AtenGraph, describe, is_item, operator_name
+from tunemill.frontend.legalize import LEGALIZERS
+from tunemill.runtime.tensors import from_tvm, to_numpy, to_torch
+from tunemill.text import one_line
+
+QUICK_OPERATORS = 60
+QUICK_WORK = 5e8
+"""Multiplications, of which unscheduled kernels do about this many in a second."""
+
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+"""Rounding and the order of a sum stay well below these, and a wrong formula does not."""
+_MASK_MAGNITUDE = 1e4
+"""How many times the median a number must be to count as a mask, not as the tensor's scale."""
+_PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
+
+Values = Mapping[Node, Any]
+
+
+def first_fault(
+    graph: AtenGraph, refused: Mapping[Node, str], inputs: Sequence[torch.Tensor], quick: bool
+) -> str | None:
+    """One line on the first operator that TVM gets wrong, or None."""
+    converted = [node for node in graph.operations if node not in refused and not is_item(node)]
+    suspects = _sample(graph, converted) if quick else converted
+    fault = next(_faults(graph, suspects, inputs), None)
+    if fault is None:
+        return None
+    # A use that the sample left out may go wrong before this one.
+    earlier = converted[: converted.index(fault[0])] if quick else []
+    node, problem = next(_faults(graph, _distinct(graph, earlier), inputs), fault)
+    return f"{describe(node)} {problem}"
+
+
+def _faults(
+    graph: AtenGraph, nodes: Sequence[Node], inputs: Sequence[torch.Tensor]
+) -> Iterator[tuple[Node, str]]:
+    remaining = set(nodes)
+    batch: dict[Node, Values] = {}
+    for node, values in graph.evaluate(inputs) if nodes else ():
+        if node in remaining:
+            remaining.remove(node)
+            batch[node] = values
+        if len(batch) == QUICK_OPERATORS or not remaining:
+            yield from faults_among(graph, batch)
+            batch = {}
+        if not remaining:
+            return
+
+
+def faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[tuple[Node, str]]:
+    """Build the operators together, each with PyTorch's own operands as its inputs."""
+    builder = Builder()
+    arguments, expected = [], []
+    with builder.function():
+        for node, values in batch.items():
+            conversion = Conversion(graph, builder)
+            conversion.convert(node)
+            arguments += [values[read] for read in conversion.inputs]
+            results = conversion.values.get(node, {})
+            for item, result in results.items() if isinstance(results, dict) else [(None, results)]:
+                builder.output(result)
+                expected.append((node, values[node] if item is None else values[node][item]))
+    try:
+        outputs = run_unscheduled(builder.module(), [*arguments, *builder.weights])
+    except (RuntimeError, ValueError, TypeError) as error:  # TVM reports its faults as these.
+        if len(batch) == 1:
+            yield next(iter(batch)), f"does not build in TVM: {one_line(str(error), 200)}"
+            return
+        for node, values in batch.items():
+            yield from faults_among(graph, {node: values})
+        return
+    for (node, answer), output in zip(expected, outputs, strict=True):
+        if problem := difference(output, answer, _cancellation(node, batch[node], answer)):
+            yield node, f"gives wrong results in TVM: {problem}"
+
+
+def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    legalized = relax.transform.LegalizeOps(LEGALIZERS)(module)
+    machine = relax.VirtualMachine(tvm.compile(legalized, "llvm"), tvm.cpu())
+    results = machine["main"](*(tvm.runtime.tensor(to_numpy(each)) for each in arguments))
+    return [to_torch(from_tvm(result)) for result in results or ()]
+
+
+def difference(actual: torch.Tensor, expected: torch.Tensor, slack: float = 0.0) -> str | None:
+    """Each element is judged against its own size and the tensor's scale."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"it is {actual.dtype} {tuple(actual.shape)}, not {expected.dtype} {tuple(expected.shape)}"
+    if expected.dtype in _TOLERANCES:
+        tolerance = _TOLERANCES[expected.dtype]
+        allowed = tolerance * (_scale(expected) + slack) + torch.finfo(expected.dtype).tiny
+        agrees = actual.double().isclose(expected.double(), tolerance, allowed, equal_nan=True)
+    else:
+        agrees = actual == expected
+    if agrees.all():
+        return None
+    place = tuple((~agrees).nonzero()[0].tolist())
+    return (
+        f"{int((~agrees).sum())} of {agrees.numel()} elements differ, the first at {list(place)}, "
+        f"which is {actual[place].item():.6g} and should be {expected[place].item():.6g}"
+    )
+
+
+def _scale(tensor: torch.Tensor) -> float:
+    sizes = tensor.flatten()[:: max(1, tensor.numel() // 4099)].double().abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    if not len(sizes):
+        return 0.0
+    return float(sizes[sizes <= _MASK_MAGNITUDE * sizes.quantile(0.1)].mean())
+
+
+def _cancellation(node: Node, values: Values, answer: torch.Tensor) -> float:
+    """A sum of many terms may be far smaller than they are, and then so is its precision."""
+    operands = [values[read] for read in node.all_input_nodes]
+    sums = operands and operands[0].is_floating_point() and operands[0].numel() > answer.numel()
+    if not sums:
+        return 0.0
+    return 0.01 * _scale(operands[0]) * math.sqrt(operands[0].numel() / answer.numel())
+
+
+def _sample(graph: AtenGraph, nodes: Sequence[Node]) -> list[Node]:
+    """The cheapest use of each kind of operator, and then the other uses, cheapest first."""
+    uses = sorted(_distinct(graph, nodes), key=_work)
+    kinds = {_signature(graph, node, exact=False): node for node in reversed(uses)}
+    chosen, work = [], 0.0
+    for node in dict.fromkeys([*sorted(kinds.values(), key=_work), *uses]):
+        if work + _work(node) <= QUICK_WORK and len(chosen) < max(QUICK_OPERATORS, len(kinds)):
+            chosen.append(node)
+            work += _work(node)
+    return chosen
+
+
+def _distinct(graph: AtenGraph, nodes: Sequence[Node]) -> list[Node]:
+    firsts = {_signature(graph, node, exact=True): node for node in reversed(nodes)}
+    return list(reversed(firsts.values()))
+
+
+def _signature(graph: AtenGraph, node: Node, exact: bool) -> str:
+    """Without `exact`, uses that differ only in sizes are of one kind."""
+
+    def operand(read: Node) -> str:
+        example = read.meta["val"]
+        return f"{example.dtype} {read in graph.constants} {example.shape if exact else ''}"
+
+    arguments = tree_leaves(map_arg((node.args, node.kwargs), operand))
+    return repr((node.target, [each for each in arguments if exact or type(each) is not int]))
+
+
+def _work(node: Node) -> float:
+    results = [each for each in tree_leaves(node.meta.get("val")) if each is not None]
+    operands = [read.meta["val"].numel() for read in node.all_input_nodes]
+    if not any(name in operator_name(node) for name in _PRODUCTS):
+        return max(1, *(each.numel() for each in results), *operands)
+    # An M x K by K x N product has the root of MK * KN * MN multiplications.
+    return math.sqrt(math.prod(sorted(operands)[-2:]) * results[0].numel())

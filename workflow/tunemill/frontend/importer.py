@@ -1,0 +1,29 @@
+"""One traced graph, from choosing what TVM runs to the files of its segments."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from tunemill.errors import ModelError
+from tunemill.frontend.assemble import assemble
+from tunemill.frontend.check import first_fault
+from tunemill.frontend.graph import AtenGraph
+from tunemill.frontend.partition import refusals
+from tunemill.runtime.program import Graph
+
+
+def import_graph(
+    graph: AtenGraph,
+    outputs: list[Node],
+    examples: Sequence[torch.Tensor] | None,
+    out: Path,
+    prefix: str = "",
+    keep_in_torch: dict[Node, str] | None = None,
+) -> Graph:
+    """`examples` are inputs to check the conversion on. Without them it is not checked."""
+    refused = refusals(graph) | (keep_in_torch or {})
+    if examples is not None and (fault := first_fault(graph, refused, examples, quick=True)):
+        raise ModelError("fail_import", fault)
+    return assemble(graph, outputs, refused, out, prefix)

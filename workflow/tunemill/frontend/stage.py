@@ -1,0 +1,69 @@
+"""The import stage."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tunemill.frontend.check import first_fault
+from tunemill.frontend.dynamo import import_split_model
+from tunemill.frontend.graph import trace
+from tunemill.frontend.importer import import_graph
+from tunemill.frontend.partition import refusals
+from tunemill.models.calls import FlatModule, signature_of
+from tunemill.models.exported import Exported
+from tunemill.models.sources.base import Call
+from tunemill.runtime.program import PROGRAM_FILE, Program
+from tunemill.runtime.structure import Signature
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def import_model(export: Path, out: Path) -> None:
+    exported = Exported(export)
+    signature, refusal = exported.info.signature, exported.info.refusal
+    examples = [case.inputs for case in exported.cases()]
+    if refusal is None:
+        program = _import_whole(exported.program(), signature, examples[0], out)
+    else:
+        program = import_split_model(exported.module(), signature, examples, refusal, out)
+    for fallback in program.fallbacks:
+        place = fallback.module or "forward"
+        log.info("%s in %s stays in PyTorch: %s", fallback.operator, place, fallback.reason)
+    program.write(out / PROGRAM_FILE)
+
+
+@torch.no_grad()
+def import_module(
+    model: torch.nn.Module, inputs: Sequence[torch.Tensor], out: Path, check: bool = True
+) -> Program:
+    """Import a module that is at hand, without the export stage."""
+    result = model(*(tensor.clone() for tensor in inputs))
+    signature = signature_of(model, Call(tuple(inputs)), result, fills={})
+    exported = torch.export.export(FlatModule(model, signature), tuple(inputs))
+    program = _import_whole(exported, signature, inputs if check else None, out)
+    program.write(out / PROGRAM_FILE)
+    return program
+
+
+@torch.no_grad()
+def find_wrong_operator(export: Path) -> str | None:
+    """Check every operator, where the stage checks a sample: for a bundle that proved wrong."""
+    exported = Exported(export)
+    program = exported.program()
+    if program is None:
+        return None
+    graph = trace(program)
+    return first_fault(graph, refusals(graph), exported.cases()[0].inputs, quick=False)
+
+
+def _import_whole(
+    exported: torch.export.ExportedProgram,
+    signature: Signature,
+    examples: Sequence[torch.Tensor] | None,
+    out: Path,
+) -> Program:
+    graph = trace(exported)
+    return Program(signature=signature, graph=import_graph(graph, graph.outputs, examples, out))

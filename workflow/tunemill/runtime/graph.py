@@ -1,0 +1,75 @@
+"""Runs a graph's steps in order, and makes the checks that kernels cannot."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import tvm
+
+from tunemill.errors import TunemillError
+from tunemill.runtime.program import Graph, Guard, Step
+from tunemill.runtime.tensors import Array, to_numpy, to_torch
+from tunemill.runtime.tvm_step import TvmStep
+from tunemill.runtime.weights import read_weights
+from tunemill.target import Target
+
+
+class Runnable(Protocol):
+    def __call__(self, inputs: list[Any], as_torch: bool) -> list[Any]: ...
+
+
+class LoadedGraph:
+    def __init__(self, graph: Graph, bundle: Path, target: Target, threads: int) -> None:
+        self.steps = {step.name: _load(step, bundle, target, threads) for step in graph.steps}
+        self._plan = [(self.steps[step.name], step.inputs, step.outputs) for step in graph.steps]
+        self._empty_slots = [None] * (graph.slots - graph.inputs)
+        self._outputs = graph.outputs
+        self._guards = graph.guards
+        self._needs_torch = any(step.kind == "torch" for step in graph.steps)
+
+    def __call__(self, inputs: list[Array], as_torch: bool) -> list[Array]:
+        """The inputs are all torch tensors or all NumPy arrays, and the outputs are the same."""
+        if self._needs_torch and not as_torch:
+            return [to_numpy(output) for output in self([to_torch(x) for x in inputs], True)]
+        slots = [*inputs, *self._empty_slots]
+        for run, reads, writes in self._plan:
+            outputs = run([slots[slot] for slot in reads], as_torch)
+            for slot, output in zip(writes, outputs, strict=True):
+                slots[slot] = output
+        for guard in self._guards:
+            value = slots[guard.slot]
+            _check(guard, value.numpy() if as_torch else value)
+        return [slots[slot] for slot in self._outputs]
+
+
+class _Constants:
+    """Outputs that do not depend on the inputs. Each call gets its own, to change as it likes."""
+
+    def __init__(self, bundle: Path, name: str) -> None:
+        self._arrays = read_weights(bundle, name)
+
+    def __call__(self, inputs: list[Any], as_torch: bool) -> list[Any]:
+        copies = [array.copy() for array in self._arrays]
+        return [to_torch(array) for array in copies] if as_torch else copies
+
+
+def _load(step: Step, bundle: Path, target: Target, threads: int) -> Runnable:
+    if step.kind == "constants":
+        return _Constants(bundle, step.name)
+    if step.kind == "torch":
+        from tunemill.runtime.torch_step import TorchStep
+
+        return TorchStep(bundle, step.name)
+    device = tvm.cuda() if target.tvm["kind"] == "cuda" else tvm.cpu()
+    if not device.exist:
+        raise TunemillError(f"the bundle {bundle} is for CUDA, and TVM finds no GPU; use one")
+    return TvmStep(bundle, step.name, len(step.outputs), device, threads)
+
+
+def _check(guard: Guard, value: np.ndarray) -> None:
+    if guard.size is None:
+        holds = value.all()
+    else:
+        holds = value.max() < guard.size and value.min() >= (-guard.size if guard.from_end else 0)
+    if not holds:
+        raise TunemillError(f"{guard.message}; check the inputs")

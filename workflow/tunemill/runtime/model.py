@@ -1,0 +1,100 @@
+"""A loaded bundle."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm.runtime.vm import VirtualMachine
+
+from tunemill.errors import TunemillError
+from tunemill.instructions import why_not_here
+from tunemill.runtime.bundle import verify_bundle
+from tunemill.runtime.graph import LoadedGraph, Runnable
+from tunemill.runtime.structure import TensorInfo
+from tunemill.runtime.tensors import Array, dtype_name, to_torch
+from tunemill.runtime.threads import available_cpus
+from tunemill.runtime.tvm_step import TvmStep
+
+
+class Model:
+    """Call it as you would the PyTorch model, from as many threads as you like."""
+
+    def __init__(self, bundle: Path, threads: int | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise TunemillError(f"threads is {threads}; give 1 or more")
+        self.manifest = verify_bundle(bundle)
+        program, target = self.manifest.program, self.manifest.target
+        if obstacle := why_not_here(target):
+            raise TunemillError(f"the bundle {bundle} {obstacle}; compile it for this machine")
+        needs_torch = not program.graph or any(step.kind == "torch" for step in program.steps)
+        if needs_torch and importlib.util.find_spec("torch") is None:
+            raise TunemillError(f"part of the bundle {bundle} runs in PyTorch; install torch")
+
+        # Workers spin while they wait, so more of them than CPUs would be ruinous.
+        self.threads = threads or min(target.threads, available_cpus())
+        self.signature = program.signature
+        self._graphs = [LoadedGraph(each, bundle, target, self.threads) for each in program.graphs]
+        self._expected = [(info.shape, np.dtype(info.dtype)) for info in self.signature.inputs]
+        self._run: Runnable
+        if program.graph:
+            self._run = self._graphs[0]
+        else:
+            from tunemill.runtime.dynamo import DynamoModel
+
+            self._run = DynamoModel(bundle, program, self._graphs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.signature.result(self.run(self.signature.bind(args, kwargs)))
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Flat inputs to flat outputs, which are torch tensors if any input is one."""
+        if len(inputs) != len(self._expected):
+            names = ", ".join(info.name for info in self.signature.inputs)
+            raise TunemillError(f"{len(inputs)} inputs were given; the model takes ({names})")
+        for value, (shape, dtype) in zip(inputs, self._expected, strict=True):
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                return self._run_any(inputs)
+        return self._run(list(inputs), False)
+
+    @property
+    def machines(self) -> dict[str, VirtualMachine]:
+        """The calling thread's virtual machine for each TVM segment, for instruments."""
+        steps = (item for graph in self._graphs for item in graph.steps.items())
+        return {name: step.machine for name, step in steps if isinstance(step, TvmStep)}
+
+    def _run_any(self, inputs: Sequence[Array]) -> list[Array]:
+        values = [
+            _checked(value, info) for value, info in zip(inputs, self.signature.inputs, strict=True)
+        ]
+        if all(isinstance(value, np.ndarray) for value in values):
+            return self._run(values, False)
+        tensors = [to_torch(value) if isinstance(value, np.ndarray) else value for value in values]
+        devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
+        if not devices:
+            return self._run(tensors, True)
+        outputs = self._run([tensor.cpu() for tensor in tensors], True)
+        return [output.to(devices[0]) for output in outputs]
+
+
+def _checked(value: Any, info: TensorInfo) -> Array:
+    torch = sys.modules.get("torch")
+    if isinstance(value, np.ndarray):
+        value = np.asarray(value)
+    elif torch is None or not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        raise TunemillError(
+            f"the input {info.name} is a {type(value).__name__}; "
+            "give a NumPy array or a dense torch tensor"
+        )
+    if dtype_name(value.dtype) != info.dtype:
+        raise TunemillError(
+            f"the input {info.name} has dtype {dtype_name(value.dtype)}; convert it to {info.dtype}"
+        )
+    if value.shape != info.shape:
+        raise TunemillError(
+            f"the input {info.name} has shape {tuple(value.shape)}, and the bundle takes only "
+            f"{info.shape}; pad or resize it, or compile a bundle for that shape"
+        )
+    return value

@@ -1,0 +1,33 @@
+"""Sizes TVM's thread pool. TVM keeps one pool for each thread that calls it."""
+
+import itertools
+import os
+import threading
+
+import tvm_ffi
+
+_SHARE_THE_CPUS = -3
+"""TVM's affinity mode in which no worker is pinned, so several callers' workers can spread out."""
+
+
+class _Pool(threading.local):
+    threads = 0
+
+
+_pool = _Pool()
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def use_threads(threads: int) -> None:
+    """For kernels launched from the calling thread, whatever the environment's variables say."""
+    if _pool.threads == threads:
+        return
+    allowed = sorted(os.sched_getaffinity(0))
+    # A pool gets one worker per listed CPU when it is first used, and can never grow afterwards.
+    cpus = itertools.islice(itertools.cycle(allowed), max(threads, len(allowed)))
+    configure = tvm_ffi.get_global_func("runtime.config_threadpool")
+    configure(_SHARE_THE_CPUS, threads, [str(cpu) for cpu in cpus])
+    _pool.threads = threads

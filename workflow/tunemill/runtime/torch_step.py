@@ -1,0 +1,88 @@
+"""Runs a segment that stays in PyTorch. Only bundles that have one import this."""
+
+import importlib
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunemill.errors import TunemillError
+from tunemill.runtime.tensors import to_torch
+from tunemill.runtime.torch_code import Function, TorchCode, code_file
+from tunemill.runtime.weights import read_weights
+
+Reader = Callable[[list[Any]], Any]
+"""Gives an argument's value from the registers."""
+
+_LITERALS: dict[str, Callable[[str], Any]] = {
+    "torch": lambda name: getattr(torch, name),
+    "device": torch.device,
+    "complex": complex,
+    "float": float,
+}
+
+
+class TorchStep:
+    def __init__(self, folder: Path, name: str) -> None:
+        self._weights = [to_torch(array) for array in read_weights(folder, name)]
+        self._main = self._function(TorchCode.read(code_file(folder, name)).main)
+
+    def __call__(self, inputs: list[Any], as_torch: bool) -> list[Any]:
+        with torch.no_grad():
+            return self._main(*inputs)
+
+    def _function(self, function: Function) -> Callable[..., Any]:
+        calls = [
+            (
+                _resolve(instruction.target),
+                self._reader(instruction.args),
+                {key: self._reader(value) for key, value in instruction.kwargs.items()},
+            )
+            for instruction in function.instructions
+        ]
+        result = self._reader(function.result)
+
+        def run(*inputs: Any) -> Any:
+            registers = list(inputs)
+            for target, args, kwargs in calls:
+                named = {key: read(registers) for key, read in kwargs.items()}
+                registers.append(target(*args(registers), **named))
+            return result(registers)
+
+        return run
+
+    def _reader(self, encoded: Any) -> Reader:
+        match encoded:
+            case {"register": number}:
+                return operator.itemgetter(number)
+            case {"tuple": items}:
+                read_items = self._reader(items)
+                return lambda registers: tuple(read_items(registers))
+            case list():
+                readers = [self._reader(item) for item in encoded]
+                return lambda registers: [read(registers) for read in readers]
+            case {"weight": index}:
+                value = self._weights[index]
+            case {"function": fields}:
+                value = self._function(Function.model_validate(fields))
+            case dict():
+                ((kind, text),) = encoded.items()
+                value = _LITERALS[kind](text)
+            case _:
+                value = encoded
+        return lambda registers: value
+
+
+def _resolve(target: str) -> Callable[..., Any]:
+    module, _, attribute = target.partition(":")
+    try:
+        if attribute.startswith("ops.torchvision."):
+            importlib.import_module("torchvision")
+        return operator.attrgetter(attribute)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        raise TunemillError(
+            f"this bundle calls {module}.{attribute}, which is not defined here; "
+            "import the package that defines it before loading the bundle"
+        ) from None
