@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
+
+.PHONY: run setup test lint format slow bench memory opinfo zoo slurm docs lock
+
+run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
+	$(BIN)/snakemake --cores 8 $(ARGS)
+
+setup: $(INSTALLED)  ## Create .venv from the pinned versions, with every extra
+
+test: lint  ## Everything that CI runs
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/snakefmt --check $(SNAKEFILES)
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/snakefmt $(SNAKEFILES)
+
+slow: $(INSTALLED)  ## The tests that take too long for CI
+	$(BIN)/pytest -m slow $(ARGS)
+
+bench: $(INSTALLED)  ## Six models against every peer, from an empty database
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+memory: $(INSTALLED)  ## A bundle's memory beside ONNX Runtime's
+	$(BIN)/python benchmarks/memory.py $(ARGS)
+
+opinfo: $(INSTALLED)  ## The importer against PyTorch's OpInfo samples
+	$(BIN)/python tests/frontend/opinfo.py $(ARGS)
+
+zoo: $(INSTALLED)  ## Forty models of different families, from default schedules
+	$(BIN)/snakemake --cores 8 --configfile benchmarks/zoo.yaml $(ARGS)
+
+slurm: $(INSTALLED)  ## The workflow on a one-node Slurm; as root, on a machine that has none
+	tests/workflow/with_slurm.sh $(BIN)/pytest -m slurm $(ARGS)
+
+docs: $(INSTALLED)  ## Write the config's reference and schema from the typed models
+	$(BIN)/python -m tunemill.config.reference docs
+
+lock: $(INSTALLED)  ## Pin what .venv holds now
+	$(BIN)/pip freeze --exclude-editable > envs/constraints.txt
+
+$(INSTALLED): pyproject.toml envs/constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tunemill needs Python 3.11 or later; run make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint envs/constraints.txt --editable '.[all,dev]'
+	touch $@

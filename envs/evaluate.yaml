@@ -1,0 +1,31 @@
+# Checks and times bundles beside their peers, and writes the report.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - apache-tvm==0.27.0.post1
+      - apache-tvm-ffi==0.1.14.post1
+      - cloudpickle==3.1.3
+      - filelock==4.7.0
+      - Jinja2==3.1.6
+      - matplotlib==3.11.2
+      - ml_dtypes==0.7.0
+      - numpy==2.4.6
+      - onnx==1.24.0
+      - onnxruntime==1.32.0
+      - onnxscript==0.7.2
+      - openvino==2026.5.1
+      - psutil==7.2.2
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - PyYAML==6.0.5
+      - rich==15.0.0
+      - safetensors==0.8.0
+      - scipy==1.17.1
+      - timm==1.0.32
+      - torch==2.14.1
+      - torchvision==0.29.1
+      - tornado==6.6.2
+      - transformers==5.27.1
+      - typer==0.29.5

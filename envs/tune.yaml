@@ -1,0 +1,21 @@
+# Resolves targets, extracts, tunes, merges and compiles. It holds no torch.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - apache-tvm==0.27.0.post1
+      - apache-tvm-ffi==0.1.14.post1
+      - cloudpickle==3.1.3
+      - filelock==4.7.0
+      - ml_dtypes==0.7.0
+      - numpy==2.4.6
+      - psutil==7.2.2
+      - pydantic==2.14.4
+      - PyYAML==6.0.5
+      - rich==15.0.0
+      - safetensors==0.8.0
+      - scipy==1.17.1
+      - tornado==6.6.2
+      - typer==0.29.5
+      - xgboost-cpu==3.2.0

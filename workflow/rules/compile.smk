@@ -1,0 +1,32 @@
+rule compile:
+    input:
+        tasks=rules.extract.output,
+        merged=merged,
+        winners=winners,
+    output:
+        LAYOUT.outcome("compile", "{target}", "{model}"),
+    log:
+        LAYOUT.log("compile", "{target}", "{model}"),
+    conda:
+        "../../envs/tune.yaml"
+    threads: ONE_CORE
+    message:
+        "Compiling {wildcards.model} for {wildcards.target}"
+    shell:
+        "{TUNEMILL} stage compile {wildcards.model:q} {wildcards.target:q} {RUN_OPTION}"
+
+
+rule compile_untuned:
+    input:
+        tasks=rules.extract.output,
+    output:
+        LAYOUT.outcome("untuned", "{target}", "{model}"),
+    log:
+        LAYOUT.log("untuned", "{target}", "{model}"),
+    conda:
+        "../../envs/tune.yaml"
+    threads: ONE_CORE
+    message:
+        "Compiling {wildcards.model} for {wildcards.target} from default schedules"
+    shell:
+        "{TUNEMILL} stage compile {wildcards.model:q} {wildcards.target:q} --untuned {RUN_OPTION}"

@@ -1,0 +1,12 @@
+rule export:
+    output:
+        LAYOUT.outcome("export", "{model}"),
+    log:
+        LAYOUT.log("export", "{model}"),
+    conda:
+        "../../envs/export.yaml"
+    threads: ONE_CORE
+    message:
+        "Exporting {wildcards.model}"
+    shell:
+        "{TUNEMILL} stage export {wildcards.model:q} {RUN_OPTION}"

@@ -1,0 +1,3 @@
+from tunemill.cli import main
+
+main()

@@ -1,0 +1,54 @@
+"""The `tunemill` command. Commands import their stages when they run, so that it starts quickly."""
+
+import sys
+
+import typer
+
+from tunemill.cli import stages
+from tunemill.cli.compare import compare
+from tunemill.cli.doctor import doctor
+from tunemill.cli.init import init
+from tunemill.cli.models import models
+from tunemill.cli.run import run
+from tunemill.errors import TunemillError
+from tunemill.text import one_line
+
+app = typer.Typer(
+    help="Tune PyTorch models with TVM, check their answers, and time them beside their peers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+app.command()(init)
+app.command()(doctor)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
+app.command()(models)
+app.command()(compare)
+app.add_typer(stages.app, name="stage")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"tunemill {metadata.version('tunemill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="tunemill")
+    except (TunemillError, OSError) as error:
+        sys.exit(f"tunemill: {one_line(str(error), 2000)}")

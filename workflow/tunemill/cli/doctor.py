@@ -1,0 +1,142 @@
+"""`tunemill doctor`."""
+
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.errors import TunemillError
+from tunemill.text import one_line
+
+if TYPE_CHECKING:
+    from tunemill.config.root import Config
+    from tunemill.config.target import TargetConfig
+
+_PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake", "onnxruntime")
+_EXTRAS = {
+    "transformers": "huggingface",
+    "timm": "timm",
+    "openvino": "peers",
+    "snakemake-executor-plugin-slurm": "cluster",
+}
+
+Check = tuple[str, Callable[[], str]]
+
+
+def doctor(
+    configfile: Annotated[
+        Path | None, typer.Option(help="Default: config.yaml, if there is one.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check this machine and the config. Exits with 1 if a run would fail."""
+    rows = []
+    for name, check in _checks(configfile):
+        try:
+            rows.append({"check": name, "status": "ok", "detail": check()})
+        except (TunemillError, ImportError) as error:
+            rows.append({"check": name, "status": "problem", "detail": one_line(str(error))})
+    print_rows(rows, as_json)
+    if any(row["status"] != "ok" for row in rows):
+        raise typer.Exit(1)
+
+
+def _checks(configfile: Path | None) -> Iterator[Check]:
+    from tunemill import machine
+    from tunemill.config.load import CONFIG_FILE, load_config
+    from tunemill.config.target import TargetConfig
+
+    yield "python", platform.python_version
+    for name in _PINNED:
+        yield name, partial(_pinned_version, name)
+    for name, extra in _EXTRAS.items():
+        yield name, partial(_optional_version, name, extra)
+    yield "compiler", _compiler
+    yield "cores", lambda: f"{machine.physical_cores()} of {machine.processor_name()}"
+
+    targets = [TargetConfig()]
+    if configfile is None and not CONFIG_FILE.exists():
+        yield "config", lambda: "none here; `tunemill init` writes one"
+    else:
+        loaded: list[Config] = []
+
+        def check_config() -> str:
+            loaded.append(load_config(configfile or CONFIG_FILE))
+            return _models(loaded[0])
+
+        yield "config", check_config
+        targets = loaded[0].targets if loaded else targets
+    for target in targets:
+        yield f"target {target.name}", partial(_target, target)
+        if target.rpc is not None:
+            yield f"tracker of {target.name}", partial(_tracker, target)
+
+
+def _pinned_version(name: str) -> str:
+    from packaging.requirements import Requirement
+
+    from tunemill.pipeline.run import installed_version
+
+    requirements = map(Requirement, metadata.requires("tunemill") or ())
+    wanted = next(requirement for requirement in requirements if requirement.name == name)
+    version = installed_version(name)
+    if version is None or not wanted.specifier.contains(version):
+        raise TunemillError(f"{version or 'nothing'} is installed; pip install '{wanted}'")
+    return version
+
+
+def _optional_version(name: str, extra: str) -> str:
+    from tunemill.pipeline.run import installed_version
+
+    return installed_version(name) or f"not installed; the `{extra}` extra brings it"
+
+
+def _compiler() -> str:
+    """Bundles are linked by the first of these that TVM finds."""
+    compiler = next(filter(None, map(shutil.which, ("g++", "gcc", "clang++", "clang", "cc"))), None)
+    if compiler is None:
+        raise TunemillError("no C compiler is on PATH; install gcc or clang")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [compiler, "-shared", "-x", "c", "-", "-o", f"{folder}/empty.so"]
+        linked = subprocess.run(command, input="int x;", capture_output=True, text=True)
+    if linked.returncode != 0:
+        raise TunemillError(f"{compiler} cannot link a library: {linked.stderr}")
+    return compiler
+
+
+def _models(config: "Config") -> str:
+    from tunemill.pipeline.run import Run, installed_version
+
+    if "openvino" in config.benchmark.against and installed_version("openvino") is None:
+        raise TunemillError("benchmark.against lists openvino; install the `peers` extra")
+    return f"mode {config.mode}; models: {one_line(', '.join(Run.start(config).models), 100)}"
+
+
+def _target(config: "TargetConfig") -> str:
+    from tunemill.instructions import why_not_here
+    from tunemill.quick_import import import_tvm_without_torch
+
+    import_tvm_without_torch()
+    from tunemill.resolve import resolve_target
+
+    target = resolve_target(config)
+    model = target.tvm.get("mcpu") or target.tvm.get("arch") or "generic"
+    obstacle = why_not_here(target) if config.rpc is None else None
+    limit = f"; it can only be built here, as it {obstacle}" if obstacle else ""
+    return f"{target.tvm['kind']}, {model}, {target.threads} threads{limit}"
+
+
+def _tracker(config: "TargetConfig") -> str:
+    from tunemill.tuning.rpc import connect
+
+    assert config.rpc is not None
+    connect(config.rpc)
+    return f"{config.rpc.host}:{config.rpc.port} gave a session on {config.rpc.key!r}"

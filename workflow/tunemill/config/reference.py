@@ -1,0 +1,91 @@
+"""The config's JSON Schema and its page in the manual, both written from the typed models."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from tunemill.config.base import Section
+from tunemill.config.root import Config
+
+SCHEMA_FILE = "config.schema.json"
+PAGE_FILE = "config.md"
+
+_INTRODUCTION = """\
+# The config
+
+<!-- Written by `make docs` from workflow/tunemill/config/. Edit the fields there. -->
+
+A run reads `config.yaml` in its working directory, or the files given with `--configfile` in its
+place. `--config mode=eval 'tuning={minutes: 5}'` overrides single keys. Only `models` is required.
+Editors complete and check the file through [config.schema.json](config.schema.json).
+"""
+
+
+def schema_text() -> str:
+    schema = Config.model_json_schema()
+    # The validators also take a plain string for a model, and one item for a list of them.
+    model = {"anyOf": [{"type": "string"}, schema["properties"]["models"]["items"]]}
+    schema["properties"]["models"]["items"] = model
+    for section in (schema, *schema["$defs"].values()):
+        for field in section.get("properties", {}).values():
+            if field.get("type") == "array" and "enum" not in field["items"]:
+                field["anyOf"] = [{"type": field.pop("type"), "items": field["items"]}]
+                field["anyOf"].append(field.pop("items"))
+    schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
+    return json.dumps(schema, indent=1) + "\n"
+
+
+def page_text() -> str:
+    return "\n".join([_INTRODUCTION, *_describe(Config, prefix="")])
+
+
+def _describe(section: type[Section], prefix: str) -> list[str]:
+    heading = f"`{prefix.rstrip('.')}`" if prefix else "Top level"
+    lines = [f"## {heading}", "", _prose(section.__doc__), ""]
+    lines += ["| Key | Default | Meaning |", "| --- | --- | --- |"]
+    below = []
+    for name, field in section.model_fields.items():
+        inner = _inner_section(field.annotation)
+        meaning = _prose(field.description) + _choices(field)
+        lines.append(f"| `{name}` | {'' if inner else _default(field)} | {meaning} |")
+        if inner:
+            item = "[]" if get_origin(field.annotation) is list else ""
+            below += _describe(inner, f"{prefix}{name}{item}.")
+    return [*lines, "", *below]
+
+
+def _parts(annotation: Any) -> list[Any]:
+    return [annotation, *(part for inner in get_args(annotation) for part in _parts(inner))]
+
+
+def _inner_section(annotation: Any) -> type[Section] | None:
+    classes = (part for part in _parts(annotation) if isinstance(part, type))
+    return next((part for part in classes if issubclass(part, Section)), None)
+
+
+def _choices(field: FieldInfo) -> str:
+    literals = [part for part in _parts(field.annotation) if get_origin(part) is Literal]
+    choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
+    return f" Choices: {', '.join(choices)}." if choices else ""
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = to_jsonable_python(field.get_default(call_default_factory=True))
+    if value is None or value in ([], {}):
+        return ""
+    return "`" + json.dumps(value).replace('"', "") + "`"
+
+
+def _prose(text: str | None) -> str:
+    return " ".join((text or "").split()).replace("|", "\\|")
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1], SCHEMA_FILE).write_text(schema_text())
+    Path(sys.argv[1], PAGE_FILE).write_text(page_text())

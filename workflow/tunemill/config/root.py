@@ -1,0 +1,87 @@
+"""The whole config."""
+
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from tunemill.config.base import Name, Section
+from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.config.limits import LimitsConfig
+from tunemill.config.model import ModelSpec
+from tunemill.config.target import TargetConfig
+from tunemill.config.tuning import TuningConfig
+from tunemill.machine import DEFAULT_LOCK_FOLDER
+
+MAX_TARGETS = 64
+
+
+class Config(Section):
+    """Relative paths are taken from the working directory."""
+
+    results: Path = Path("results")
+    """Where every artifact goes."""
+    mode: Literal["all", "tune", "eval"] = "all"
+    """`tune` stops at the database. `eval` starts from it and never tunes."""
+    models: list[ModelSpec]
+    """What to tune: each a string, or a mapping with `model`."""
+    targets: list[TargetConfig] = Field([TargetConfig()], min_length=1, max_length=MAX_TARGETS)
+    """What to build for. Default: this machine, named `host`."""
+    tuning: TuningConfig = TuningConfig()
+    """How long and how to search."""
+    benchmark: BenchmarkConfig = BenchmarkConfig()
+    """How to check and time."""
+    limits: LimitsConfig = LimitsConfig()
+    """Time and memory per model and stage."""
+    expected_failures: list[str] = Field([])
+    """Names or shell-style patterns of models whose failure does not fail the run."""
+    retry_failed: bool = False
+    """Run the stages that failed again, though nothing changed. Meant for `--config`."""
+    torchbench_dir: Path | None = None
+    """A checkout of pytorch/benchmark, for `torchbench:` models."""
+    machine: Name | None = None
+    """The name under which benchmarks are filed. Default: from the host and its processor."""
+    lock_dir: Path = DEFAULT_LOCK_FOLDER
+    """A local folder through which all runs on a machine take turns at timing. Containers on
+    one host must mount the same one."""
+
+    @field_validator("models", "targets", "expected_failures", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, given: Any) -> Any:
+        if given is None:
+            return []
+        return [given] if isinstance(given, str | dict) else given
+
+    @field_validator("models")
+    @classmethod
+    def _need_a_model(cls, models: list[ModelSpec]) -> list[ModelSpec]:
+        if not models:
+            raise ValueError("the list is empty; add a model, such as torchvision:resnet18")
+        return models
+
+    @field_validator("targets")
+    @classmethod
+    def _distinct_names(cls, targets: list[TargetConfig]) -> list[TargetConfig]:
+        names = [target.name.casefold() for target in targets]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two targets are named {name!r}; give each its own `name`")
+        return targets
+
+    @field_validator("results", mode="before")
+    @classmethod
+    def _plain_folder(cls, given: Any) -> Any:
+        if not isinstance(given, str | Path):
+            return given
+        text = str(given)
+        if not text.strip() or not text.isprintable() or "{" in text or "}" in text:
+            raise ValueError(
+                f"{text!r} cannot be the results folder; give a path without braces or control "
+                "characters"
+            )
+        return os.path.normpath(Path(text).expanduser())
+
+    def expects_failure(self, model: str) -> bool:
+        return any(fnmatchcase(model, pattern) for pattern in self.expected_failures)

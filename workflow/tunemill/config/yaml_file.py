@@ -1,0 +1,91 @@
+"""YAML (or JSON) as people save it, read within limits."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunemill.errors import TunemillError
+from tunemill.text import MEBIBYTE, one_line, read_text
+
+MAX_BYTES = 2 * MEBIBYTE
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    # YAML forbids tabs as indentation. At two columns each, they line up under a list's dash.
+    text = read_text(path, MAX_BYTES).expandtabs(2)
+    try:
+        _check_structure(text)
+        content = yaml.load(text, Loader=_Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise TunemillError(f"{path}{line}: {one_line(str(error.problem))}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise TunemillError(f"{path} is not valid YAML: {one_line(str(error))}") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise TunemillError(f"{path} must hold keys at its top level, starting with `models:`")
+    return content
+
+
+@dataclass
+class _Collection:
+    """A list or mapping that has been opened and not yet closed."""
+
+    is_mapping: bool
+    anchor: str | None
+    values_before: int
+    children: int = 0
+    depth: int = 1
+    keys: set[str] = field(default_factory=set)
+
+
+def _check_structure(text: str) -> None:
+    """Refuse repeated keys, and what is too deep or too large once its aliases are expanded.
+
+    This reads the parser's events, so that nothing is built and no recursion starts.
+    """
+    opened = [_Collection(is_mapping=False, anchor=None, values_before=0)]
+    anchors: dict[str | None, tuple[int, int]] = {}
+    values = 0
+    for event in yaml.parse(text, Loader=_Loader):
+        size, depth = 1, 0
+        if isinstance(event, yaml.CollectionEndEvent):
+            closed = opened.pop()
+            anchors[closed.anchor] = (values - closed.values_before, closed.depth)
+            opened[-1].depth = max(opened[-1].depth, closed.depth + 1)
+        if not isinstance(event, yaml.NodeEvent):
+            continue
+        _add_child(opened[-1], event)
+        if isinstance(event, yaml.CollectionStartEvent):
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            opened.append(_Collection(is_mapping, event.anchor, values))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(collection.anchor == event.anchor for collection in opened):
+                raise _refusal(event, f"*{event.anchor} stands inside itself; write the value out")
+            size, depth = anchors.get(event.anchor, (size, depth))
+            opened[-1].depth = max(opened[-1].depth, depth + 1)
+        values += size
+        if len(opened) - 1 + depth > MAX_DEPTH:
+            raise _refusal(event, f"nested deeper than the limit of {MAX_DEPTH}; flatten it")
+        if values > MAX_VALUES:
+            raise _refusal(event, f"more than the limit of {MAX_VALUES:,} values; split the config")
+
+
+def _add_child(parent: _Collection, event: yaml.NodeEvent) -> None:
+    is_key = parent.is_mapping and parent.children % 2 == 0
+    parent.children += 1
+    if is_key and isinstance(event, yaml.ScalarEvent):
+        if event.value in parent.keys:
+            raise _refusal(event, f"the key {event.value!r} is given twice; keep one")
+        parent.keys.add(event.value)
+
+
+def _refusal(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

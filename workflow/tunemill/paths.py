@@ -1,0 +1,70 @@
+"""Where things lie: the artifacts under the results folder, and the workflow's own files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+
+# A wheel carries a copy of the checkout's config.yaml, envs/ and workflow/ inside the package.
+PROJECT = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parents[1]
+DEFAULT_CONFIG = PROJECT / "config.yaml"
+SNAKEFILE = PROJECT / "workflow" / "Snakefile"
+PROFILES = PROJECT / "workflow" / "profiles"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The results folder. The rules get their patterns by passing names such as `{model}`."""
+
+    root: Path
+
+    @property
+    def run(self) -> Path:
+        return self.root / "run.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report"
+
+    @property
+    def scratch(self) -> Path:
+        return self.root / ".scratch"
+
+    def target(self, target: str) -> Path:
+        return self.root / "targets" / f"{target}.json"
+
+    def export(self, model: str) -> Path:
+        return self.root / "models" / model / "export"
+
+    def imported(self, model: str) -> Path:
+        return self.root / "models" / model / "import"
+
+    def tasks(self, target: str, model: str) -> Path:
+        return self.root / "tasks" / target / f"{model}.json"
+
+    def plan(self, target: str) -> Path:
+        return self.root / "plans" / f"{target}.json"
+
+    def tuning(self, target: str) -> Path:
+        return self.root / "tuning" / target
+
+    def database(self, target: str) -> Path:
+        return self.root / "database" / target
+
+    def bundle(self, target: str, model: str) -> Path:
+        return self.root / "bundles" / target / model
+
+    def untuned_bundle(self, target: str, model: str) -> Path:
+        return self.root / "untuned" / target / model
+
+    def benchmark(self, machine: str, target: str, model: str) -> Path:
+        return self.root / "benchmarks" / machine / target / model
+
+    def outcomes(self, stage: str) -> Path:
+        return self.root / "outcomes" / stage
+
+    def outcome(self, stage: str, *names: str) -> Path:
+        return self.root / "outcomes" / f"{Path(stage, *names)}.json"
+
+    def log(self, stage: str, *names: str) -> Path:
+        return self.root / "logs" / f"{Path(stage, *names)}.log"

@@ -1,0 +1,102 @@
+"""The steps that take one model from its source to its timings.
+
+Stages are imported inside the work, which is to say in the child: most of them load torch or TVM.
+"""
+
+from pathlib import Path
+
+from tunemill import machine
+from tunemill.errors import ModelError
+from tunemill.measure.measurement import MEASUREMENT_FILE, Measurement
+from tunemill.pipeline.execute import Step
+from tunemill.pipeline.jobs import Job
+from tunemill.pipeline.run import Run
+from tunemill.quick_import import import_tvm_without_torch
+from tunemill.target import Target
+
+
+def export_step(run: Run, model: str) -> Step:
+    @machine.busy_machine()
+    def work(out: Path) -> None:
+        from tunemill.models.stage import export
+
+        out.mkdir()
+        export(run.models[model].entry, out)
+
+    return Step(work, makes=run.layout.export(model), fails_as="fail_export")
+
+
+def import_step(run: Run, model: str) -> Step:
+    @machine.busy_machine()
+    def work(out: Path) -> None:
+        from tunemill.frontend.stage import import_model
+
+        out.mkdir()
+        import_model(run.layout.export(model), out)
+
+    needs = (Job("export", model=model),)
+    return Step(work, makes=run.layout.imported(model), needs=needs, fails_as="fail_import")
+
+
+def extract_step(run: Run, model: str, target: str) -> Step:
+    @machine.busy_machine()
+    def work(out: Path) -> None:
+        import_tvm_without_torch()
+        from tunemill.lowering.stage import extract
+
+        resolved = Target.read(run.layout.target(target))
+        extract(run.layout.imported(model), resolved, run.config.tuning.space, out)
+
+    needs = (Job("import", model=model),)
+    return Step(work, makes=run.layout.tasks(target, model), needs=needs, fails_as="fail_build")
+
+
+def compile_step(run: Run, model: str, target: str, untuned: bool) -> Step:
+    layout, config = run.layout, run.config
+    database = layout.database(target) if run.uses_database and not untuned else None
+
+    @machine.busy_machine()
+    def work(out: Path) -> None:
+        import_tvm_without_torch()
+        from tunemill.compiler.stage import compile_bundle
+
+        out.mkdir()
+        resolved = Target.read(layout.target(target))
+        space, executor = config.tuning.space, config.benchmark.executor
+        compile_bundle(layout.imported(model), resolved, database, space, out, executor)
+
+    needs = [Job("extract", target=target, model=model)]
+    if run.tunes and not untuned:
+        needs.append(Job("winners", target=target, model=model))
+    bundle = layout.untuned_bundle(target, model) if untuned else layout.bundle(target, model)
+    return Step(work, makes=bundle, needs=tuple(needs), fails_as="fail_build")
+
+
+def benchmark_step(run: Run, model: str, target: str) -> Step:
+    layout = run.layout
+    folder = layout.benchmark(run.machine, target, model)
+
+    def work(out: Path) -> None:
+        resolved = Target.read(layout.target(target))
+        machine.set_threads(resolved.threads)
+        from tunemill.measure.stage import benchmark
+
+        out.mkdir()
+        untuned = layout.untuned_bundle(target, model)
+        benchmark(
+            layout.export(model),
+            layout.bundle(target, model),
+            untuned if run.builds_untuned and untuned.exists() else None,
+            resolved,
+            run.config.benchmark,
+            run.targets[target].rpc,
+            out,
+        )
+
+    def check() -> None:
+        tuned = Measurement.read(folder / MEASUREMENT_FILE).rows[0]
+        if tuned.status != "pass":
+            raise ModelError(tuned.status, str(tuned.reason))
+
+    needs = (Job("compile", target=target, model=model),)
+    return Step(work, makes=folder, needs=needs, fails_as="fail_run", check=check)

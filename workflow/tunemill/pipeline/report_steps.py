@@ -1,0 +1,117 @@
+"""The last steps: gather what the jobs left for the report, and give the run its exit status."""
+
+from pathlib import Path
+
+from tunemill import machine
+from tunemill.errors import TunemillError
+from tunemill.outcome import Outcome
+from tunemill.pipeline.execute import Step
+from tunemill.pipeline.jobs import Job, benchmarks_elsewhere, for_each_pair
+from tunemill.pipeline.run import Run
+from tunemill.report import inputs
+from tunemill.target import Target
+from tunemill.tasks import TaskList
+from tunemill.tuning.database import Database
+from tunemill.tuning.history import History
+
+_FAILURES_NAMED = 3
+
+
+def report_step(run: Run) -> Step:
+    @machine.busy_machine()
+    def work(_: Path) -> None:
+        from tunemill.report.stage import write_report
+
+        write_report(_report_inputs(run), run.layout.report)
+
+    return Step(work, updates=(run.layout.report,), echo=True)
+
+
+def verdict_step(run: Run) -> Step:
+    def work(_: Path) -> None:
+        last = ("benchmark", run.machine) if run.evaluates else ("winners", None)
+        failed = [
+            f"{job.model} on {job.target} ({failure.status}: {failure.reason})"
+            for job in for_each_pair(run, *last)
+            if (failure := Outcome.read(job.outcome(run)).failure)
+            and not run.config.expects_failure(str(job.model))
+        ]
+        for line in failed:
+            print(line)
+        if failed:
+            names = ", ".join(line.split()[0] for line in failed[:_FAILURES_NAMED])
+            more = ", ..." if len(failed) > _FAILURES_NAMED else ""
+            raise TunemillError(
+                f"{len(failed)} did not pass ({names}{more}); mend them, try again with "
+                "--config retry_failed=true, or list them in expected_failures"
+            )
+
+    return Step(work, echo=True)
+
+
+def _report_inputs(run: Run) -> inputs.Run:
+    targets = {name: Target.read(run.layout.target(name)) for name in run.targets}
+    benchmarks = for_each_pair(run, "benchmark", run.machine)
+    outdated = set()
+    for job in benchmarks_elsewhere(run):
+        outcome = Outcome.read(job.outcome(run))
+        if outcome.key == job.key(run) and outcome.is_intact(run.layout.root):
+            benchmarks.append(job)
+        else:
+            outdated.add(job.machine)
+    subjects = [_subject(run, job, targets[str(job.target)]) for job in benchmarks]
+    histories = _histories(run, targets, subjects)
+    return inputs.Run(
+        results=run.layout.root,
+        config=run.config.model_dump(mode="json"),
+        subjects=subjects,
+        trials=_trials(histories),
+        exhausted=frozenset(pair for pair, history in histories.items() if history.is_exhausted()),
+        notes=[
+            f"Results from {name} that were measured with other weights or settings are left out."
+            for name in sorted(map(str, outdated))
+        ],
+    )
+
+
+def _subject(run: Run, job: Job, target: Target) -> inputs.Subject:
+    layout, model, machine_name = run.layout, str(job.model), str(job.machine)
+    measured = layout.benchmark(machine_name, target.name, model)
+    bundle, tasks = layout.bundle(target.name, model), layout.tasks(target.name, model)
+    is_own = machine_name == run.machine
+    failure = None
+    if not measured.exists() and (stop := Outcome.read(job.outcome(run)).failure):
+        failure = inputs.Failure(stop.stage, stop.status, stop.reason, layout.root / stop.log)
+    return inputs.Subject(
+        model=model,
+        target=target.name,
+        machine=machine_name,
+        threads=target.threads if is_own else None,
+        failure=failure,
+        benchmark=None if failure else measured,
+        benchmark_log=job.log(run),
+        # Another machine timed a bundle of its own making, which this one may have replaced.
+        bundle=bundle if is_own and bundle.exists() else None,
+        tasks=tuple(use.task.id for use in TaskList.read(tasks).tasks) if tasks.exists() else (),
+        expected_to_fail=run.config.expects_failure(model),
+    )
+
+
+def _histories(
+    run: Run, targets: dict[str, Target], subjects: list[inputs.Subject]
+) -> dict[tuple[str, str], History]:
+    databases = {name: Database(run.layout.database(name)) for name in targets}
+    pairs = dict.fromkeys((subject.target, task) for subject in subjects for task in subject.tasks)
+    return {
+        (target, task): history
+        for target, task in pairs
+        if (history := databases[target].history(task, targets[target])) is not None
+    }
+
+
+def _trials(histories: dict[tuple[str, str], History]) -> list[inputs.Trial]:
+    return [
+        inputs.Trial(task, target, trial.status, trial.latency_us, trial.measured_at, trial.seconds)
+        for (target, task), history in histories.items()
+        for trial in history.ordered_trials()
+    ]

@@ -1,0 +1,128 @@
+"""A run: the config, and the facts that it is judged by, fixed at the moment it starts."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+from tunemill import machine
+from tunemill.config.base import suggest
+from tunemill.config.root import Config
+from tunemill.config.target import TargetConfig
+from tunemill.errors import TunemillError
+from tunemill.models.entries import expand
+from tunemill.models.entry import ModelEntry
+from tunemill.paths import Layout
+from tunemill.records import Record, Value
+from tunemill.tuning.database import Database
+
+
+class Model(Value):
+    entry: ModelEntry
+    fingerprint: str
+    """A digest of its settings and its files' contents, equal in any folder on any machine."""
+
+
+class Run(Record):
+    """Jobs read this and not the config, so that an edit cannot reach a run that is under way."""
+
+    FORMAT = "tunemill-run"
+
+    config: Config
+    models: dict[str, Model]
+    machine: str
+    hardware: str
+    """The processor and cores of the machine that started the run."""
+    versions: dict[str, str | None]
+    databases: dict[str, str]
+    """In `eval` mode, a digest of each target's database."""
+
+    @classmethod
+    def start(cls, config: Config) -> Self:
+        layout = Layout(config.results)
+        _check_folder(config.results)
+        databases = {}
+        if config.mode == "eval":
+            for target in config.targets:
+                folder = layout.database(target.name)
+                Database(folder).tuned_target()
+                databases[target.name] = digest(_contents(sorted(folder.glob("[!.]*"))))
+        entries = expand(config.models, base=Path.cwd(), torchbench_dir=config.torchbench_dir)
+        return cls(
+            config=config,
+            models={entry.name: _fingerprinted(entry) for entry in entries},
+            machine=config.machine or machine.machine_name(),
+            hardware=f"{machine.physical_cores()} cores of {machine.processor_name()}",
+            versions={name: installed_version(name) for name in ("apache-tvm", "torch")},
+            databases=databases,
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.config.results)
+
+    @cached_property
+    def targets(self) -> dict[str, TargetConfig]:
+        return {target.name: target for target in self.config.targets}
+
+    @property
+    def tunes(self) -> bool:
+        return self.config.mode != "eval"
+
+    @property
+    def evaluates(self) -> bool:
+        return self.config.mode != "tune"
+
+    @property
+    def uses_database(self) -> bool:
+        """`trials: 0` asks for default schedules, whatever an earlier run has tuned."""
+        return not self.tunes or self.config.tuning.trials != 0
+
+    @property
+    def builds_untuned(self) -> bool:
+        return "tvm_untuned" in self.config.benchmark.against
+
+    def check_names(self, model: str | None, target: str | None) -> None:
+        for kind, name, known in (("model", model, self.models), ("target", target, self.targets)):
+            if name is not None and name not in known:
+                hint = suggest(name, known, otherwise=f"add it under `{kind}s`")
+                raise TunemillError(f"the config has no {kind} named {name!r}; {hint}")
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _check_folder(results: Path) -> None:
+    nearest = next(path for path in (results, *results.parents) if path.exists())
+    if not nearest.is_dir():
+        raise TunemillError(f"results: {nearest} is a file; name a folder")
+
+
+def _fingerprinted(entry: ModelEntry) -> Model:
+    settings = entry.model_dump_json().replace(
+        json.dumps(f"{Path.cwd()}/", ensure_ascii=False)[1:-1], ""
+    )
+    return Model(entry=entry, fingerprint=digest([settings, _contents(entry.files)]))
+
+
+def _contents(paths: Iterable[Path]) -> list[str]:
+    """Contents and not dates, so that a fresh clone or a restored file reruns nothing."""
+    digests = []
+    for path in filter(Path.is_file, paths):
+        try:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        except OSError as error:
+            raise TunemillError(f"cannot read {path}: {error.strerror}") from None
+    return digests

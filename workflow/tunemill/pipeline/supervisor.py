@@ -1,0 +1,178 @@
+"""Run work in a child process, within limits, and say how it ended."""
+
+import contextlib
+import ctypes
+import errno
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import psutil
+
+from tunemill import machine
+from tunemill.errors import ModelError, Status, TunemillError
+from tunemill.text import one_line
+
+GIBIBYTE = 2**30
+
+# Rarely enough that watching does not disturb a measurement.
+_POLL_SECONDS = 0.5
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+_STOP_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong with the work. Without a status, it takes that of its stage."""
+
+    reason: str
+    status: Status | None = None
+    of_machine: bool = False
+    """Not the model's doing: no row is written, and the next run tries again."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    fault: Fault | None
+    seconds: float
+    peak_bytes: int
+
+
+def supervise(
+    work: Callable[[], None],
+    log: Path,
+    minutes: float | None = None,
+    memory_gb: float | None = None,
+    echo: bool = False,
+) -> Ending:
+    """The child is a fork, so call this before importing torch or TVM. No process outlives it."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    max_bytes = memory_gb * GIBIBYTE if memory_gb else 0.9 * psutil.virtual_memory().total
+    context = multiprocessing.get_context("fork")
+    messages, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(work, log, sender, os.getpid()))
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_text("")
+    bystanders = set(psutil.Process().children(recursive=True))
+    started = _working_time()
+    peak_bytes = 0
+    child.start()
+    with log.open(errors="replace") as written:
+        try:
+            while not wait([messages, child.sentinel], _POLL_SECONDS) and child.is_alive():
+                if echo:
+                    print(written.read(), end="", flush=True)
+                peak_bytes = max(peak_bytes, sum(map(_own_bytes, _descendants(bystanders))))
+                if fault := _overrun(_working_time() - started, minutes, peak_bytes, max_bytes):
+                    break
+            else:
+                fault = messages.recv() if messages.poll() else _death(child)
+        finally:
+            _end(child, bystanders)
+            if echo:
+                print(written.read(), end="", flush=True)
+    return Ending(fault, _working_time() - started, peak_bytes)
+
+
+def _working_time() -> float:
+    return time.monotonic() - machine.seconds_waited()
+
+
+def _overrun(seconds: float, minutes: float | None, used: int, max_bytes: float) -> Fault | None:
+    if minutes is not None and seconds > minutes * 60:
+        return Fault(f"still running after {minutes:g} min; see `limits` in the config", "timeout")
+    if used > max_bytes:
+        return Fault(
+            f"used {used / GIBIBYTE:.1f} GiB of memory, over the limit of "
+            f"{max_bytes / GIBIBYTE:.1f} GiB; see `limits` in the config"
+        )
+    return None
+
+
+def _death(child: BaseProcess) -> Fault:
+    child.join()
+    code = child.exitcode or 0
+    if code >= 0:
+        return Fault(f"the process exited with code {code} before it had finished")
+    if -code in _STOP_SIGNALS:
+        # If the whole job is being stopped, our turn comes next and the model is not to blame.
+        time.sleep(2)
+    hint = ", as when memory runs out" if -code == signal.SIGKILL else ""
+    name = signal.Signals(-code).name if -code < signal.SIGRTMIN else f"signal {-code}"
+    return Fault(f"the process crashed with {name}{hint}")
+
+
+def _descendants(bystanders: set[psutil.Process]) -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True)) - bystanders
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Mapped files, such as the libraries that all processes share, are left out."""
+    try:
+        memory = process.memory_info()
+    except psutil.NoSuchProcess:
+        return 0
+    return int(memory.rss - memory.shared)
+
+
+def _end(child: BaseProcess, bystanders: set[psutil.Process]) -> None:
+    """The child's orphans are ours to find, because this process is their subreaper."""
+    child.kill()
+    child.join()
+    orphans = _descendants(bystanders)
+    for orphan in orphans:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            orphan.kill()
+    psutil.wait_procs(orphans, timeout=5)
+
+
+def _child(work: Callable[[], None], log: Path, sender: Connection, supervisor: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != supervisor:
+        return
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+    faulthandler.enable()
+    fault = None
+    try:
+        work()
+    except KeyboardInterrupt:
+        fault = Fault("interrupted", of_machine=True)
+    except BaseException as error:  # a model may call sys.exit
+        fault = _classify(error)
+        if not (fault.of_machine and isinstance(error, TunemillError)):
+            with contextlib.suppress(OSError):  # the disk may be what failed
+                traceback.print_exc()
+    sender.send(fault)
+
+
+def _classify(error: BaseException) -> Fault:
+    cause: BaseException | None = error
+    while cause is not None:
+        if _is_disk_fault(cause):
+            return Fault(f"{one_line(str(cause))}; make room and run again", of_machine=True)
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(error, ModelError):
+        return Fault(one_line(str(error)), error.status)
+    if isinstance(error, TunemillError):
+        return Fault(one_line(str(error)), of_machine=True)
+    return Fault(one_line(f"{type(error).__name__}: {error}"))
+
+
+def _is_disk_fault(error: BaseException) -> bool:
+    """Native libraries and the linker pass on only the system's words for it."""
+    return any(os.strerror(number) in str(error) for number in _DISK_FAULTS)

@@ -1,0 +1,15 @@
+"""TVM 0.27 imports torch wherever it is installed, which takes three times as long as TVM does."""
+
+import importlib
+import sys
+
+
+def import_tvm_without_torch() -> None:
+    """For a process that hands TVM no torch tensors. Torch can still be imported afterwards."""
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("tvm")
+    finally:
+        del sys.modules["torch"]
