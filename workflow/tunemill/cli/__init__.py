@@ -4,11 +4,13 @@ import sys
 
 import typer
 
-from tunemill.cli import stages
+from tunemill.cli import database, stages
 from tunemill.cli.compare import compare
 from tunemill.cli.doctor import doctor
 from tunemill.cli.init import init
+from tunemill.cli.kernels import kernels
 from tunemill.cli.models import models
+from tunemill.cli.overhead import overhead
 from tunemill.cli.run import run
 from tunemill.errors import TunemillError
 from tunemill.text import one_line
@@ -27,6 +29,9 @@ app.command()(doctor)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
 app.command()(models)
 app.command()(compare)
+app.command()(kernels)
+app.command()(overhead)
+app.add_typer(database.app, name="database")
 app.add_typer(stages.app, name="stage")
 
 

@@ -30,7 +30,7 @@ class TuningConfig(Section):
     number: int = Field(1, ge=1, le=1_000_000)
     """The least number of calls in one timing sample."""
     repeat: int = Field(5, ge=1, le=1000)
-    """Timing samples per candidate. A hopeless candidate is stopped after the first."""
+    """Timing samples per candidate. A hopeless candidate is stopped early."""
     min_repeat_ms: float = Field(2, ge=0, le=60_000)
     """One sample takes more than `number` calls if it would be shorter than this."""
     cpu_flush: bool = False

@@ -1,7 +1,9 @@
 """Questions to a database. Only those that need a MetaSchedule object import TVM."""
 
 import json
-from collections.abc import Iterable
+import logging
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,7 @@ from tunemill.tuning import store
 from tunemill.tuning.history import History, Verdict, digest, setup_key
 
 _HOW_TO_FILL = "run with `mode: tune` or `mode: all` first, or copy a tuned database folder there"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Database:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._hashes: dict[str, int | None] = {}
 
     @cached_property
     def contents(self) -> store.Contents:
@@ -83,6 +87,39 @@ class Database:
     def check_usable(self) -> None:
         """Raise unless this TVM can apply the records that `tuned_target` leads to."""
         _load_record(self.folder, self.contents, self._winners(self.tuned_target())[0])
+
+    def foreign_records(self, workload: Any, target: Target) -> Iterator[Any]:
+        """Records of a workload from other machines and plain databases, the fastest first.
+
+        They are worth trying here. Their timings say nothing of this machine.
+        """
+        import tvm_ffi
+
+        own = setup_key(target)
+        histories = self.contents.histories.items()
+        ours = {trial for (setup, _), each in histories if setup == own for trial in each.trials}
+        wanted = tvm_ffi.structural_hash(workload)
+        matches = [
+            (record.latency_us or math.inf, identity)
+            for identity, record in self.contents.records.items()
+            if identity not in ours and self._structural_hash(identity) == wanted
+        ]
+        for _, identity in sorted(matches):
+            yield _load_record(self.folder, self.contents, identity)
+
+    def _structural_hash(self, record_id: str) -> int | None:
+        """The hash of a record's workload. The one in the file may be another machine's."""
+        import tvm_ffi
+
+        workload = self.contents.records[record_id].workload
+        if workload not in self._hashes:
+            try:
+                module = _load_record(self.folder, self.contents, record_id).workload.mod
+                self._hashes[workload] = tvm_ffi.structural_hash(module)
+            except TunemillError as error:
+                _log.warning("some records are not tried: %s", error)
+                self._hashes[workload] = None
+        return self._hashes[workload]
 
     def _winners(self, target: Target) -> list[str]:
         own = setup_key(target)

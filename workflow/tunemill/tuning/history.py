@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field
 
 from tunemill.config.tuning import TuningConfig
 from tunemill.records import Value
@@ -90,7 +90,7 @@ class Verdict(Value):
     limits: Limits
     stop: Stop
     winner: Trial | None = None
-    finalists: dict[str, float] = {}
+    finalists: dict[str, float] = Field(default_factory=dict)
     """The latency of each trial, in microseconds, when the best were timed again in rotation."""
     default_us: float | None = None
     """The default schedule's latency in that rotation."""

@@ -12,15 +12,15 @@ from tunemill.config.target import RpcConfig
 from tunemill.errors import TunemillError
 from tunemill.text import one_line
 
+FIRST_CONTACT_SECONDS = 4.0
 RESTART_SECONDS = 60.0
 """How long to wait for a tracker or server that was there before and may be restarting."""
 
-_FIRST_CONTACT_SECONDS = 4.0
 _ANSWER_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 
 
-def connect(config: RpcConfig, patience: float = _FIRST_CONTACT_SECONDS) -> tvm.rpc.RPCSession:
+def connect(config: RpcConfig, patience: float = FIRST_CONTACT_SECONDS) -> tvm.rpc.RPCSession:
     """A session on the device. It ends when the last object that came from it is dropped.
 
     A busy device is waited for without limit; a missing tracker or key for `patience` seconds.

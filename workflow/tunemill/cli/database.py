@@ -1,0 +1,84 @@
+"""`tunemill database`: merge in, inspect and prune tuning databases."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.errors import TunemillError
+
+app = typer.Typer(help="Merge in, inspect and prune tuning databases.", no_args_is_help=True)
+
+Folder = Annotated[Path, typer.Argument(help="A database folder, such as results/database/host.")]
+
+
+@app.command()
+def merge(
+    database: Folder,
+    sources: Annotated[
+        list[Path], typer.Argument(help="The folders to add: tunemill's or plain MetaSchedule's.")
+    ],
+) -> None:
+    """Add other databases to DATABASE, which is created if need be."""
+    from tunemill.tuning.merge import merge_in
+
+    print(f"added {merge_in(database, sources)} records to {database}")
+
+
+@app.command()
+def inspect(database: Folder, as_json: JsonOption = False) -> None:
+    """List each task: where it was tuned, its trials, and its winner."""
+    from tunemill.tuning.database import read_existing
+    from tunemill.tuning.results import TaskResult
+
+    contents = read_existing(database)
+    rows = []
+    for (setup, task_id), history in sorted(contents.histories.items()):
+        target, result = contents.setups[setup], TaskResult.of(history)
+        row = _row(
+            task=task_id,
+            name=history.task.name,
+            processor=target.processor,
+            threads=target.threads,
+            tvm=target.tvm_version,
+            trials=result.trials,
+            records=sum(identity in contents.records for identity in history.trials),
+            variant=result.variant,
+            latency_us=result.latency_us,
+            default_us=result.default_us,
+            stop=result.stop,
+        )
+        rows.append(row)
+    plain = defaultdict(list)
+    for record in contents.plain_records().values():
+        plain[record.workload].append(record.latency_us)
+    for workload, latencies in sorted(plain.items()):
+        fastest = min(filter(None, latencies), default=None)
+        rows.append(_row(task=workload, name="(plain)", records=len(latencies), latency_us=fastest))
+    print_rows(rows, as_json)
+
+
+@app.command()
+def prune(
+    database: Folder,
+    keep: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many of each task's best records.")
+    ] = None,
+    other_machines: Annotated[
+        bool,
+        typer.Option("--other-machines", help="Remove what was not tuned for its own target."),
+    ] = False,
+) -> None:
+    """Remove records that compile would not use. Winners for its own target always stay."""
+    from tunemill.tuning import merge as merging
+
+    if keep is None and not other_machines:
+        raise TunemillError("nothing to prune was named; give --keep N, --other-machines or both")
+    print(f"removed {merging.prune(database, keep, other_machines)} records from {database}")
+
+
+def _row(**cells: Any) -> dict[str, Any]:
+    columns = ("task", "name", "processor", "threads", "tvm", "trials", "records", "variant")
+    return dict.fromkeys((*columns, "latency_us", "default_us", "stop")) | cells

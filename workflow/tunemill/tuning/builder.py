@@ -1,0 +1,84 @@
+"""What a build worker does: traces become libraries, and tasks their reference outputs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tvm
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import Trace
+
+from tunemill.errors import TunemillError
+from tunemill.resolve import tvm_target
+from tunemill.runtime.weights import save_weights
+from tunemill.schedules import build, spaces
+from tunemill.target import Target
+from tunemill.tasks import Task
+from tunemill.text import one_line
+from tunemill.tuning import rpc
+from tunemill.tuning.intrinsics import load_intrinsics
+
+
+class Kernel(NamedTuple):
+    """A built candidate."""
+
+    task_id: str
+    variant: str
+    path: Path
+
+
+class Builder:
+    def __init__(
+        self, tasks: Mapping[str, Task], target: Target, seed: int, is_remote: bool, scratch: Path
+    ) -> None:
+        self._tasks = tasks
+        self._target = target
+        self._seed = seed
+        self._is_remote = is_remote
+        self._scratch = scratch
+        self._workloads: dict[tuple[str, str], tvm.IRModule] = {}
+
+    def build(self, task_id: str, variant: str, trace: Any, name: str) -> Kernel:
+        """Build from the trace's JSON, as compile will, so that what is timed is what is kept."""
+        if any(instruction[0] == "Tensorize" for instruction in trace[0]):
+            load_intrinsics(tvm_target(self._target))
+        schedule = Schedule(self._workload(task_id, variant))
+        Trace.apply_json_to_schedule(trace, schedule)
+        module = build.build_kernel(schedule.mod, self._target)
+        path = self._scratch / f"{name}.so"
+        try:
+            if self._is_remote:
+                path = rpc.export_for_device(module, path)
+            else:
+                module.export_library(str(path))
+        except (OSError, RuntimeError) as error:
+            raise self._machine_fault(error) from None
+        return Kernel(task_id, variant, path)
+
+    def reference(self, task_id: str) -> None:
+        """Run the unscheduled kernel on this machine, and save its outputs for the timer."""
+        task, target = self._tasks[task_id], self._target
+        variant = task.variants[0]
+        arguments = spaces.example_arguments(task, variant, target, self._seed)
+        if self._is_remote or target.cpu is None:
+            target = target.model_copy(update={"tvm": {"kind": "llvm"}})
+        module = build.build_kernel(self._workload(task_id, variant), target)
+        tensors = [tvm.runtime.tensor(array) for array in arguments]
+        module["main"](*tensors)
+        outputs = tensors[len(spaces.kernel_of(task).inputs) :]
+        try:
+            save_weights(self._scratch, task_id, [tensor.numpy() for tensor in outputs])
+        except OSError as error:
+            raise self._machine_fault(error) from None
+
+    def _workload(self, task_id: str, variant: str) -> tvm.IRModule:
+        if (task_id, variant) not in self._workloads:
+            task = self._tasks[task_id]
+            self._workloads[task_id, variant] = spaces.workload(task, variant, self._target)
+        return self._workloads[task_id, variant]
+
+    def _machine_fault(self, error: Exception) -> TunemillError:
+        return TunemillError(
+            f"cannot save a kernel in {self._scratch} ({one_line(str(error), 200)}); "
+            "check the free space there and the C compiler, then run again"
+        )

@@ -1,0 +1,233 @@
+"""The search of one task: which variant to try next, what each trial showed, and who is in the
+final."""
+
+import functools
+import json
+import logging
+import math
+import statistics
+import uuid
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
+
+from tunemill.tuning.builder import Kernel
+from tunemill.tuning.contexts import Shared
+from tunemill.tuning.history import Limits, Stop, Trial, Verdict
+from tunemill.tuning.journal import Journal
+from tunemill.tuning.payloads import record_id
+from tunemill.tuning.plan import PlannedTask, estimated_us
+from tunemill.tuning.precedents import Precedents
+from tunemill.tuning.timer import Timing
+from tunemill.tuning.variant import Candidate, VariantSearch
+from tunemill.tuning.workers import CandidateError
+
+# A variant that is this much slower than the best gets 1/e as many trials.
+_VARIANT_GAP = 0.1
+_REAL_GAIN = 0.98
+_FINALISTS = 4
+_CONTENDER = 1.15
+_FAILURES_WHEN_HOPELESS = 8
+
+_log = logging.getLogger(__name__)
+
+
+class TaskSearch:
+    def __init__(
+        self, planned: PlannedTask, journal: Journal, precedents: Precedents, shared: Shared
+    ) -> None:
+        self.task = planned.task
+        self.calls = planned.calls
+        self.journal = journal
+        self.trials = journal.history.live_trials()
+        self.kernels: dict[str, Kernel] = {}
+        """The trials that have been built in this job, by id."""
+        self.in_flight: list[Candidate] = []
+        self.seconds = journal.history.charged_seconds()
+        self.failure: str | None = None
+        self._unjournaled_seconds = 0.0
+        self._precedents = precedents
+        self._shared = shared
+        self._variants: dict[str, VariantSearch] = {}
+        self._is_dry = False
+        self._best: dict[str, Trial] = {}
+        self.trials_since_gain = 0
+        for trial in self.trials:
+            self._rank(trial)
+
+    @property
+    def count(self) -> int:
+        return len(self.trials) + len(self.in_flight)
+
+    @property
+    def best(self) -> Trial | None:
+        return min(self._best.values(), key=_steady, default=None)
+
+    @property
+    def latency_us(self) -> float:
+        return _steady(self.best) if self.best else estimated_us(self.task)
+
+    @property
+    def yardstick(self) -> Trial | None:
+        """The trial that every other is timed beside, to cancel the machine's drift: normally the
+        default schedule. TVM's own spaces have none, and their first trial may be very slow."""
+        if self.task.family == "stock":
+            return None
+        return next((trial for trial in self.trials if trial.id in self.journal.payloads), None)
+
+    def own_stop(self) -> Stop | None:
+        """Why this task is over whatever the budget, if it is."""
+        is_hopeless = self.best is None and len(self.trials) >= _FAILURES_WHEN_HOPELESS
+        if self.failure or (is_hopeless and self.task.family != "stock"):
+            return "failed"
+        return "exhausted" if self._is_dry else None
+
+    def charge(self, seconds: float) -> None:
+        self.seconds += seconds
+        self._unjournaled_seconds += seconds
+
+    def propose(self) -> Candidate | None:
+        for name in self._variants_by_promise():
+            variant = self._variant(name)
+            if variant.is_dry or (len(self.task.variants) == 1 and not variant.has_choices):
+                continue
+            candidate = variant.propose()
+            if candidate is not None:
+                self.in_flight.append(candidate)
+                return candidate
+        self._is_dry = True
+        return None
+
+    def abandon(self, candidate: Candidate) -> None:
+        """The time ran out first. A later search may still try the candidate."""
+        self.in_flight.remove(candidate)
+        self._is_dry = False
+        self._variants.pop(candidate.variant.name, None)
+
+    def add_timing(
+        self, candidate: Candidate, kernel: Kernel, timing: Timing, yardstick: Trial | None
+    ) -> None:
+        latency_us = steady_us = statistics.median(timing.samples)
+        if yardstick is not None:
+            pairs = zip(timing.samples, timing.yardstick, strict=True)
+            steady_us = _steady(yardstick) * statistics.median(own / other for own, other in pairs)
+        record = candidate.record(timing.samples)
+        identity = record_id(candidate.variant.workload_id, record)
+        self.kernels[identity] = kernel
+        outcome = {"status": "ok", "latency_us": latency_us, "steady_us": steady_us}
+        self._add(candidate, identity, record, outcome)
+
+    def add_error(self, candidate: Candidate, error: CandidateError) -> None:
+        outcome = {"status": error.status, "error": error.message}
+        self._add(candidate, uuid.uuid4().hex, None, outcome)
+
+    def trace(self, trial: Trial) -> Any:
+        return json.loads(self.journal.payloads[trial.id].read())[0]
+
+    def finalists(self) -> list[Trial]:
+        """The best trials, each close variant's best, the default, and the winner so far."""
+        recorded = [trial for trial in self.trials if trial.id in self.journal.payloads]
+        if not recorded:
+            return []
+        ranked = sorted(recorded, key=_steady)
+        standing = self.journal.history.standing()
+        contenders = [*ranked[:_FINALISTS], *self._best.values()]
+        chosen = [each for each in contenders if _steady(each) <= _steady(ranked[0]) * _CONTENDER]
+        chosen += filter(None, [self.yardstick, standing and standing.winner])
+        distinct = {trial.id: trial for trial in chosen if trial.id in self.journal.payloads}
+        return list(distinct.values())
+
+    def is_confirmed(self) -> bool:
+        """Whether a winner stands that no trial has challenged since."""
+        history = self.journal.history
+        confirmed = [verdict.finished_at for verdict in history.verdicts if verdict.winner]
+        working = [trial.measured_at for trial in self.trials if trial.status == "ok"]
+        return bool(confirmed) and max(confirmed) > max(working)
+
+    def conclude(self, stop: Stop, finalists: dict[str, float]) -> None:
+        history = self.journal.history
+        winner = history.trials[min(finalists, key=finalists.__getitem__)] if finalists else None
+        failure = None if winner else self.failure or self._why_nothing_ran()
+        if failure or self.failure:
+            _log.warning("%s: %s", self.task.name, failure or self.failure)
+        is_default = self.yardstick is not None and self.yardstick is self.trials[0]
+        verdict = Verdict(
+            limits=Limits.of(self._shared.settings),
+            stop="failed" if failure else stop,
+            winner=winner,
+            finalists=finalists,
+            default_us=finalists.get(self.trials[0].id) if is_default else None,
+            failure=failure,
+            seconds=self._take_seconds(),
+            finished_at=datetime.now(UTC),
+        )
+        self.journal.add_verdict(verdict)
+
+    def _why_nothing_ran(self) -> str | None:
+        """Wrong numbers alone do not fail a model: a kernel that ends in a comparison or a
+        rounding turns the last bit into a whole step. It goes without a record, and the model's
+        own check decides. Nor do a few bad draws from TVM's spaces."""
+        if not self.trials or self.task.family == "stock":
+            return None
+        if any(trial.status in ("ok", "wrong") for trial in self.trials):
+            return None
+        return f"no schedule ran; the first gave {self.trials[0].status}: {self.trials[0].error}"
+
+    def _add(
+        self, candidate: Candidate, identity: str, record: bytes | None, outcome: dict[str, Any]
+    ) -> None:
+        trial = Trial(
+            id=identity,
+            variant=candidate.variant.name,
+            workload=candidate.variant.workload_id,
+            knobs=candidate.knobs,
+            code=candidate.code,
+            seconds=self._take_seconds(),
+            measured_at=datetime.now(UTC),
+            **outcome,
+        )
+        self.journal.add_trial(trial, record)
+        self.in_flight.remove(candidate)
+        self.trials.append(trial)
+        self._rank(trial)
+        if trial.error is not None and self.task.family != "stock":
+            _log.warning("%s %s: %s: %s", self.task.name, trial.variant, trial.status, trial.error)
+        candidate.variant.observe(candidate, trial.steady_us)
+
+    def _take_seconds(self) -> float:
+        seconds, self._unjournaled_seconds = self._unjournaled_seconds, 0.0
+        return seconds
+
+    def _rank(self, trial: Trial) -> None:
+        is_gain = _steady(trial) < _steady(self.best) * _REAL_GAIN
+        self.trials_since_gain = 0 if is_gain else self.trials_since_gain + 1
+        if _steady(trial) < _steady(self._best.get(trial.variant)):
+            self._best[trial.variant] = trial
+            self._precedents.add(self.journal.history.task, trial)
+
+    def _variants_by_promise(self) -> list[str]:
+        """Each variant's default comes first. After that, the faster a variant, the more trials."""
+        tried = Counter(trial.variant for trial in self.trials)
+        tried.update(candidate.variant.name for candidate in self.in_flight)
+        best_us = self.latency_us
+
+        def reluctance(name: str) -> float:
+            if not tried[name]:
+                return -math.inf
+            if name not in self._best:
+                is_pending = any(each.variant.name == name for each in self.in_flight)
+                return math.log(tried[name]) + (3 if is_pending else 10)
+            gap = math.log(_steady(self._best[name]) / best_us)
+            return math.log(tried[name]) + gap / _VARIANT_GAP
+
+        return sorted(self.task.variants, key=reluctance)
+
+    def _variant(self, name: str) -> VariantSearch:
+        if name not in self._variants:
+            hints = functools.partial(self._precedents.hints, self.journal.history.task, name)
+            self._variants[name] = VariantSearch(self.task, name, self.journal, hints, self._shared)
+        return self._variants[name]
+
+
+def _steady(trial: Trial | None) -> float:
+    return trial.steady_us if trial and trial.steady_us else math.inf

@@ -1,0 +1,78 @@
+"""The tune stage: one batch of the plan becomes journals and result files."""
+
+import tempfile
+import time
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+from tunemill.config.target import RpcConfig
+from tunemill.config.tuning import TuningConfig
+from tunemill.instructions import check_runs_here
+from tunemill.machine import physical_cores
+from tunemill.target import Target
+from tunemill.tuning.budget import Budget
+from tunemill.tuning.contexts import Shared
+from tunemill.tuning.database import Database
+from tunemill.tuning.history import TaskInfo
+from tunemill.tuning.journal import Journal, journal_path
+from tunemill.tuning.plan import Batch
+from tunemill.tuning.precedents import Precedents
+from tunemill.tuning.results import TaskResult, result_path
+from tunemill.tuning.search import TaskSearch
+from tunemill.tuning.tuner import Tuner
+from tunemill.tuning.workshop import Workshop
+
+# Timing is serial, so more builders than this would mostly wait.
+_MOST_BUILDERS = 8
+
+
+def tune(
+    batch: Batch,
+    target: Target,
+    settings: TuningConfig,
+    rpc: RpcConfig | None,
+    folder: Path,
+    database: Path,
+    started: float | None = None,
+) -> None:
+    """Resume from the journals and spend the batch's budget. The caller keeps the machine quiet.
+
+    `started` is the `time.monotonic()` from which start-up counts against `minutes`.
+    """
+    started = time.monotonic() if started is None else started
+    if rpc is None:
+        check_runs_here(target)
+    settings = _usable_settings(settings, target)
+    builders = min(physical_cores(), _MOST_BUILDERS)
+    shared = Shared(target, settings, Database(database), builders)
+    precedents = Precedents(shared.database.contents.histories.values())
+    searches = []
+    for planned in batch.tasks:
+        journal = Journal(journal_path(folder, target, planned.task.id), TaskInfo.of(planned.task))
+        searches.append(TaskSearch(planned, journal, precedents, shared))
+    with (
+        tempfile.TemporaryDirectory(prefix="tunemill-tune-") as scratch,
+        closing(Workshop(batch.tasks, target, settings, rpc, builders, Path(scratch))) as workshop,
+    ):
+        workshop.check_device()
+        has_peak = settings.minutes is not None and target.cpu is not None and rpc is None
+        peak_gflops = workshop.time(None, "peak") if has_peak else None
+        budget = Budget(searches, batch.allowances, settings, peak_gflops)
+        tuner = Tuner(searches, budget, workshop, settings, builders, started)
+        for search, stop in zip(searches, tuner.search(), strict=True):
+            search.conclude(stop, tuner.hold_final(search))
+            result = TaskResult.of(search.journal.history)
+            result.write(result_path(folder, target, search.task.id))
+        tuner.report_progress()
+
+
+def _usable_settings(settings: TuningConfig, target: Target) -> TuningConfig:
+    kind = target.tvm["kind"]
+    if not settings.cpu_flush or kind == "llvm":
+        return settings
+    warnings.warn(
+        f"tuning.cpu_flush has no effect on the {kind} target {target.name}; remove it",
+        stacklevel=3,
+    )
+    return settings.model_copy(update={"cpu_flush": False})
