@@ -40,7 +40,7 @@ opinfo: $(INSTALLED)  ## The importer against PyTorch's OpInfo samples
 zoo: $(INSTALLED)  ## Forty models of different families, from default schedules
 	$(BIN)/snakemake --cores 8 --configfile benchmarks/zoo.yaml $(ARGS)
 
-slurm: $(INSTALLED)  ## The workflow on a one-node Slurm; as root, on a machine that has none
+slurm: $(INSTALLED)  ## The workflow on a one-node Slurm; as root
 	tests/workflow/with_slurm.sh $(BIN)/pytest -m slurm $(ARGS)
 
 docs: $(INSTALLED)  ## Write the config's reference and schema from the typed models

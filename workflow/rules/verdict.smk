@@ -6,8 +6,8 @@ rule verdict:
         LAYOUT.outcome("verdict"),
     log:
         LAYOUT.log("verdict"),
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         "../../envs/tune.yaml"
     message:

@@ -1,0 +1,152 @@
+"""A user's project folder, driven through the installed commands."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+import yaml
+
+from tunemill.outcome import Outcome
+
+BIN = Path(sys.executable).parent
+SNAKEFILE = Path(__file__).parents[2] / "Snakefile"
+
+MODEL_SOURCE = '''\
+import os
+import time
+
+import torch
+
+
+class Small(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(64, 128)
+
+    def forward(self, x):
+        return self.layer(x).relu()
+
+    def get_example_inputs(self):
+        return (torch.randn(24, 64),)
+
+
+class Larger(Small):
+    """Small's kernel, then one of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(128, 96)
+
+    def forward(self, x):
+        return self.head(super().forward(x))
+
+
+class Raises(Small):
+    def __init__(self):
+        raise ValueError("no luck with <script>$(date)")
+
+
+class Crashes(Small):
+    def __init__(self):
+        os.abort()
+
+
+class Hangs(Small):
+    def __init__(self):
+        time.sleep(3600)
+'''
+
+
+class Project:
+    """Holds model.py and a config. No command needs an activated environment."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.results = folder / "my résults"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "model.py").write_text(MODEL_SOURCE)
+        self.config = {}
+        self.configure(
+            results=self.results.name,
+            lock_dir=str(folder.parent),
+            models=[self.model("Small")],
+            tuning={"trials_per_task": 3},
+            benchmark={"against": ["eager"], "warmup": 1, "repeat": 6},
+        )
+
+    @staticmethod
+    def model(name, /, **settings):
+        return {"model": f"path:model.py,class:{name}", "name": name.lower(), **settings}
+
+    def configure(self, **changes):
+        self.config |= changes
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(self.config))
+
+    def snakemake_command(self, *arguments):
+        where = ["--snakefile", SNAKEFILE, "--directory", self.folder]
+        return [BIN / "snakemake", *where, "--cores", "8", *arguments]
+
+    def snakemake(self, *arguments, passes=True):
+        return self._call(self.snakemake_command(*arguments), passes)
+
+    def tunemill(self, *arguments, passes=True):
+        return self._call([BIN / "tunemill", *arguments], passes)
+
+    def _call(self, command, passes):
+        done = subprocess.run(
+            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        assert (done.returncode == 0) == passes, done.stdout
+        assert "Traceback" not in done.stdout, done.stdout
+        return done.stdout
+
+    def jobs_run_by(self, *arguments, passes=True):
+        """Run Snakemake, and name the jobs that ran, as in `compile small`."""
+        before = self._job_dates()
+        self.snakemake(*arguments, passes=passes)
+        ran = (path for path, date in self._job_dates().items() if before.get(path) != date)
+        return {self._job_name(path) for path in ran}
+
+    def _job_dates(self):
+        paths = (self.results / "outcomes").rglob("*.json")
+        return {
+            path: Outcome.read(path).finished_at for path in paths if "winners" not in path.parts
+        }
+
+    def _job_name(self, path):
+        parts = path.relative_to(self.results / "outcomes").with_suffix("").parts
+        is_per_model = len(parts) > 1 and parts[0] not in ("resolve", "tune")
+        return f"{parts[0]} {parts[-1]}" if is_per_model else parts[0]
+
+    def table(self, name):
+        return pyarrow.parquet.read_table(self.results / "report" / f"{name}.parquet").to_pylist()
+
+    def tvm_rows(self):
+        return {row["model"]: row for row in self.table("results") if row["runner"] == "tvm"}
+
+    def journaled_trials(self):
+        """The whole lines of the journals that hold a trial, by task."""
+        return {
+            journal.stem: [
+                line
+                for line in journal.read_text().splitlines(keepends=True)
+                if line.startswith('[{"trial"') and line.endswith("\n")
+            ]
+            for journal in (self.results / "tuning").rglob("*.jsonl")
+        }
+
+    def trial_counts(self):
+        return {task: len(trials) for task, trials in self.journaled_trials().items() if trials}
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    return lambda: Project(tmp_path_factory.mktemp("project") / "a földer")
+
+
+@pytest.fixture
+def project(new_project):
+    return new_project()

@@ -1,0 +1,139 @@
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from tunemill.cli.init import STARTER
+from tunemill.config import reference
+from tunemill.config.load import check_config, load_config
+from tunemill.errors import TunemillError
+from tunemill.paths import DEFAULT_CONFIG
+from tunemill.pipeline.run import Run
+
+ROOT = Path(__file__).parents[2]
+CLEAN = """\
+# a café's models
+models:
+  - model: torchvision:resnet18
+    batch_size: 2
+
+tuning:
+  minutes: 0.0001
+"""
+MODELS = "models: [torchvision:resnet18]\n"
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25)
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load_content(content, **overrides):
+        path = tmp_path / "my cönfig.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path, overrides=overrides)
+
+    return load_content
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("  ", "\t"),
+        CLEAN.replace(": 2", ":\t2\t# two"),
+        CLEAN.replace("0.0001", "1e-4"),
+        CLEAN + "benchmark:\n  # warmup: 3\n",
+        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(load, saved):
+    assert load(saved) == load(CLEAN)
+
+
+def test_overrides_merge_into_mappings_replace_lists_and_may_be_text(load):
+    config = load(CLEAN, tuning={"trials": "7"}, models=["timm:resnet50"], retry_failed="true")
+    assert (config.tuning.trials, config.tuning.minutes, config.retry_failed) == (7, 1e-4, True)
+    assert [spec.model for spec in config.models] == ["timm:resnet50"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "models is missing"),
+        ("models: []", "models: the list is empty"),
+        ("- resnet18", "must hold keys"),
+        ("model: resnet18", "unknown key 'model'; did you mean 'models'"),
+        (MODELS + "tuning: {trails: 3}", "tuning: unknown key 'trails'; did you mean 'trials'"),
+        (MODELS + "tuning: {trials: many}", "tuning.trials: expected a valid integer, not 'many'"),
+        (MODELS + "tuning: {trials: yes}", "tuning.trials: true is not a value"),
+        (MODELS + "tuning: {trials: -1}", "tuning.trials: expected greater than or equal to 0"),
+        (MODELS + "tuning: {minutes: .nan}", "tuning.minutes: expected a finite number"),
+        (MODELS + "tuning: 3", "tuning: expected a mapping"),
+        (MODELS + "mode: evaluate", "mode: 'evaluate' is not a choice; did you mean 'eval'"),
+        (MODELS + "benchmark: {against: [onnx_runtime]}", "against[0]: 'onnx_runtime' is not a"),
+        (MODELS + "benchmark: {executor: graph}", "removed Relay and the graph executor in 0.20"),
+        (MODELS + "targets: [{name: ../up}]", "targets[0].name: '../up' cannot be a name"),
+        (MODELS + "targets: [{name: a}, {name: A}]", "two targets are named 'a'"),
+        (MODELS + "targets: [{target: llvm haswell}]", "'haswell' is not an option"),
+        (MODELS + "targets: [{rpc: {port: 9190}}]", "targets[0].rpc.key is missing"),
+        (MODELS + "results: a{b}", "without braces"),
+        ("models: [{model: resnet18, name: =1+1}]", "cannot be a name"),
+        ("models: [{model: resnet18, name: $(reboot)}]", "cannot be a name"),
+        (MODELS + MODELS, "line 2: the key 'models' is given twice"),
+        ("models: [a\nmode: b: c", "line 2"),
+        ("models: !!python/object/apply:os.getpid []", "constructor"),
+        (b"models: [caf\xe9]", "save it as UTF-8"),
+        ("a: " + "[" * 33 + "]" * 33, "nested deeper than the limit of 32"),
+        pytest.param("a: " + "[" * 100_000, "line 1", id="deep"),
+        pytest.param(ALIAS_BOMB, "more than the limit of 200,000 values", id="bomb"),
+        pytest.param("#" * 3_000_000, "larger than the limit of 2 MiB", id="large"),
+        ("models: &a [*a]", "stands inside itself"),
+    ],
+)
+def test_a_bad_config_gets_one_line_with_the_key_and_the_fix(load, content, message):
+    with pytest.raises(TunemillError) as refusal:
+        load(content)
+    assert message in str(refusal.value)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_run_reads_back_as_it_was_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = Run.start(load_config(DEFAULT_CONFIG))
+    run.write(tmp_path / "run.json")
+    assert Run.read(tmp_path / "run.json") == run
+
+
+def test_the_reference_and_the_schema_follow_the_typed_models():
+    docs = ROOT / "docs"
+    assert (docs / reference.PAGE_FILE).read_text() == reference.page_text(), "run make docs"
+    assert (docs / reference.SCHEMA_FILE).read_text() == reference.schema_text(), "run make docs"
+
+
+def example_configs():
+    for path in (DEFAULT_CONFIG, STARTER):
+        yield pytest.param(path.read_text(), id=path.name)
+    for page in sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("README.md")]):
+        for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+            yield pytest.param(block, id=page.name)
+
+
+@pytest.mark.parametrize("example", list(example_configs()))
+def test_every_example_in_the_manual_suits_the_loader_and_the_schema(example):
+    settings = yaml.safe_load(MODELS) | yaml.safe_load(example)
+    check_config(settings)
+    jsonschema.validate(settings, json.loads(reference.schema_text()))
+
+
+def test_the_schema_refuses_an_unknown_key():
+    with pytest.raises(jsonschema.ValidationError, match="trails"):
+        jsonschema.validate(
+            yaml.safe_load(MODELS + "tuning: {trails: 3}"), json.loads(reference.schema_text())
+        )

@@ -1,0 +1,70 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+CONSTRAINTS = ROOT / "envs" / "constraints.txt"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={folder}"]
+    subprocess.run(build, cwd=ROOT, check=True)
+    return next(folder.glob("*.whl"))
+
+
+def environment(name):
+    return yaml.safe_load((ROOT / "envs" / f"{name}.yaml").read_text())["dependencies"][-1]["pip"]
+
+
+def test_the_wheel_carries_a_workflow_that_runs_outside_the_checkout(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+
+    def tunemill(*arguments):
+        return subprocess.run(
+            [sys.executable, "-m", "tunemill", *arguments],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=True,
+        ).stdout
+
+    tunemill("init")
+    output = tunemill("run", "--profile=slurm", "--dry-run")
+    assert "Checking and timing resnet18" in output
+    assert str(ROOT / "workflow") not in output
+
+
+@pytest.mark.parametrize("name", ["export", "tune", "evaluate"])
+def test_each_environment_pins_the_locked_versions(name):
+    assert set(environment(name)) <= set(CONSTRAINTS.read_text().split())
+
+
+def test_the_tuning_environment_holds_no_torch():
+    assert not any(re.match("torch|timm|transformers", pin) for pin in environment("tune"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_plain_pip_install_completes_init_and_run(source, wheel, tmp_path):
+    bin_folder = tmp_path / "venv" / "bin"
+    venv.create(bin_folder.parent, with_pip=True)
+    requirement = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
+    try:
+        subprocess.run([bin_folder / "pip", "install", "--quiet", requirement], check=True)
+        subprocess.run([bin_folder / "tunemill", "init"], cwd=tmp_path, check=True)
+        subprocess.run([bin_folder / "tunemill", "run", "--minutes=0.3"], cwd=tmp_path, check=True)
+    finally:
+        shutil.rmtree(bin_folder.parent)  # several GB, which pytest would keep
+    assert (tmp_path / "results" / "report" / "index.html").exists()
