@@ -1,0 +1,192 @@
+"""Seeded property tests: drawn shapes and schedule decisions, compared with PyTorch."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+ACTIVATIONS = [F.relu, F.gelu, F.silu, F.relu6, torch.tanh, F.hardswish, lambda x: x]
+
+
+def seeds(quick, whole=60):
+    """The first few run always, and all of them under `-m slow`."""
+    marked = [pytest.param(n, marks=[pytest.mark.slow] * (n >= quick)) for n in range(whole)]
+    return pytest.mark.parametrize("seed", marked)
+
+
+@pytest.fixture
+def draw(seed):
+    torch.manual_seed(seed)
+    return random.Random(seed)
+
+
+def size(draw, most):
+    return draw.choice(
+        [1, draw.randint(2, 9), draw.randint(2, most), draw.randint(most // 2, most)]
+    )
+
+
+def pair(draw, low, high):
+    return draw.randint(low, high), draw.randint(low, high)
+
+
+def image(draw, channels, least=1):
+    shape = (draw.randint(1, 2), least + draw.randint(0, 17), least + draw.randint(0, 17), channels)
+    return torch.randn(shape)
+
+
+def families(kernels):
+    return {kernel.family for kernel in kernels}
+
+
+@seeds(6)
+def test_dense(check, draw, seed):
+    rows, depth, columns = size(draw, 200), size(draw, 100), size(draw, 150)
+    activation = draw.choice(ACTIVATIONS)
+    kernels = check(
+        lambda layer, x, residual: activation(layer(x) + residual),
+        torch.randn(2, rows, depth),
+        torch.randn(2, rows, columns),
+        parts=[nn.Linear(depth, columns)],
+        seed=seed,
+    )
+    assert len(kernels) == 1
+
+
+@seeds(3)
+def test_batched_product(check, draw, seed):
+    rows, depth, columns = size(draw, 50), size(draw, 40), size(draw, 90)
+    left = torch.randn(draw.choice([1, 3]), 2, depth, rows)
+    right = torch.randn(3, draw.choice([1, 2]), columns, depth)
+    kernels = check(lambda a, b: a.mT @ b.mT, left, right, seed=seed)
+    assert "generic" not in families(kernels)
+
+
+@seeds(9, 120)
+def test_convolution(check, draw, seed):
+    groups = draw.choice([1, 1, 2, 4, 6])
+    channels, outputs = groups * size(draw, 20), groups * size(draw, 70 // groups)
+    kernel, dilation = draw.choice([(1, 1), (3, 3), pair(draw, 1, 5)]), pair(draw, 1, 2)
+    padding = draw.choice([(0, 0), pair(draw, 0, 3)])
+    layer = nn.Conv2d(channels, outputs, kernel, pair(draw, 1, 3), padding, dilation, groups)
+    x, activation = image(draw, channels, least=9), draw.choice(ACTIVATIONS)
+    order = (0, 3, 1, 2)
+    if draw.random() < 0.3:
+        x, order = x.permute(order).contiguous(), (0, 1, 2, 3)
+    kernels = check(lambda conv, x: activation(conv(x.permute(order))), x, parts=[layer], seed=seed)
+    assert "generic" not in families(kernels)
+
+
+@seeds(6)
+def test_winograd(check, draw, seed):
+    channels, outputs = draw.randint(16, 50), draw.randint(16, 80)
+    layer = nn.Conv2d(channels, outputs, 3, padding=pair(draw, 0, 2))
+    x = image(draw, channels, least=6)
+    residual = torch.randn(layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).shape)
+    (kernel,) = check(
+        lambda conv, x, r: F.relu(conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) + r),
+        x,
+        residual,
+        parts=[layer],
+        seed=seed,
+        variant="winograd",
+    )
+    assert kernel.variant.startswith("winograd")
+
+
+@seeds(4)
+def test_depthwise(check, draw, seed):
+    channels = 1 + size(draw, 70)
+    geometry = pair(draw, 1, 5), pair(draw, 1, 2), pair(draw, 0, 3), pair(draw, 1, 2)
+    layer, activation = nn.Conv2d(channels, channels, *geometry, channels), draw.choice(ACTIVATIONS)
+    x = image(draw, channels, least=9)
+    kernels = check(
+        lambda conv, x: activation(conv(x.permute(0, 3, 1, 2))), x, parts=[layer], seed=seed
+    )
+    assert "window" in families(kernels)
+
+
+@seeds(4)
+def test_pooling(check, draw, seed):
+    kernel = pair(draw, 2, 4)
+    geometry = kernel, pair(draw, 1, 3), tuple(draw.randint(0, k // 2) for k in kernel)
+    ceil = draw.random() < 0.5
+    if seed % 2:
+        layer = nn.MaxPool2d(*geometry, pair(draw, 1, 2), ceil_mode=ceil)
+    else:
+        layer = nn.AvgPool2d(*geometry, ceil, count_include_pad=draw.random() < 0.5)
+    x = image(draw, size(draw, 40), least=7)
+    x[0, 3, 3, 0] = math.nan
+    kernels = check(lambda pool, x: pool(x.permute(0, 3, 1, 2)), x, parts=[layer], seed=seed)
+    assert "window" in families(kernels)
+
+
+@seeds(6)
+def test_attention(check, draw, seed):
+    heads, queries, keys = draw.randint(1, 3), 1 + size(draw, 80), 1 + size(draw, 80)
+    depth, breadth = 1 + size(draw, 40), 1 + size(draw, 70)
+    q, k = torch.randn(2, queries, heads, depth), torch.randn(2, keys, heads, depth)
+    v = torch.randn(2, keys, heads, breadth)
+    mask = torch.rand(2, 1, draw.choice([1, queries]), keys) < 0.7
+    mask[1, 0, 0] = False
+
+    def attend(q, k, v, mask):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if seed % 4 == 3:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return F.scaled_dot_product_attention(q, k, v, mask if seed % 4 else None)
+
+    assert "attention" in families(check(attend, q, k, v, mask, seed=seed))
+
+
+@seeds(7, 70)
+def test_rows(check, draw, seed):
+    shape, axis = [1 + size(draw, 12), 1 + size(draw, 40), 1 + size(draw, 200)], draw.randrange(3)
+    norm = nn.LayerNorm(shape[axis:])
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    function = [
+        lambda norm, x: norm(x + x),
+        lambda _, x: (x * 30).softmax(axis),
+        lambda _, x: x.log_softmax(axis),
+        lambda _, x: x.transpose(0, 2).sum(axis).relu(),
+        lambda _, x: x.mean((axis, (axis + 1) % 3), keepdim=True),
+        lambda _, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+        lambda _, x: F.group_norm(x.transpose(1, 2), 1),
+    ][seed % 7]
+    assert "rows" in families(check(function, torch.randn(shape), parts=[norm], seed=seed))
+
+
+@seeds(6, 120)
+def test_views_joins_and_elementwise(check, draw, seed):
+    def step():
+        a, b, n = draw.random(), draw.random(), draw.randint(1, 3)
+
+        def axis(x, share):
+            return int(share * x.ndim)
+
+        return draw.choice(
+            [
+                lambda x: x.transpose(axis(x, a), axis(x, b)),
+                lambda x: x.reshape(-1, x.shape[axis(x, a)]),
+                lambda x: x.reshape(x.shape[::-1]),
+                lambda x: x.movedim(axis(x, a), 0)[x.shape[axis(x, a)] // 3 :: n],
+                lambda x: torch.cat([x, -x, x * 2][: n + 1], axis(x, a)),
+                lambda x: F.pad(x, (n, n - 1, 0, n), value=a),
+                lambda x: x.unsqueeze(1).expand(-1, n, *x.shape[1:]),
+                lambda x: x * torch.sigmoid(x),
+                lambda x: torch.where(x > a, x, x.narrow(axis(x, b), 0, 1)),
+                lambda x: x.index_select(axis(x, a), torch.tensor([0, x.shape[axis(x, a)] - 1, 0])),
+            ]
+        )
+
+    steps = [step() for _ in range(7)]
+
+    def function(x):
+        for apply in steps:
+            x = apply(x)
+        return x + 1
+
+    assert check(function, torch.randn(size(draw, 6), size(draw, 10), size(draw, 40)), seed=seed)

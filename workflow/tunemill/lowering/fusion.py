@@ -1,0 +1,148 @@
+"""Fusion: fewer kernels, and fewer trips through memory."""
+
+from math import prod
+
+from tunemill.lowering import terms
+from tunemill.lowering.graph import Graph, Node
+from tunemill.lowering.terms import Term
+from tunemill.lowering.views import Buffer
+from tunemill.schedules.attention import Attention
+from tunemill.schedules.product import Product
+from tunemill.schedules.rows import Rows
+
+_LARGEST_TERM = 250
+"""TIR repeats a shared value at each use, so an unbounded chain could grow exponentially."""
+
+
+class _Links:
+    """Who writes and reads each buffer, kept true while nodes are merged."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.producers = graph.producers()
+        self.consumers = graph.consumers()
+
+    def feeder(self, node: Node, buffer: Buffer) -> Node | None:
+        """The buffer's producer, if only this node reads it, and reads it as it was written."""
+        in_order = all(view.is_whole for view in node.views if view.buffer is buffer)
+        alone = self.consumers[buffer] == {node}
+        return self.producers.get(buffer) if in_order and alone else None
+
+    def absorb(self, node: Node, other: Node) -> None:
+        node.modules = list(dict.fromkeys(other.modules + node.modules))
+        for view in other.views:
+            self.consumers[view.buffer].discard(other)
+            self.consumers[view.buffer].add(node)
+
+
+def _reshaped(term: Term, shape: tuple[int, ...]) -> Term | None:
+    return term.map_views(lambda view: view.reshape(shape))
+
+
+def _inline(term: Term, buffer: Buffer, value: Term) -> Term:
+    return term.substitute({view: value for view in term.views if view.buffer is buffer})
+
+
+def inline_elementwise(graph: Graph) -> None:
+    """An elementwise kernel moves into the elementwise or row kernel that alone reads it."""
+    links, gone = _Links(graph), set()
+    for node in reversed(graph.nodes):
+        if node in gone or not (node.is_elementwise or node.family is Rows):
+            continue
+        while inlined := _inline_one(links, node):
+            gone.add(inlined)
+    graph.prune()
+
+
+def _inline_one(links: _Links, node: Node) -> Node | None:
+    for view in node.views:
+        producer = links.feeder(node, view.buffer)
+        if producer is None or not producer.is_elementwise:
+            continue
+        if value := _reshaped(producer.epilogue, node.shape):
+            fused = _inline(node.epilogue, view.buffer, value)
+            if fused.size <= _LARGEST_TERM:
+                node.expressions["epilogue"] = fused
+                links.absorb(node, producer)
+                return producer
+    return None
+
+
+def fuse_attention(graph: Graph) -> None:
+    """A product, a softmax along its rows and a product with that become one kernel."""
+    links = _Links(graph)
+    for node in graph.nodes:
+        if node.family is not Product or node.fields["interleaved"]:
+            continue
+        shares, values = node.operands
+        softmax = links.feeder(node, shares.buffer)
+        if softmax is None or softmax.family is not Rows or softmax.epilogue.op != "softmax":
+            continue
+        if (
+            softmax.shape != (prod(shares.shape[:2]), shares.shape[2], 1)
+            or values.buffer is shares.buffer
+        ):
+            continue
+        feeders = (links.feeder(softmax, view.buffer) for view in softmax.views)
+        scores = next(
+            (f for f in feeders if f and f.family is Product and f.shape == shares.shape), None
+        )
+        logits = _reshaped(softmax.epilogue.args[0], shares.shape)
+        if scores is None or logits is None or scores.fields["interleaved"]:
+            continue
+        score = _inline(logits, scores.outputs[0], terms.result())
+        turned = score.substitute({v: terms.read(v.permute((0, 2, 1))) for v in score.views})
+        node.family, node.fields = Attention, {"shape": node.shape}
+        node.operands = [scores.operands[0], scores.operands[1].permute((0, 2, 1)), values]
+        node.expressions = {"score": turned, "epilogue": node.epilogue}
+        links.absorb(node, softmax)
+        links.absorb(node, scores)
+    graph.prune()
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    """An elementwise kernel becomes the epilogue of the latest kernel that feeds it alone."""
+    links = _Links(graph)
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        if not node.is_elementwise:
+            continue
+        feeders = {links.feeder(node, view.buffer) for view in node.views}
+        fusable = [feeder for feeder in feeders if feeder and "epilogue" in feeder.expressions]
+        for producer in sorted(fusable, key=place.__getitem__, reverse=True):
+            if fused := _epilogue(producer, node):
+                # It runs in the elementwise kernel's place, where all its operands exist.
+                node.family, node.fields = producer.family, producer.fields
+                node.operands = producer.operands
+                node.expressions = producer.expressions | {"epilogue": fused}
+                links.absorb(node, producer)
+                break
+    graph.prune()
+
+
+def _epilogue(producer: Node, node: Node) -> Term | None:
+    shape = producer.shape
+    written = (shape[0], 1, shape[2]) if producer.fields.get("reduced") else shape
+    term = node.epilogue.map_views(lambda view: (v := view.reshape(written)) and v.broadcast(shape))
+    fused = term and _inline(term, producer.outputs[0], producer.epilogue)
+    return fused if fused and fused.size <= _LARGEST_TERM else None
+
+
+def merge_axes(graph: Graph) -> None:
+    """Give each elementwise kernel the fewest axes, so that its last one is long."""
+    for node in graph.nodes:
+        if not node.is_elementwise:
+            continue
+        groups: list[list[int]] = []
+        for axis, size in enumerate(node.shape):
+            if size == 1:
+                continue
+            if groups and all(
+                len(view.group([*groups[-1], axis]).axes[0]) == 1 for view in node.views
+            ):
+                groups[-1].append(axis)
+            else:
+                groups.append([axis])
+        groups = groups or [[]]
+        shape = tuple(prod(node.shape[axis] for axis in group) for group in groups)
+        node.map_views(lambda view, groups=groups: view.group(*groups))
+        node.fields = node.fields | {"shape": shape}

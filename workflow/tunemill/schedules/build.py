@@ -1,0 +1,85 @@
+"""From a scheduled kernel to machine code: TVM's CPU passes, with ours among them."""
+
+from math import prod
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
+
+from tunemill.resolve import tvm_target
+from tunemill.schedules.approximations import approximate_functions
+from tunemill.schedules.kernel import OWN_KERNEL
+from tunemill.schedules.prefetch import insert_prefetches
+from tunemill.schedules.rewriting import body_pass
+from tunemill.schedules.tails import separate_tails, shorten_vectors
+from tunemill.target import Target
+
+_PIPELINE = "tunemill"
+_STACK_ELEMENTS = 16_384
+
+
+def keep_tiles_on_the_stack(body: tirx.Stmt) -> tirx.Stmt:
+    """TVM takes anything over 1 KB from its heap, where LLVM cannot turn it into registers."""
+
+    def visit(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        shape = allocation.buffer.shape
+        if not all(isinstance(size, tirx.IntImm) for size in shape):
+            return allocation
+        if prod(map(int, shape)) > _STACK_ELEMENTS:
+            return allocation
+        marks = {**allocation.annotations, "disable_lower_builtin": tirx.const(True, "bool")}
+        return tirx.AllocBuffer(allocation.buffer, marks)
+
+    return tvm_ffi.structural_map(body, (tirx.AllocBuffer, visit))
+
+
+def lowering_passes() -> list[tvm.transform.Pass]:
+    """Unlike TVM's pipeline, this unrolls before it vectorizes, which decides the tails' guards."""
+    return [
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.BF16ComputeLegalize(),
+        body_pass(separate_tails),
+        tirx.transform.ConvertSSA(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.RemoveNoOp(),
+        body_pass(insert_prefetches),
+        tirx.transform.UnrollLoop(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.RemoveNoOp(),
+        body_pass(shorten_vectors),
+        body_pass(approximate_functions),
+        tirx.transform.VectorizeLoop(),
+        body_pass(keep_tiles_on_the_stack),
+    ]
+
+
+def _pipeline() -> tuple[tvm.transform.Pass, object, object]:
+    packaging = [
+        tirx.transform.AnnotateEntryFunc(),
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+        tirx.transform.BF16StorageLegalize(),
+    ]
+    passes = tvm.transform.Sequential([*lowering_passes(), *packaging])
+    return passes, finalize_host_passes, finalize_device_passes
+
+
+tirx.register_tir_pipeline(_PIPELINE, _pipeline)
+
+
+def pipeline_for(module: tvm.IRModule) -> str:
+    """Ours for our kernels. Those of `space: stock` get TVM's, or they would be no reference."""
+    ours = any(OWN_KERNEL in function.attrs for function in module.functions.values())
+    return _PIPELINE if ours else "default"
+
+
+def build_kernel(module: tvm.IRModule, target: Target) -> tvm.runtime.Module:
+    return tirx.build(module, target=tvm_target(target), pipeline=pipeline_for(module))

@@ -1,0 +1,67 @@
+"""Fetch the next block of weights while this one is multiplied.
+
+In a whole model the weights come from memory, and a processor's own prefetcher only runs while
+the first tile of rows streams a block. Spread over all the tiles, the traffic hides behind the
+arithmetic. TVM has no schedule primitive for this, so a schedule marks two loops and a pass of
+our pipeline adds the instructions. TVM's own pipeline ignores the marks.
+"""
+
+from math import prod
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import TensorLoad
+from tvm.s_tir.schedule import LoopRV
+
+from tunemill.schedules.kernel import ceil_div
+from tunemill.schedules.nest import Nest
+from tunemill.schedules.rewriting import find, substitute, with_body
+
+_BLOCK = "tunemill.prefetch_block"
+_STEP = "tunemill.prefetch_step"
+_LINE = 16
+"""Floats in a cache line."""
+
+
+def prefetch_weights(nest: Nest, tiles: LoopRV, step: LoopRV, block: int) -> None:
+    """While `tiles` reuses `block` elements of `weight`, fetch a little more in each `step`."""
+    nest.sch.annotate(tiles, _BLOCK, block)
+    nest.sch.annotate(step, _STEP, 1)
+
+
+def insert_prefetches(body: tirx.Stmt) -> tirx.Stmt:
+    def visit(tiles: tirx.For) -> tirx.Stmt:
+        if _BLOCK not in tiles.annotations:
+            return tiles
+        loops = find(tiles, tirx.For)
+
+        def insert(step: tirx.For) -> tirx.Stmt:
+            if _STEP not in step.annotations:
+                return step
+            var = step.loop_var
+            around = [loop for loop in loops if var in {f.loop_var for f in find(loop, tirx.For)}]
+            return _with_prefetches(step, around, loops, int(tiles.annotations[_BLOCK]))
+
+        return tvm_ffi.structural_map(tiles, (tirx.For, insert))
+
+    return tvm_ffi.structural_map(body, (tirx.For, visit))
+
+
+def _with_prefetches(
+    step: tirx.For, around: list[tirx.For], loops: list[tirx.For], block: int
+) -> tirx.For:
+    load = next((x for x in find(step, TensorLoad) if x.source.name.startswith("weight")), None)
+    if load is None:
+        return step
+    start = substitute(load.indices[0], {loop.loop_var: 0 for loop in loops})
+    extents = [int(loop.extent) for loop in around]
+    stride = ceil_div(block, prod(extents))
+    done = sum(loop.loop_var * prod(extents[i + 1 :]) for i, loop in enumerate(around))
+    fetches = []
+    for offset in range(0, stride, _LINE):
+        address = tirx.address_of(
+            tirx.BufferLoad(load.source, [start + block + done * stride + offset])
+        )
+        # To read (0), into the second-level cache (2), as data (1). It never faults.
+        fetches.append(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))
+    return with_body(step, tirx.SeqStmt([*fetches, step.body]))

@@ -1,0 +1,34 @@
+"""Small helpers for the passes of our TIR pipeline."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+
+def body_pass(rewrite: Callable[[tirx.Stmt], tirx.Stmt]) -> tvm.transform.Pass:
+    def transform(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+        return function.with_body(rewrite(function.body))
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name=rewrite.__name__)
+
+
+def find(root: Any, kind: type) -> list[Any]:
+    """Every node of a kind, outer ones first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append), order="pre")
+    return found
+
+
+def substitute(root: Any, values: Mapping[tirx.Var, int]) -> Any:
+    def replace(var: tirx.Var) -> tirx.Expr:
+        return tirx.const(values[var], var.ty.dtype) if var in values else var
+
+    return tvm_ffi.structural_map(root, (tirx.Var, replace))
+
+
+def with_body(loop: tirx.For, body: tirx.Stmt, extent: tirx.Expr | None = None) -> tirx.For:
+    extent = loop.extent if extent is None else extent
+    return tirx.For(loop.loop_var, loop.min, extent, loop.kind, body, None, loop.annotations)

@@ -1,0 +1,146 @@
+"""Give the last, partial tile of a loop its own code, so that whole tiles run without guards.
+
+Splitting 197 rows by 8 leaves `if tile * 8 + row < 197` around every statement. TVM then keeps
+the accumulators in memory and drops the vectors, which costs two to three times. This pass
+writes instead
+
+    if tile * 8 + 8 <= 197:   the body with no guard
+    elif tile * 8 < 197:      the body under `row < 5`, which unrolling decides
+
+and `shorten_vectors` turns a guard on a vector's lanes into a shorter vector.
+"""
+
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm import sym, tirx
+from tvm.ir import Range, TensorLoad
+
+from tunemill.schedules.rewriting import find, substitute, with_body
+
+_STATIC = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
+
+
+@dataclass(frozen=True)
+class _Guard:
+    """`start + within < limit`, where only `within` changes inside the loop in hand."""
+
+    test: tirx.LT
+    start: tirx.Expr
+    within: tirx.Expr
+    extent: int
+    limit: int
+    harmful: bool
+
+
+def separate_tails(body: tirx.Stmt) -> tirx.Stmt:
+    analyzer = sym.Analyzer()
+    for loop in find(body, tirx.For):
+        analyzer.bind(loop.loop_var, Range.from_min_extent(loop.min, loop.extent), True)
+
+    def visit(loop: tirx.For) -> tirx.Stmt:
+        if loop.kind in _STATIC:
+            return loop
+        return with_body(loop, _specialize(loop.loop_var, loop.body, analyzer))
+
+    return tvm_ffi.structural_map(body, (tirx.For, visit), order="pre")
+
+
+def _specialize(var: tirx.Var, body: tirx.Stmt, analyzer: sym.Analyzer) -> tirx.Stmt:
+    guards = _guards(var, body, analyzer)
+    for guard in guards:
+        steps = analyzer.modular_set(guard.start)
+        if guard.harmful and guard.extent <= steps.coeff:
+            break
+    else:
+        return body
+    alike = [
+        other
+        for other in guards
+        if (other.limit, other.extent <= guard.extent) == (guard.limit, True)
+        and analyzer.can_prove_equal(other.start, guard.start)
+    ]
+
+    def version(left: int) -> tirx.Stmt:
+        """The body for a tile of which `left` elements exist."""
+
+        def decide(test: tirx.LT) -> tirx.Expr:
+            same = next((other for other in alike if other.test.same_as(test)), None)
+            if same is None:
+                return test
+            return same.within < left if 0 < left < same.extent else tirx.const(left > 0, "bool")
+
+        return _specialize(var, tvm_ffi.structural_map(body, (tirx.LT, decide)), analyzer)
+
+    left = (guard.limit - 1 - steps.base) % steps.coeff + 1
+    rest = version(0)
+    if left < guard.extent:
+        overshoots = analyzer.const_int_bound(guard.start).max_value >= guard.limit
+        tail = version(left)
+        rest = tirx.IfThenElse(guard.start < guard.limit, tail, rest) if overshoots else tail
+    whole = guard.start < guard.limit - guard.extent + 1
+    return tirx.IfThenElse(whole, version(guard.extent), rest)
+
+
+def _guards(var: tirx.Var, body: tirx.Stmt, analyzer: sym.Analyzer) -> list[_Guard]:
+    """The guards in a loop's body that depend on its variable and add up as `_Guard` says."""
+    branches = [branch for branch in find(body, tirx.IfThenElse) if branch.else_case is None]
+    if not branches:
+        return []
+    loops = {loop.loop_var: loop for loop in find(body, tirx.For)}
+    serial = [loop for loop in loops.values() if loop.kind not in _STATIC]
+    repeated = {branch for loop in serial for branch in find(loop, tirx.IfThenElse)}
+    guards = []
+    for branch in branches:
+        for test in _conjuncts(branch.condition):
+            if not isinstance(test, tirx.LT) or not isinstance(test.b, tirx.IntImm):
+                continue
+            used = set(find(test.a, tirx.Var))
+            if var not in used or find(test.a, TensorLoad):
+                continue
+            inner = [loops[other] for other in used if other in loops]
+            start = analyzer.simplify(substitute(test.a, {loop.loop_var: 0 for loop in inner}))
+            within = analyzer.simplify(test.a - start)
+            bound = analyzer.const_int_bound(within)
+            if bound.min_value != 0 or not set(find(within, tirx.Var)) <= set(loops):
+                continue
+            # A guard that runs once for each tile, on whole vectors, is a cheap branch.
+            harmful = all(loop.kind in _STATIC for loop in inner) and (
+                branch in repeated or any(loop.kind == tirx.ForKind.VECTORIZED for loop in inner)
+            )
+            guards.append(_Guard(test, start, within, bound.max_value + 1, test.b.value, harmful))
+    return guards
+
+
+def _conjuncts(condition: tirx.Expr) -> list[tirx.Expr]:
+    if isinstance(condition, tirx.And):
+        return _conjuncts(condition.a) + _conjuncts(condition.b)
+    return [condition]
+
+
+def shorten_vectors(body: tirx.Stmt) -> tirx.Stmt:
+    """`for lane in 16: if lane < 5` becomes `for lane in 5`."""
+
+    def visit(loop: tirx.For) -> tirx.Stmt:
+        branch = loop.body
+        if loop.kind != tirx.ForKind.VECTORIZED or not isinstance(branch, tirx.IfThenElse):
+            return loop
+        if branch.else_case is not None:
+            return loop
+        extent, others = loop.extent, []
+        for test in _conjuncts(branch.condition):
+            on_lane = isinstance(test, tirx.LT) and test.a.same_as(loop.loop_var)
+            if on_lane and isinstance(test.b, tirx.IntImm):
+                extent = tirx.min(extent, test.b)
+            else:
+                others.append(test)
+        inner = (
+            tirx.IfThenElse(tirx.all(*others), branch.then_case, None)
+            if others
+            else branch.then_case
+        )
+        if int(extent) == 1:
+            return substitute(inner, {loop.loop_var: 0})
+        return with_body(loop, inner, extent)
+
+    return tvm_ffi.structural_map(body, (tirx.For, visit))

@@ -1,0 +1,218 @@
+"""Winograd's F(m, 3) for 3x3 convolutions: (m + 2)^2 products for each m x m tile of output.
+
+parallel for each block of tiles, or each panel of weights when there is one block:
+    spread[xi][nu][tile][c] = B' patch B          # before the loop when there is one block
+    for each panel, (xi, nu), tile of rows:
+        mixed[xi][nu][rows][width] = sum over c of spread * weight        # in registers
+    for each tile: out = epilogue(A' mixed A)
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+from tvm import te, tirx
+from tvm.s_tir.schedule import LoopRV
+
+from tunemill.schedules import tiles
+from tunemill.schedules.access import Access, unravel
+from tunemill.schedules.expression import Expression
+from tunemill.schedules.kernel import Choice, Knobs, ceil_div, unique
+from tunemill.schedules.nest import Nest, lanes
+from tunemill.schedules.prefetch import prefetch_weights
+from tunemill.schedules.sliding import Sliding
+from tunemill.target import Cpu
+
+# Points near 1 and each other's reciprocals keep the rounding error small, and these are exact
+# in binary, so the two run-time transforms are too.
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+TILE_SIZES = tuple(_POINTS)
+
+_CACHED_BYTES = 512 * 1024
+
+
+@cache
+def transforms(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The Cook-Toom matrices for the input, the weights and the output."""
+    points = np.array(_POINTS[size], dtype=np.float64)
+    others = [np.delete(points, index) for index in range(len(points))]
+    spread = np.array(
+        [*(np.append(polyfromroots(rest), 0) for rest in others), polyfromroots(points)]
+    )
+    scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
+    weigh = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], [0, 0, 1]])
+    gather = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
+    return spread, weigh, gather
+
+
+def _apply(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Expr]) -> tirx.Expr:
+    """One row of `matrix @ vector`. The selects fold away once the row's loop is unrolled."""
+    chosen = None
+    for index in reversed(range(len(matrix))):
+        total = None
+        # Terms without a multiplication come first, so that every other one is a single FMA.
+        for column in sorted(np.flatnonzero(matrix[index]), key=lambda c: matrix[index, c] != 1):
+            term = read(int(column)) * tirx.const(float(matrix[index, column]), "float32")
+            total = term if total is None else term + total
+        chosen = total if chosen is None else tirx.Select(tirx.EQ(row, index), total, chosen)
+    return chosen
+
+
+@dataclass(frozen=True)
+class Winograd:
+    image: Access
+    sliding: Sliding
+    columns: int
+    size: int
+    width: int
+
+    @property
+    def span(self) -> int:
+        return self.size + 2
+
+    @property
+    def channels(self) -> int:
+        return self.image.shape[3]
+
+    @property
+    def grid(self) -> list[int]:
+        return [self.image.shape[0], *(ceil_div(n, self.size) for n in self.sliding.output)]
+
+    @property
+    def count(self) -> int:
+        return int(np.prod(self.grid))
+
+    def cycles(self, cpu: Cpu) -> float:
+        """A rough cost, comparable with the direct method's."""
+        depth = self.span**2 * self.channels
+        products = depth * tiles.product_cycles(self.count, self.columns, self.width, cpu)
+        streaming = 4 * depth * self.columns / tiles.MEMORY_BYTES_PER_CYCLE
+        vectors = self.span**2 * self.count * (self.channels + self.columns) / lanes(cpu)
+        return max(products, streaming) + 6 * vectors
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        """`[panel][(xi, nu, c)][width]`, so that each panel streams from one stretch of memory."""
+        _, weigh, _ = transforms(self.size)
+        spread = np.kron(weigh, weigh) @ weight.reshape(9, -1).astype(np.float64)
+        return tiles.pack_panels(
+            spread.astype(np.float32).reshape(1, -1, self.columns), self.width
+        )[0]
+
+    def tensors(self, epilogue: Expression) -> list[te.Tensor]:
+        span, width, channels, columns = self.span, self.width, self.channels, self.columns
+        image = self.image.placeholder("image")
+        packed = (ceil_div(columns, width), span * span * channels, width)
+        weight = te.placeholder(packed, "float32", "weight")
+        spread = self._spread(image)
+        c = te.reduce_axis((0, channels), "c")
+
+        def multiply(xi: tirx.Expr, nu: tirx.Expr, p: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            right = weight(j // width, (xi * span + nu) * channels + c.var, j % width)
+            return te.sum(spread(xi, nu, p, c.var) * right, axis=c)
+
+        shape = (span, span, self.count, columns)
+        acc = te.compute(shape, multiply, "acc")
+        mixed = te.compute(shape, lambda xi, nu, p, j: acc(xi, nu, p, j), "mixed")
+        operands = epilogue.placeholders()
+        return [image, weight, *operands, self._gather(mixed, epilogue, operands)]
+
+    def _spread(self, image: te.Tensor) -> te.Tensor:
+        matrix, _, _ = transforms(self.size)
+        shape = (self.span, self.span, self.count, self.channels)
+
+        def cut(r: tirx.Expr, s: tirx.Expr, p: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
+            n, y, x = unravel(p, self.grid)
+            position = (n, y * self.size + r, x * self.size + s, c)
+            return self.sliding.read_padded(self.image, image, position, 0.0)
+
+        patch = te.compute(shape, cut, "patch")
+        half = te.compute(
+            shape,
+            lambda xi, s, p, c: _apply(matrix, xi, lambda r: patch(r, s, p, c)),
+            "half_spread",
+        )
+        return te.compute(
+            shape, lambda xi, nu, p, c: _apply(matrix, nu, lambda s: half(xi, s, p, c)), "spread"
+        )
+
+    def _gather(
+        self, mixed: te.Tensor, epilogue: Expression, operands: list[te.Tensor]
+    ) -> te.Tensor:
+        _, _, matrix = transforms(self.size)
+        size, (batch, down, across) = self.size, self.grid
+        height, width = self.sliding.output
+        half = te.compute(
+            (size, self.span, self.count, self.columns),
+            lambda y, nu, p, j: _apply(matrix, y, lambda xi: mixed(xi, nu, p, j)),
+            "half_gather",
+        )
+        whole = te.compute(
+            (size, size, self.count, self.columns),
+            lambda y, x, p, j: _apply(matrix, x, lambda nu: half(y, nu, p, j)),
+            "gather",
+        )
+
+        def finish(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            result = whole(h % size, w % size, (n * down + h // size) * across + w // size, j)
+            return epilogue.evaluate(operands, ((n * height + h) * width + w, 0, j), result)
+
+        return te.compute((batch, height, width, self.columns), finish, "out")
+
+    def knobs(self, cpu: Cpu) -> Knobs:
+        heights = tiles.row_choices(self.count, self.columns, self.width, cpu)
+        tile_rows = ceil_div(self.count, heights[0])
+        by_tiles = self.count > self.columns
+        spread_bytes = 4 * self.span**2 * self.count * self.channels
+        wanted = ceil_div(spread_bytes, _CACHED_BYTES // 2 * cpu.threads) * cpu.threads
+        blocks = [wanted if by_tiles else 1, 1, *(cpu.threads * 2**power for power in range(6))]
+        return {
+            "rows": heights,
+            "blocks": unique(*(min(number, tile_rows) for number in blocks)),
+            "prefetch": (True, False),
+        }
+
+    def schedule(self, nest: Nest, choice: Choice) -> None:
+        sch = nest.sch
+        n, h, w, j = nest.loops("out")
+        down, y = nest.split(h, self.size)
+        across, x = nest.split(w, self.size)
+        panel, column = nest.split(j, min(self.width, self.columns))
+        vector, lane = nest.split(column, min(nest.lanes, self.columns))
+        sch.reorder(n, down, across, panel, vector, y, x, lane)
+        per_block = min(ceil_div(self.count, choice["blocks"]), self.count)
+        block, tile = nest.split(nest.fuse(n, down, across), per_block)
+        sch.reorder(block, panel, tile)
+        one_block = per_block == self.count
+        nest.parallel(panel if one_block else block)
+        sch.vectorize(lane)
+        nest.unroll(y, x)
+        self._transform_at(nest, vector, "gather", "half_gather")
+
+        (xi, nu, p, column), _ = nest.place("mixed", panel)
+        row_tile, row = nest.split(p, min(choice["rows"], per_block))
+        nest.unroll(row)
+        nest.vectorize(column, unroll=True)
+        (c,) = nest.accumulate("acc", row_tile)
+        if choice["prefetch"]:
+            prefetch_weights(nest, row_tile, c, self.channels * self.width)
+
+        xi, nu, p, c = nest.loops("spread") if one_block else nest.place("spread", block)[0]
+        vector, lane = nest.split(c, min(nest.lanes, self.channels))
+        sch.reorder(p, vector, xi, nu, lane)
+        if one_block:
+            nest.parallel(p)
+        nest.unroll(xi, nu)
+        sch.vectorize(lane)
+        self._transform_at(nest, vector, "half_spread", "patch")
+        for name in ("spread", "mixed"):
+            # An odd number of cache lines between positions keeps them in different cache sets.
+            sch.storage_align(nest.block(name), 0, axis=1, factor=32, offset=16)
+
+    @staticmethod
+    def _transform_at(nest: Nest, loop: LoopRV, *stages: str) -> None:
+        for stage in stages:
+            (*unrolled, lane), _ = nest.place(stage, loop)
+            nest.unroll(*unrolled)
+            nest.sch.vectorize(lane)
