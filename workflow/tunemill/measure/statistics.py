@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import stats
 
 from tunemill.measure.measurement import Ratio
 
@@ -52,15 +53,12 @@ def log_median_error(blocks: Blocks) -> float:
 
 def with_interval(value: float, log_error: float, blocks: int) -> Ratio:
     """Student's interval around a ratio, and the two-sided p-value of it being 1."""
-    from scipy import stats  # a second to import, and most readers of this module only want medians
-
     if blocks < 2:
         return Ratio(value=value, low=None, high=None, p_value=None)
-    student = stats.t(blocks - 1)
     # Two blocks can give errors that overflow `exp`; no interval needs to be wider than this.
-    margin = math.exp(min(student.ppf((1 + CONFIDENCE) / 2) * log_error, 50))
+    margin = math.exp(min(stats.t.ppf((1 + CONFIDENCE) / 2, blocks - 1) * log_error, 50))
     score = abs(math.log(value)) / max(log_error, 1e-12)
-    p_value = float(2 * student.sf(score))
+    p_value = float(2 * stats.t.sf(score, blocks - 1))
     return Ratio(value=value, low=value / margin, high=value * margin, p_value=p_value)
 
 

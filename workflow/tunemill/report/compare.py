@@ -13,7 +13,6 @@ from typing import Literal
 from tunemill.errors import TunemillError
 from tunemill.measure import statistics
 from tunemill.measure.measurement import Ratio
-from tunemill.report.manifest import MANIFEST_FILE, ReportManifest
 from tunemill.report.tables import read_table
 from tunemill.text import one_line
 
@@ -168,8 +167,6 @@ def _tvm_ms(result: _Result) -> float | None:
 
 def _read_results(folder: Path) -> dict[tuple[str, ...], _Result]:
     report = folder if (folder / "results.parquet").is_file() else folder / "report"
-    if (report / MANIFEST_FILE).exists():
-        ReportManifest.read(report / MANIFEST_FILE)  # refuses a newer format
     columns = [*_KEY, "runner", "shape", "threads", "status", "reason", "median_ms"]
     results: dict[tuple[str, ...], _Result] = defaultdict(_Result)
     for row in read_table(report, "results", columns).to_pylist():

@@ -124,13 +124,13 @@ def read_findings(run: Run) -> list[Finding]:
 
 
 def _read_finding(subject: Subject, label: str) -> Finding:
-    if subject.failure is not None:
-        status, reason = subject.failure.status, one_line(subject.failure.reason)
-        row = RunnerResult(runner="tvm", status=status, reason=reason)
-        return Finding(subject, label, None, (row,))
-    assert subject.benchmark is not None
-    measurement = Measurement.read(subject.benchmark / MEASUREMENT_FILE)
-    return Finding(subject, label, measurement, measurement.rows)
+    if subject.benchmark is not None:
+        measurement = Measurement.read(subject.benchmark / MEASUREMENT_FILE)
+        return Finding(subject, label, measurement, measurement.rows)
+    assert subject.failure is not None
+    status, reason = subject.failure.status, one_line(subject.failure.reason)
+    row = RunnerResult(runner="tvm", status=status, reason=reason)
+    return Finding(subject, label, None, (row,))
 
 
 def total(findings: list[Finding]) -> Totals:

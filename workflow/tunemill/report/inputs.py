@@ -29,7 +29,7 @@ class Subject:
     threads: int | None = None
     failure: Failure | None = None
     benchmark: Path | None = None
-    """The benchmark stage's folder. A subject has either this or a failure."""
+    """The benchmark stage's folder. A subject has this, a failure, or both."""
     benchmark_log: Path | None = None
     bundle: Path | None = None
     tasks: tuple[str, ...] = ()

@@ -11,9 +11,11 @@ import pyarrow.parquet as pq
 
 from tunemill.errors import TunemillError
 from tunemill.measure import statistics
-from tunemill.records import write_atomically
+from tunemill.records import Record, write_atomically
 from tunemill.report.findings import Finding, relative
 from tunemill.report.inputs import Trial
+
+MANIFEST_FILE = "manifest.json"
 
 Row = dict[str, Any]
 
@@ -72,6 +74,14 @@ SCHEMAS = {
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
+class TablesManifest(Record):
+    """The tables' version stands beside them, since saving a table again would drop metadata."""
+
+    FORMAT = "tunemill-report"
+
+    tables: tuple[str, ...]
+
+
 def write_tables(findings: list[Finding], trials: list[Trial], results: Path, out: Path) -> None:
     rows = [row for finding in findings for row in _result_rows(finding, results)]
     _write("results", [rows], out)
@@ -79,6 +89,7 @@ def write_tables(findings: list[Finding], trials: list[Trial], results: Path, ou
     _write("samples", map(_sample_rows, findings), out)
     _write("kernels", map(_kernel_rows, findings), out)
     _write("trials", [map(vars, trials)], out)
+    TablesManifest(tables=tuple(SCHEMAS)).write(out / MANIFEST_FILE)
 
 
 def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
@@ -86,6 +97,8 @@ def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
     path = report / f"{name}.parquet"
     if not path.is_file():
         raise TunemillError(f"{path} is missing; name a results folder whose run has finished")
+    if (report / MANIFEST_FILE).exists():
+        TablesManifest.read(report / MANIFEST_FILE)  # refuses a newer format
     schema = pa.schema([SCHEMAS[name].field(column) for column in columns])
     try:
         missing = [column for column in columns if column not in pq.read_schema(path).names]

@@ -1,7 +1,6 @@
 """Tables on the terminal."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -10,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from tunemill.report import formats
-from tunemill.report.manifest import MANIFEST_FILE, ReportManifest
 from tunemill.text import one_line
 
 # A log or a pipe has no width, and a row that stays on one line can be searched for.
@@ -35,11 +33,6 @@ def print_table(rows: Sequence[Mapping[str, Any]], title: str | None = None) -> 
         # Text, so that brackets in a name or a reason are not read as markup.
         table.add_row(*(Text(_cell(row.get(column))) for column in columns))
     console.print(table)
-
-
-def print_summary(report: Path) -> None:
-    print_table(ReportManifest.read(report / MANIFEST_FILE).summary)
-    print(f"Report: {report / 'index.html'}")
 
 
 def _cell(value: Any) -> str:

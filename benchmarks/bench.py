@@ -1,0 +1,139 @@
+"""Tune from an empty database, then print each model beside its peers and its costliest kernels."""
+
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+import yaml
+
+from tunemill.config.load import read_settings
+from tunemill.errors import TunemillError
+from tunemill.measure.statistics import geometric_mean
+from tunemill.paths import Layout
+from tunemill.report import formats
+from tunemill.report.tables import SCHEMAS, Row, read_table
+from tunemill.report.terminal import print_table
+
+SETTINGS = Path(__file__).with_name("bench.yaml")
+OWN_CONFIG = "bench-config.yaml"
+KERNELS_SHOWN = 6
+
+
+def main(
+    model: Annotated[list[str] | None, typer.Option(help="Run this model. Repeatable.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Keep the model of this name.")] = None,
+    config: Annotated[Path | None, typer.Option(help="Settings laid over bench.yaml.")] = None,
+    space: Literal["auto", "stock"] | None = None,
+    minutes: Annotated[float | None, typer.Option(help="Tuning time per model.")] = None,
+    results: Path = Path("results/bench"),
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the last run's trials.")] = False,
+    show: Annotated[bool, typer.Option("--show", help="Only print the last run.")] = False,
+) -> None:
+    status = 0
+    if not show:
+        tuning = {
+            key: value for key, value in {"space": space, "minutes": minutes}.items() if value
+        }
+        overrides: dict[str, Any] = {"results": str(results), "tuning": tuning}
+        if model:
+            overrides["models"] = model
+        settings = read_settings(*filter(None, (SETTINGS, config)), overrides=overrides)
+        if only:
+            settings["models"] = select(settings["models"], only)
+        if not resume:
+            empty(results)
+        status = run(settings, results)
+    report = Layout(results).report
+    print_models(read_rows(report, "results"))
+    print_kernels(read_rows(report, "kernels"))
+    raise typer.Exit(status)
+
+
+def select(models: list[Any], names: list[str]) -> list[Any]:
+    named = {
+        entry["name"]: entry for entry in models if isinstance(entry, dict) and "name" in entry
+    }
+    if unknown := [name for name in names if name not in named]:
+        raise TunemillError(f"no model is named {unknown[0]!r}; use one of {', '.join(named)}")
+    return [named[name] for name in names]
+
+
+def empty(results: Path) -> None:
+    if (results / OWN_CONFIG).exists():
+        shutil.rmtree(results)
+    elif results.exists() and any(results.iterdir()):
+        raise TunemillError(f"{results} holds other files than a benchmark's; name a new folder")
+
+
+def run(settings: dict[str, Any], results: Path) -> int:
+    results.mkdir(parents=True, exist_ok=True)
+    (results / OWN_CONFIG).write_text(yaml.safe_dump(settings, sort_keys=False))
+    tunemill = Path(sys.executable).with_name("tunemill")
+    return subprocess.call([tunemill, "run", "--configfile", results / OWN_CONFIG])
+
+
+def read_rows(report: Path, table: str) -> dict[str, list[Row]]:
+    """By model, and by target where there are several."""
+    rows = read_table(report, table, SCHEMAS[table].names).to_pylist()
+    several = len({row["target"] for row in rows}) > 1
+    groups = defaultdict(list)
+    for row in rows:
+        groups[f"{row['model']} on {row['target']}" if several else row["model"]].append(row)
+    return groups
+
+
+def print_models(models: dict[str, list[Row]]) -> None:
+    table, leads, left_out = [], [], []
+    for model, rows in models.items():
+        times = {row["runner"]: row["median_ms"] for row in rows if row["status"] == "pass"}
+        peers = {runner: time for runner, time in times.items() if not runner.startswith("tvm")}
+        line = {"model": model} | {r["runner"]: times.get(r["runner"], r["status"]) for r in rows}
+        if peers and "tvm" in times:
+            fastest = min(peers, key=peers.__getitem__)
+            leads.append(peers[fastest] / times["tvm"])
+            line |= {"fastest peer": fastest, "tvm against it": formats.times(leads[-1])}
+        else:
+            left_out.append(model)
+        table.append(line)
+    print_table(table, "\nMedian latency, ms")
+    if leads:
+        print(
+            f"Against the fastest peer: geometric mean {formats.times(geometric_mean(leads))}, "
+            f"lowest {formats.times(min(leads))}."
+        )
+    if left_out:
+        print(f"Left out: {', '.join(left_out)}.")
+
+
+def print_kernels(models: dict[str, list[Row]]) -> None:
+    for model, rows in models.items():
+        total_ms = sum(row["weighted_ms"] for row in rows)
+        peaks = (row["gflops"] / row["share_of_peak"] for row in rows if row["share_of_peak"])
+        table = [
+            {
+                "kernel": row["name"],
+                "calls": row["weight"],
+                "us": row["time_us"],
+                "of time": formats.percent(row["weighted_ms"] / total_ms),
+                "GFLOP/s": row["gflops"],
+                "of peak": formats.percent(row["share_of_peak"]),
+                "tuned": row["tuned"],
+            }
+            for row in sorted(rows, key=lambda row: -row["weighted_ms"])[:KERNELS_SHOWN]
+        ]
+        print_table(
+            table,
+            f"\n{model}: {len(rows)} kernels take {formats.number(total_ms)} ms; "
+            f"measured FMA peak {formats.number(next(peaks, None))} GFLOP/s",
+        )
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except TunemillError as error:
+        sys.exit(f"bench: {error}")

@@ -1,0 +1,102 @@
+"""The memory that a process needs, above its imports, to load a model and run it.
+
+It reads the results of an earlier run, and gives every model and runtime a fresh process.
+"""
+
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.errors import TunemillError
+from tunemill.measure.runners.base import Job
+from tunemill.measure.runners.onnx_file import onnx_file
+from tunemill.measure.runners.onnx_runtime import SessionEngine, import_onnxruntime
+from tunemill.models.exported import Exported
+from tunemill.paths import Layout
+from tunemill.quick_import import import_tvm_without_torch
+from tunemill.runtime.bundle import MANIFEST_FILE, Manifest
+
+CALLS = 10
+
+
+def main(
+    results: Annotated[Path, typer.Argument()] = Path("results/bench"),
+    target: str = "host",
+    as_json: JsonOption = False,
+) -> None:
+    layout = Layout(results)
+    bundles = sorted(path.parent for path in layout.bundle(target, "").glob(f"*/{MANIFEST_FILE}"))
+    if not bundles:
+        raise TunemillError(f"{results} has no bundle for {target}; run `make bench` first")
+    rows = []
+    for bundle in bundles:
+        with tempfile.TemporaryDirectory() as scratch:
+            job = Job(
+                runner="onnxruntime",
+                export=layout.export(bundle.name),
+                bundle=bundle,
+                target=Manifest.read(bundle / MANIFEST_FILE).target,
+                scratch=Path(scratch),
+            )
+            ours = in_new_process(bundle_memory, job)
+            theirs = in_new_process(onnx_runtime_memory, job, in_new_process(onnx_file, job))
+        rows.append(
+            {"model": bundle.name}
+            | {f"tvm {name}": size for name, size in ours.items()}
+            | {f"onnxruntime {name}": size for name, size in theirs.items()}
+        )
+    print_rows(rows, as_json, "Resident memory above the imports, MiB")
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def bundle_memory(job: Job) -> dict[str, float]:
+    import_tvm_without_torch()
+    import tunemill.runtime.model  # `load` would import it on the clock
+
+    def load(inputs: list[np.ndarray]) -> Callable[[], Any]:
+        assert job.bundle is not None
+        model = tunemill.load(job.bundle)
+        return lambda: model.run(inputs)
+
+    return growth(job, load)
+
+
+def onnx_runtime_memory(job: Job, path: Path) -> dict[str, float]:
+    import_onnxruntime()
+    return growth(job, lambda inputs: SessionEngine(path, job).bind(inputs))
+
+
+def growth(job: Job, load: Callable[[list[np.ndarray]], Callable[[], Any]]) -> dict[str, float]:
+    inputs = [np.array(array) for array in Exported(job.export).arrays()[0].inputs]
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    before = status("VmRSS")
+    call = load(inputs)
+    for _ in range(CALLS):
+        call()
+    return {"running": status("VmRSS") - before, "peak": status("VmHWM") - before}
+
+
+def status(field: str) -> float:
+    """In MiB."""
+    [kibibytes] = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) / 1024
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except TunemillError as error:
+        sys.exit(f"memory: {error}")

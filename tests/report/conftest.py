@@ -1,0 +1,99 @@
+"""Reports from made-up measurements, whose right answers are known."""
+
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.measure.contest import Contest
+from tunemill.measure.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
+from tunemill.report.inputs import Failure, Run, Subject, Trial
+from tunemill.report.stage import write_report
+
+START = datetime(2030, 1, 2, tzinfo=UTC)
+
+
+class Results:
+    """A results folder in the making."""
+
+    def __init__(self, root: Path, seed: int, machine: str) -> None:
+        self.root, self.machine = root, machine
+        self.report = root / "report"
+        self.subjects, self.trials = [], []
+        self.generator = np.random.default_rng(seed)
+
+    def timed(self, model, noise=0.01, tasks=("conv", "dense"), **latency_ms):
+        """A runner's latency may also be a status, such as "fail_accuracy"."""
+        contest = Contest(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
+        for runner, latency in latency_ms.items():
+            if isinstance(latency, str):
+                result = RunnerResult(runner=runner, status=latency, reason="it went wrong")
+            else:
+                levels = latency * self.generator.lognormal(0, noise, (12, 1))
+                blocks = (levels * self.generator.lognormal(0, 0.01, (12, 5))).tolist()
+                result = RunnerResult(runner=runner, status="pass", blocks=blocks, max_error=1e-6)
+            contest.results[runner] = result
+        kernels = [
+            KernelTime(
+                task=task,
+                name=f"{task}_kernel",
+                family=task,
+                calls=2,
+                flops=10**8,
+                tuned=True,
+                time_us=1000 * (index + 1),
+                std_us=3,
+            )
+            for index, task in enumerate(tasks)
+        ]
+        folder = self.root / "benchmarks" / str(len(self.subjects))
+        Measurement(
+            shape="1x3x8x8",
+            threads=2,
+            fallback_ops=0,
+            rows=contest.rows(),
+            kernels=kernels if contest.results["tvm"].blocks else (),
+            peak_gflops=110,
+            environment={"processor": "Test Processor"},
+            measured_at=START,
+        ).write(folder / MEASUREMENT_FILE)
+        bundle = self.root / "bundles" / "host" / model
+        place = (model, "host", self.machine)
+        self.subjects.append(Subject(*place, benchmark=folder, bundle=bundle, tasks=tasks))
+
+    def failed(self, model, reason="it raised", expected=False):
+        log = self.root / "logs" / f"{len(self.subjects)}.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.write_text(f"Traceback (most recent call last):\n{reason}\n")
+        failure = Failure("import", "fail_import", reason, log)
+        place = (model, "host", self.machine)
+        self.subjects.append(Subject(*place, 2, failure, expected_to_fail=expected))
+
+    def tuned(self, task, *latencies_us):
+        """Each trial takes a second. None stands for one that crashed."""
+        for latency in latencies_us:
+            at = START + timedelta(seconds=len(self.trials))
+            self.trials.append(Trial(task, "host", "ok" if latency else "crash", latency, at, 1.0))
+
+    def run(self, **fields):
+        fields = {"config": {"mode": "all"}} | fields
+        return Run(results=self.root, subjects=self.subjects, trials=self.trials, **fields)
+
+    def write(self, **fields):
+        write_report(self.run(**fields), self.report)
+        return self.root
+
+
+@pytest.fixture
+def new_results(tmp_path):
+    def make(name="results", seed=0, machine="desk"):
+        return Results(tmp_path / name, seed, machine)
+
+    return make
+
+
+@pytest.fixture
+def results(new_results):
+    return new_results()

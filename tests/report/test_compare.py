@@ -1,0 +1,105 @@
+import json
+
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from tunemill.cli import app
+from tunemill.errors import TunemillError
+from tunemill.report.compare import compare_runs
+from tunemill.report.findings import read_findings
+from tunemill.report.tables import write_tables
+
+
+@pytest.fixture
+def run(new_results):
+    """Writes a run's tables. A model is (tuned ms, eager ms), or None if it failed."""
+
+    def write(name, seed=0, machine="desk", noise=0.03, **models):
+        results = new_results(name, seed, machine)
+        for model, latencies in models.items():
+            if latencies is None:
+                results.failed(model)
+            else:
+                results.timed(model, noise, tvm=latencies[0], eager=latencies[1])
+        write_tables(read_findings(results.run()), [], results.root, results.report)
+        return results.root
+
+    return write
+
+
+def outcomes(old, new, **options):
+    comparison = compare_runs(old, new, threshold=0.1, **options)
+    return {change.model: change.outcome for change in comparison.changes}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_passes_and_a_fifth_slower_fails(run, seed):
+    old = run("old", seed, same=(10, 30), slow=(10, 30))
+    new = run("new", seed + 100, same=(10, 30), slow=(12, 30))
+    assert outcomes(old, new) == {"same": "unchanged", "slow": "slower"}
+
+
+def test_each_kind_of_change_and_the_exit_status(run):
+    old = run("old", breaks=(5, 9), goes=(5, 9), mends=None, stays=None, gains=(5, 9))
+    new = run("new", breaks=None, comes=(5, 9), mends=(5, 9), stays=None, gains=(3, 9))
+    result = CliRunner().invoke(app, ["compare", str(old), str(new), "--json"])
+
+    assert result.exit_code == 1
+    rows = {row["model"]: (row["outcome"], row["regression"]) for row in json.loads(result.stdout)}
+    assert rows == {
+        "breaks": ("stopped passing", True),
+        "goes": ("vanished", True),
+        "mends": ("mended", False),
+        "stays": ("still failing", False),
+        "gains": ("faster", False),
+        "comes": ("new", False),
+    }
+    same = CliRunner().invoke(app, ["compare", str(new), str(new)])
+    assert (same.exit_code, same.stdout.splitlines()[-1]) == (0, "No regression.")
+
+
+def test_a_slowdown_that_the_peers_share_is_the_machines(run):
+    old, new = run("old", net=(10, 30)), run("new", 1, net=(13, 39))
+    assert outcomes(old, new) == {"net": "unchanged"}
+    assert outcomes(old, new, absolute=True) == {"net": "slower"}
+
+
+def test_a_slowdown_within_the_noise_passes(run):
+    old, new = run("old", noise=0.5, net=(10, 30)), run("new", noise=0.5, net=(11.5, 30))
+    [change] = compare_runs(old, new, threshold=0.1).changes
+    assert (change.outcome, change.note) == ("unchanged", "within the noise")
+
+
+def test_other_machines_are_named_and_judged_against_their_peers(run):
+    old = run("old", fine=(10, 30), slow=(10, 30))
+    new = run("new", machine="rack", fine=(5, 15), slow=(7, 15))
+    assert outcomes(old, new) == {"fine": "unchanged", "slow": "slower"}
+    [note] = compare_runs(old, new, threshold=0.1).notes
+    assert "machines differ (desk, then rack)" in note
+
+
+def test_tables_that_a_user_has_saved_again_still_read(run):
+    old, new = run("old", a=(10, 30), b=(10, 30)), run("new", a=(10, 30), b=(10, 30), c=None)
+    for name in ("results", "samples"):
+        path = new / "report" / f"{name}.parquet"
+        table = pd.read_parquet(path)
+        table[table.model != "a"].astype({"runner": "category"}).to_parquet(path)
+    assert outcomes(old, new / "report") == {"a": "vanished", "b": "unchanged", "c": "new"}
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("results.parquet", None, "is missing"),
+        ("samples.parquet", "PAR1", "not a whole samples table"),
+        ("manifest.json", '{"format": "tunemill-report", "version": 99}', "upgrade tunemill"),
+    ],
+)
+def test_damaged_results_get_one_line(run, file, content, message):
+    old = run("old", net=(10, 30))
+    (old / "report" / file).unlink()
+    if content:
+        (old / "report" / file).write_text(content)
+    with pytest.raises(TunemillError, match=message):
+        compare_runs(old, old, threshold=0.1)

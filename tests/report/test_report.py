@@ -1,0 +1,113 @@
+import csv
+import json
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+from tunemill.report.effort import Effort
+from tunemill.report.findings import read_findings, total
+from tunemill.report.tables import SCHEMAS
+
+
+def test_verdicts_are_against_the_best_peer_that_answers_rightly(results):
+    results.timed("wins", tvm=5, eager=20, onnxruntime=10, tvm_untuned=6, openvino="fail_accuracy")
+    results.timed("loses", tvm=8, eager=16, onnxruntime=4)
+    results.timed("ties", noise=0.2, tvm=10, eager=10)
+    results.timed("alone", tvm=3, eager="skipped")
+    results.timed("wrong", tvm="fail_accuracy", eager=3)
+    results.failed("broken")
+    findings = read_findings(results.run())
+
+    verdicts = ["faster", "slower", "no clear difference", "no peer", "failed", "failed"]
+    assert [finding.verdict for finding in findings] == verdicts
+    assert findings[0].best_peer.runner == "onnxruntime"
+    assert [finding.answers for finding in findings[3:]] == ["match", "wrong", "not run"]
+    totals = total(findings[:2] + findings[3:])
+    assert (totals.passed, totals.models) == (3, 5)
+    assert totals.against_best_peer == pytest.approx(1, rel=0.02)
+    assert totals.against_eager == pytest.approx(8**0.5, rel=0.02)
+    assert [finding.label for finding in totals.left_out] == ["alone", "wrong", "broken"]
+
+
+def test_the_tables_agree_with_each_other(results, capsys):
+    results.timed("net", tvm=5, eager=20)
+    results.timed("wrong", tvm="fail_accuracy", eager=3)
+    results.failed("broken")
+    results.tuned("conv", 900, None)
+    results.write()
+    tables = {name: pd.read_parquet(results.report / f"{name}.parquet") for name in SCHEMAS}
+
+    rows = tables["results"].set_index(["model", "runner"])
+    samples = tables["samples"].groupby(["model", "runner"]).time_ms
+    net = rows.loc["net", "tvm"]
+    assert net.median_ms == pytest.approx(samples.median()["net", "tvm"])
+    assert net.p90_ms == pytest.approx(samples.quantile(0.9)["net", "tvm"])
+    assert net.speedup == pytest.approx(rows.median_ms["net", "eager"] / net.median_ms)
+    assert net.bundle == "bundles/host/net"
+    assert rows.speedup[rows.status != "pass"].isna().tolist() == [True, True]
+    assert rows.loc["broken", "tvm"].reason == "it raised"
+    kernels = tables["kernels"][["weight", "weighted_ms", "gflops"]]
+    assert kernels.to_numpy().tolist() == [[2, 4, 50], [2, 2, 100]]
+    assert tables["trials"].status.tolist() == ["ok", "crash"]
+    assert str(tables["trials"].measured_at.dtype) == "datetime64[us, UTC]"
+    assert len(pd.read_csv(results.report / "results.csv")) == len(rows)
+    assert json.loads((results.report / "manifest.json").read_text())["version"] == 1
+    assert "1 of 3 passed" in capsys.readouterr().out
+
+
+def test_a_run_in_which_everything_failed_keeps_the_schemas(results):
+    results.failed("broken")
+    results.write()
+    for name, schema in SCHEMAS.items():
+        assert pq.read_schema(results.report / f"{name}.parquet").equals(schema)
+
+
+def test_shared_tasks_split_their_cost_and_payback_follows(results):
+    results.timed("first", tasks=("shared", "own"), tvm=5, eager=7)
+    results.timed("second", tasks=("shared",), tvm=5, eager=4)
+    results.tuned("shared", 3000, 2000, None, 2500)
+    results.tuned("own", 1000, 1000, 500)
+    run = results.run(exhausted=frozenset({("host", "shared")}))
+    first, second = read_findings(run)
+    effort = Effort(run, results.trials)
+
+    assert (effort.cost(first).trials, effort.cost(first).seconds) == (7, 5)
+    assert effort.cost(first).payback == pytest.approx(5000 / 2, rel=0.05)
+    assert (effort.cost(second).seconds, effort.cost(second).payback) == (2, None)
+    assert effort.curve(first) == [(0, 8), (1, 6), (5, 5), (5, 5)]
+    [room] = effort.opportunities(first)
+    assert (room.kernel, room.trials, room.recent_gain) == ("own_kernel", 3, 0.5)
+
+
+def test_only_a_noisy_machine_is_warned_of(results):
+    results.timed("steady", tvm=5, eager=7)
+    results.timed("shaky", noise=0.4, tvm=5, eager=7)
+    results.write()
+    for file in ("summary.md", "index.html"):
+        assert "noisy while it timed shaky:" in (results.report / file).read_text()
+
+
+def test_users_text_stays_text(results, capsys):
+    reason = "=cmd|' /C calc'!A0 <script>alert(1)</script> [bold]$(id) `x` @all\n\x1b[2J# more"
+    results.failed("mobile_net", reason)
+    results.write()
+
+    with (results.report / "results.csv").open(newline="") as file:
+        [row] = csv.DictReader(file)
+    assert row["reason"].startswith("'=cmd|")
+    line = (results.report / "summary.md").read_text().splitlines()[-1]
+    assert line.startswith("| mobile_net | import | fail_import |")
+    assert line.count("|") - line.count("\\|") == 6
+    assert r"&lt;/script&gt; \[bold\]\$(id) \`x\` \@all" in line
+    assert "<script>alert" not in (results.report / "index.html").read_text()
+    assert "\x1b[2J" not in capsys.readouterr().out
+
+
+def test_the_summary_of_a_huge_suite_fits_a_pull_request(results):
+    for index in range(1500):
+        results.failed(f"a_model_with_quite_a_long_name_{index}", "why " * 200)
+    results.write()
+    summary = (results.report / "summary.md").read_text()
+    assert len(summary) < 65_536
+    assert summary.count("more are in index.html") == 2

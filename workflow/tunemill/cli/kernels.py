@@ -1,0 +1,160 @@
+"""`tunemill kernels`."""
+
+import dataclasses
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.errors import TunemillError
+
+if TYPE_CHECKING:
+    from tunemill.config.target import RpcConfig
+    from tunemill.measure.kernels.table import KernelTable
+    from tunemill.target import Target
+
+_MODULES_SHOWN = 2
+
+
+def kernels(
+    bundle: Annotated[
+        Path, typer.Argument(help="A bundle, or a module or PrimFunc saved by tvm.ir.save_json.")
+    ],
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="Fix a symbolic dimension.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT=AxB", help="Give an input's shape.")
+    ] = None,
+    samples: Annotated[
+        int, typer.Option(min=1, max=1000, help="How many tables; free dimensions are redrawn.")
+    ] = 1,
+    sort: Annotated[
+        str, typer.Option(metavar="COLUMN", help="Any column; add :asc or :desc for a direction.")
+    ] = "weighted_ms",
+    scripts: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a stand-alone script per kernel.")
+    ] = None,
+    alone: Annotated[
+        bool, typer.Option("--alone", help="Time each kernel alone. The options below imply it.")
+    ] = False,
+    number: Annotated[int | None, typer.Option(min=1, help="Calls averaged in a sample.")] = None,
+    repeat: Annotated[int | None, typer.Option(min=1, help="Samples per kernel.")] = None,
+    min_repeat_ms: Annotated[
+        int | None, typer.Option(min=0, help="Raise --number until a sample lasts this long.")
+    ] = None,
+    cpu_flush: Annotated[
+        bool, typer.Option("--cpu-flush", help="Flush the arguments from the caches before a call.")
+    ] = False,
+    target: Annotated[str | None, typer.Option(help="Build for this target instead.")] = None,
+    rpc: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT/KEY", help="Time on a tracker's device.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time each kernel of a bundle, to see where the model's time goes."""
+    from tunemill.measure.kernels.columns import Order
+    from tunemill.quick_import import import_tvm_without_torch
+
+    order = Order.parse(sort)
+    dims = {name: sizes[0] for name, sizes in _sizes(dim, r"\d+", "--dim", "seq=128").items()}
+    shapes = _sizes(shape, r"\d+(?:[x,]\d+)*", "--shape", "x=1x128")
+    tracker = _tracker(rpc) if rpc else None
+    import_tvm_without_torch()
+    from tunemill.measure.kernels.alone import Evaluator
+    from tunemill.measure.kernels.scripts import write_scripts
+    from tunemill.measure.kernels.table import time_kernels
+
+    options = {"number": number, "repeat": repeat, "min_repeat_ms": min_repeat_ms}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    evaluator = Evaluator(**given, cpu_flush=cpu_flush)
+    tables = time_kernels(
+        _read_module(bundle) if bundle.is_file() else bundle,
+        target=_resolve(target, tracker) if target else None,
+        rpc=tracker,
+        evaluator=evaluator if given or cpu_flush or alone else None,
+        samples=samples,
+        dims=dims,
+        shapes=shapes,
+    )
+    tables = [dataclasses.replace(table, rows=order.sort(table.rows)) for table in tables]
+    _print(tables, as_json)
+    if scripts:
+        written = write_scripts(tables[0].kernels, tables[0].target, evaluator, scripts)
+        print(f"Wrote {len(written)} scripts to {scripts}", file=sys.stderr)
+
+
+def _print(tables: list["KernelTable"], as_json: bool) -> None:
+    if as_json:
+        rows = [
+            dataclasses.asdict(row) | {"sample": sample, "dims": table.dims}
+            for sample, table in enumerate(tables)
+            for row in table.rows
+        ]
+        print_rows(rows, as_json)
+        return
+    for table in tables:
+        rows = [dataclasses.asdict(row) for row in table.rows]
+        for row in rows:
+            del row["task"]
+            more = len(row["modules"]) - _MODULES_SHOWN
+            row["modules"] = [*row["modules"][:_MODULES_SHOWN], *[f"{more} more"] * (more > 0)]
+            row["share"] = f"{row['share']:6.1%}"
+        place = "inside the running model" if table.in_model else "alone"
+        dims = "".join(f", {name}={size}" for name, size in table.dims.items())
+        total_ms = sum(row.weighted_ms for row in table.rows)
+        print_rows(rows, as_json, f"Kernels timed {place}{dims}: {total_ms:.4g} ms in all")
+
+
+def _sizes(
+    items: list[str] | None, pattern: str, option: str, example: str
+) -> dict[str, list[int]]:
+    found = {}
+    for item in items or []:
+        match = re.fullmatch(f"(.+)=({pattern})", item)
+        if not match:
+            raise TunemillError(f"{option} {item!r} cannot be read; write {option} {example}")
+        found[match[1]] = [int(size) for size in re.findall(r"\d+", match[2])]
+    return found
+
+
+def _tracker(text: str) -> "RpcConfig":
+    from tunemill.config.target import RpcConfig
+
+    match = re.fullmatch(r"(.+):(\d{1,5})/(.+)", text)
+    if not match or not 0 < int(match[2]) < 2**16:
+        raise TunemillError(f"--rpc {text!r} cannot be read; write --rpc 127.0.0.1:9190/board")
+    return RpcConfig(host=match[1], port=int(match[2]), key=match[3])
+
+
+def _resolve(text: str, tracker: "RpcConfig | None") -> "Target":
+    from pydantic import ValidationError
+
+    from tunemill.config.target import TargetConfig
+    from tunemill.resolve import resolve_target
+
+    try:
+        config = TargetConfig(name="given", target=text, rpc=tracker)
+    except ValidationError as error:
+        raise TunemillError(f"--target: {error.errors()[0]['msg']}") from None
+    return resolve_target(config)
+
+
+def _read_module(path: Path) -> Any:
+    import tvm
+
+    from tunemill.text import MEBIBYTE, read_text
+
+    neither = (
+        f"{path} is not a saved TVM module; give a bundle's folder, or tvm.ir.save_json's text"
+    )
+    try:
+        module = tvm.ir.load_json(read_text(path, max_bytes=1024 * MEBIBYTE))
+    except (ValueError, RuntimeError, TypeError, KeyError):
+        raise TunemillError(neither) from None
+    if not isinstance(module, tvm.IRModule | tvm.tirx.PrimFunc):
+        raise TunemillError(neither)
+    return module

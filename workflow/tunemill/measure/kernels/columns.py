@@ -1,0 +1,50 @@
+"""A row of a kernel table. It imports nothing heavy, so a wrong column is refused at once."""
+
+import dataclasses
+import operator
+from dataclasses import dataclass
+
+from tunemill.config.base import suggest
+from tunemill.errors import TunemillError
+
+
+@dataclass(frozen=True)
+class KernelRow:
+    name: str
+    arguments: tuple[str, ...]
+    """The dtypes and shapes of the inputs, then of the outputs."""
+    time_us: float
+    std_us: float
+    weight: int
+    """Calls per inference."""
+    weighted_ms: float
+    share: float
+    gflops: float
+    tuned: bool
+    modules: tuple[str, ...]
+    """The PyTorch modules that it computes."""
+    task: str
+
+
+COLUMNS = tuple(field.name for field in dataclasses.fields(KernelRow))
+_TEXT_COLUMNS = ("name", "arguments", "modules", "task")
+_DIRECTIONS = {"asc": False, "desc": True}
+
+
+@dataclass(frozen=True)
+class Order:
+    column: str
+    descending: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Order":
+        """`COLUMN`, `COLUMN:asc` or `COLUMN:desc`. Alone, numbers descend and text ascends."""
+        column, _, direction = text.partition(":")
+        if column not in COLUMNS:
+            raise TunemillError(f"there is no column {column!r}; {suggest(column, COLUMNS)}")
+        if direction and direction not in _DIRECTIONS:
+            raise TunemillError(f"{direction!r} is no direction; write {column}:asc or :desc")
+        return cls(column, _DIRECTIONS.get(direction, column not in _TEXT_COLUMNS))
+
+    def sort(self, rows: list[KernelRow]) -> list[KernelRow]:
+        return sorted(rows, key=operator.attrgetter(self.column), reverse=self.descending)

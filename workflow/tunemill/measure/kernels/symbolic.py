@@ -1,0 +1,156 @@
+"""The kernels of a Relax module or a PrimFunc, once its symbolic dimensions have values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from tunemill.compiler.kernels import Argument, CompiledKernel
+from tunemill.errors import TunemillError
+from tunemill.measure.kernels.alone import Kernel, Scalar
+
+Shapes = dict[str, Sequence[Any]]
+"""The shapes of inputs, by name. An extent is a number or a TVM expression."""
+
+_SEGMENT = "main"
+
+
+def entry_function(subject: tvm.IRModule | tirx.PrimFunc) -> relax.Function | tirx.PrimFunc:
+    if isinstance(subject, tirx.PrimFunc):
+        return subject
+    functions = {name.name_hint: function for name, function in subject.functions_items()}
+    if "main" not in functions and len(functions) != 1:
+        raise TunemillError("the module has no function `main`; give one of its functions")
+    return functions.get("main", next(iter(functions.values())))
+
+
+def input_shapes(function: relax.Function | tirx.PrimFunc) -> Shapes:
+    if isinstance(function, tirx.PrimFunc):
+        return {p.name: list(p.ty.shape) for p in function.params if tirx.is_buffer_var(p)}
+    tensors = [p for p in function.params if isinstance(p.ty, relax.TensorType)]
+    return {p.name: list(p.ty.shape.values) for p in tensors if p.ty.shape is not None}
+
+
+def dimensions(shapes: Shapes) -> dict[str, tirx.Var]:
+    found: list[tirx.Var] = []
+    tvm_ffi.structural_walk(list(shapes.values()), (tirx.Var, found.append))
+    return {variable.name: variable for variable in found}
+
+
+def solve(declared: Shapes, given: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The dimensions' values that follow from shapes which the user gave."""
+    values: dict[str, int] = {}
+    for name, shape in given.items():
+        if name not in declared:
+            raise TunemillError(f"there is no input {name!r}; the inputs are {', '.join(declared)}")
+        fits = len(shape) == len(declared[name])
+        for extent, size in zip(declared[name], shape, strict=False):
+            if isinstance(extent, tirx.Var):
+                fits &= values.setdefault(extent.name, size) == size
+            elif isinstance(extent, int | tirx.IntImm):
+                fits &= int(extent) == size
+        if not fits:
+            wanted = "x".join(map(str, declared[name]))
+            raise TunemillError(f"the input {name} cannot be {tuple(shape)}; its shape is {wanted}")
+    return values
+
+
+def kernels_at(
+    subject: tvm.IRModule | tirx.PrimFunc, dims: Mapping[str, int], scalars: Mapping[str, Scalar]
+) -> list[Kernel]:
+    """The functions stay symbolic, as they would in use; only their arguments are concrete."""
+    function = entry_function(subject)
+    if isinstance(function, tirx.PrimFunc):
+        name = str(function.attrs.get("global_symbol", "main"))
+        return [_kernel(name, function, _own_arguments(function, dims, scalars), calls=1)]
+
+    [entry] = [name for name, each in subject.functions_items() if each.same_as(function)]
+    module = relax.transform.LegalizeOps()(subject)
+    calls: dict[tuple[str, tuple[Argument | Scalar, ...]], int] = {}
+
+    def count(call: Any) -> None:
+        if isinstance(call, tvm.ir.Call) and call.op.same_as(tvm.ir.Op.get("relax.call_tir")):
+            outputs = call.ty.fields if isinstance(call.ty, tvm.ir.TupleType) else [call.ty]
+            inputs = [_operand(operand, dims) for operand in call.args[1].fields]
+            key = (call.args[0].name_hint, (*inputs, *(_tensor(ty, dims) for ty in outputs)))
+            calls[key] = calls.get(key, 0) + 1
+
+    relax.analysis.post_order_visit(module[entry.name_hint], count)
+    return [_kernel(name, module[name], args, n) for (name, args), n in calls.items()]
+
+
+def _own_arguments(
+    function: tirx.PrimFunc, dims: Mapping[str, int], scalars: Mapping[str, Scalar]
+) -> tuple[Argument | Scalar, ...]:
+    arguments: list[Argument | Scalar] = []
+    for parameter in function.params:
+        if tirx.is_buffer_var(parameter):
+            shape = tuple(_evaluate(extent, dims) for extent in parameter.ty.shape)
+            arguments.append(Argument(shape=shape, dtype=str(parameter.ty.dtype.dtype)))
+        else:
+            value = dims.get(parameter.name, scalars.get(parameter.name, 1))
+            arguments.append(float(value) if "float" in str(parameter.ty.dtype) else int(value))
+    return tuple(arguments)
+
+
+def _operand(operand: Any, dims: Mapping[str, int]) -> Argument | Scalar:
+    if isinstance(operand.ty, relax.TensorType):
+        return _tensor(operand.ty, dims)
+    return operand.value if isinstance(operand, tirx.FloatImm) else _evaluate(operand, dims)
+
+
+def _tensor(ty: Any, dims: Mapping[str, int]) -> Argument:
+    shape = tuple(_evaluate(extent, dims) for extent in ty.shape.values)
+    return Argument(shape=shape, dtype=str(ty.dtype.dtype))
+
+
+def _evaluate(expression: Any, dims: Mapping[str, int]) -> int:
+    analyzer = tvm.sym.Analyzer()
+    for name, variable in dimensions({"": [expression]}).items():
+        if name not in dims:
+            raise TunemillError(
+                f"{name} is known only when the module runs; give that kernel's PrimFunc instead"
+            )
+        analyzer.bind(variable, tirx.const(dims[name], variable.ty.dtype))
+    return int(analyzer.simplify(expression))
+
+
+def _kernel(
+    name: str, function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...], calls: int
+) -> Kernel:
+    facts = CompiledKernel(
+        segment=_SEGMENT,
+        name=name,
+        task="",
+        family="",
+        variant="",
+        calls=calls,
+        flops=_flops(function, arguments),
+        tuned=False,
+        arguments=tuple(argument for argument in arguments if isinstance(argument, Argument)),
+        modules=(),
+    )
+    return Kernel(facts, function, arguments)
+
+
+def _flops(function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...]) -> int:
+    """TVM counts them only in loops of known length."""
+    values = {}
+    for parameter, argument in zip(function.params, arguments, strict=True):
+        if isinstance(argument, Argument):
+            sizes = zip(parameter.ty.shape, argument.shape, strict=True)
+            values |= {extent: size for extent, size in sizes if isinstance(extent, tirx.Var)}
+        elif isinstance(argument, int):
+            values[parameter] = argument
+
+    def known(variable: tirx.Var) -> Any:
+        return tirx.const(values[variable], variable.ty.dtype) if variable in values else variable
+
+    def bounded(loop: tirx.For) -> tirx.For:
+        extent = tvm.sym.Analyzer().simplify(tvm_ffi.structural_map(loop.extent, (tirx.Var, known)))
+        return tirx.For(loop.loop_var, loop.min, extent, loop.kind, loop.body, loop.thread_binding)
+
+    body = tvm_ffi.structural_map(function.body, (tirx.For, bounded))
+    return int(tvm.s_tir.analysis.estimate_tir_flops(body))

@@ -1,0 +1,179 @@
+"""Kernel tables for a bundle, a Relax module or one PrimFunc."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tunemill import machine
+from tunemill.compiler.kernels import Argument
+from tunemill.config.base import suggest
+from tunemill.config.target import RpcConfig, TargetConfig
+from tunemill.errors import TunemillError
+from tunemill.instructions import check_runs_here
+from tunemill.measure.device import Device, RemoteDevice
+from tunemill.measure.kernels import symbolic
+from tunemill.measure.kernels.alone import (
+    SAFE_REALS,
+    Evaluator,
+    Kernel,
+    Scalar,
+    bundle_kernels,
+    time_alone,
+)
+from tunemill.measure.kernels.columns import KernelRow
+from tunemill.measure.kernels.in_model import Profiler
+from tunemill.measure.measurement import KernelTime
+from tunemill.resolve import resolve_target
+from tunemill.runtime.bundle import Manifest, verify_bundle
+from tunemill.runtime.threads import use_threads
+from tunemill.target import Target
+
+Sampler = Callable[[str, int], int]
+"""Gives a dimension's value from its name and the sample's number."""
+
+_RANDOM_SIZES = (2, 128)
+_PROFILE_SECONDS = 2
+_PROFILE_CALLS = (5, 500)
+
+
+@dataclass(frozen=True)
+class KernelTable:
+    dims: dict[str, int]
+    in_model: bool
+    """Whether the kernels were timed inside the running model, or each alone."""
+    rows: list[KernelRow]
+    kernels: list[Kernel]
+    target: Target
+
+
+def time_kernels(
+    subject: str | Path | tvm.IRModule | tvm.tirx.PrimFunc,
+    *,
+    target: Target | None = None,
+    rpc: RpcConfig | None = None,
+    evaluator: Evaluator | None = None,
+    samples: int = 1,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    sampler: Sampler | None = None,
+    scalars: Mapping[str, Scalar] | None = None,
+) -> list[KernelTable]:
+    """One table per sample of the symbolic dimensions, with the costliest kernel first.
+
+    A dimension takes its value from `dims`, else from the inputs' `shapes`, else from `sampler`,
+    else at random. A PrimFunc's scalar parameters come from `scalars`, and are otherwise 1.
+    A bundle's kernels are timed inside the running model, unless `target`, `rpc` or `evaluator`
+    asks for something that only a kernel on its own can give.
+    """
+    bundle = Path(subject) if isinstance(subject, str | Path) else None
+    manifest = verify_bundle(bundle) if bundle else None
+    if manifest:
+        declared: symbolic.Shapes = {i.name: i.shape for i in manifest.program.signature.inputs}
+    else:
+        declared = symbolic.input_shapes(symbolic.entry_function(subject))
+    fixed = symbolic.solve(declared, shapes or {}) | dict(dims or {})
+    points = _sample(list(symbolic.dimensions(declared)), fixed, sampler, samples)
+
+    as_built = target is None and rpc is None and evaluator is None
+    target = target or (manifest.target if manifest else resolve_target(TargetConfig(rpc=rpc)))
+    tables = []
+    with machine.quiet_machine():
+        device = RemoteDevice(target, rpc) if rpc else _this_machine(target)
+        for point in points:
+            if bundle:
+                kernels = bundle_kernels(bundle)
+            else:
+                kernels = symbolic.kernels_at(subject, point, scalars or {})
+            times = _profile(bundle, manifest) if bundle and manifest and as_built else None
+            in_model = times is not None
+            if times is None:
+                times = [time_alone(kernel, device, evaluator or Evaluator()) for kernel in kernels]
+            tables.append(KernelTable(point, in_model, _rows(kernels, times), kernels, target))
+    return tables
+
+
+def _sample(
+    names: list[str], fixed: dict[str, int], sampler: Sampler | None, samples: int
+) -> list[dict[str, int]]:
+    for name, size in fixed.items():
+        if name not in names:
+            hint = suggest(name, names) if names else "every shape is static, so leave it out"
+            raise TunemillError(f"there is no symbolic dimension {name!r}; {hint}")
+        if size < 1:
+            raise TunemillError(f"the dimension {name} is {size}; give 1 or more")
+    generator = random.Random(0)
+    draw = sampler or (lambda name, sample: generator.randint(*_RANDOM_SIZES))
+    return [
+        {name: draw(name, sample) for name in names if name not in fixed} | fixed
+        for sample in range(samples)
+    ]
+
+
+def _this_machine(target: Target) -> Device:
+    check_runs_here(target)
+    device = Device(target)
+    if not device.handle.exist:
+        raise TunemillError(f"this machine has no {target.tvm['kind']} device; use rpc")
+    use_threads(min(target.threads, machine.physical_cores()))
+    return device
+
+
+def _profile(bundle: Path, manifest: Manifest) -> list[KernelTime] | None:
+    """None where only whole-model inputs of the user's would do, or the hook sees nothing."""
+    program = manifest.program
+    if manifest.target.cpu is None or program.graph is None:
+        return None
+    # Zero is an index into anything, but not a divisor; a mask of ones hides nothing.
+    divides = any(guard.size is None for guard in program.graph.guards)
+    generator = np.random.default_rng(0)
+    inputs = [
+        generator.uniform(*SAFE_REALS, info.shape).astype(info.dtype)
+        if "float" in info.dtype
+        else np.full(info.shape, divides or "mask" in info.name, info.dtype)
+        for info in program.signature.inputs
+    ]
+    try:
+        profiler = Profiler(bundle, inputs, threads=None)
+    except (IndexError, ZeroDivisionError):  # the model's guards refuse the made-up inputs
+        return None
+    started = time.monotonic()
+    profiler.sample(1)
+    affordable = int(2 * _PROFILE_SECONDS / (time.monotonic() - started))
+    profiler.sample(int(np.clip(affordable, *_PROFILE_CALLS)))
+    return profiler.times()
+
+
+def _rows(kernels: list[Kernel], times: list[KernelTime]) -> list[KernelRow]:
+    total_ms = sum(timed.weighted_ms for timed in times)
+    rows = [
+        KernelRow(
+            name=timed.name,
+            arguments=_describe(kernel.arguments),
+            time_us=timed.time_us,
+            std_us=timed.std_us,
+            weight=timed.calls,
+            weighted_ms=timed.weighted_ms,
+            share=timed.weighted_ms / total_ms,
+            gflops=timed.gflops,
+            tuned=timed.tuned,
+            modules=kernel.facts.modules,
+            task=timed.task,
+        )
+        for kernel, timed in zip(kernels, times, strict=True)
+    ]
+    return sorted(rows, key=lambda row: -row.weighted_ms)
+
+
+def _describe(arguments: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(
+        f"{each.dtype}[{','.join(map(str, each.shape))}]"
+        if isinstance(each, Argument)
+        else str(each)
+        for each in arguments
+    )

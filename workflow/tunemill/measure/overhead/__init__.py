@@ -1,0 +1,1 @@
+"""What a runtime costs by itself: a chain of operators on one-element tensors."""

@@ -1,0 +1,102 @@
+"""The cost of a call and of an operator, from chains of two lengths."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+
+from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.errors import Status
+from tunemill.measure import statistics
+from tunemill.measure.contender import Contender
+from tunemill.measure.contest import Contest, InProcess
+from tunemill.measure.measurement import RunnerResult
+from tunemill.measure.runners import find_runner
+from tunemill.measure.runners.base import Job
+from tunemill.models.exported import Exported
+
+# No runtime dispatches an operator this quickly: below it, the chain has become one kernel.
+FUSED_BELOW_US = 0.01
+
+
+@dataclass(frozen=True)
+class Overhead:
+    runner: str
+    status: Status
+    one_operator_us: float | None = None
+    """A whole call of a model with one operator."""
+    chain_us: float | None = None
+    call_us: float | None = None
+    operator_us: float | None = None
+    calls_per_second: float | None = None
+    """Of the chain, from all the calling threads together."""
+    note: str | None = None
+
+
+def measure_overhead(
+    single: Job, chain: Job, length: int, settings: BenchmarkConfig, threads: int | None
+) -> list[Overhead]:
+    """Runners share this process: with one thread each, they have no pools that could spin."""
+    rows = []
+    for short, long in zip(_time(single, settings), _time(chain, settings), strict=True):
+        worse = short if short.status != "pass" else long
+        if not (short.blocks and long.blocks):
+            rows.append(Overhead(long.runner, worse.status, note=short.reason or long.reason))
+            continue
+        one_us, chain_us = (statistics.median(row.blocks) * 1000 for row in (short, long))
+        operator_us = (chain_us - one_us) / (length - 1)
+        fused = operator_us < FUSED_BELOW_US
+        rate = None
+        if threads is not None:
+            job = chain.model_copy(update={"runner": long.runner})
+            rate = _throughput(job, str(long.setting), threads, settings)
+        row = Overhead(
+            runner=long.runner,
+            status=worse.status,
+            one_operator_us=one_us,
+            chain_us=chain_us,
+            call_us=one_us if fused else max(one_us - operator_us, 0),
+            operator_us=None if fused else operator_us,
+            calls_per_second=rate,
+            note=worse.reason or ("fused: more operators cost nothing more" if fused else None),
+        )
+        rows.append(row)
+    return rows
+
+
+def _time(job: Job, settings: BenchmarkConfig) -> Sequence[RunnerResult]:
+    with closing(Contest(settings)) as contest:
+        for runner in settings.runners:
+            own = job.model_copy(update={"runner": runner})
+            contest.seats[runner] = InProcess(Contender(own, find_runner(runner)))
+        contest.check(job.scratch)
+        contest.time()
+        return contest.rows()
+
+
+def _throughput(job: Job, setting: str, threads: int, settings: BenchmarkConfig) -> float:
+    """Each thread has an engine of its own, since OpenVINO's requests cannot be shared."""
+    calls = settings.repeat or 1
+    inputs = Exported(job.export).arrays()[0].inputs
+    build = find_runner(job.runner)(job)[setting]
+    one_at_a_time, all_ready = threading.Lock(), threading.Barrier(threads)
+
+    def call_repeatedly(_: int) -> tuple[float, float]:
+        try:
+            with one_at_a_time:  # compilers are not reentrant
+                engine = build()
+                call = engine.bind(inputs)
+                engine.time(call, settings.warmup + 1)
+        except BaseException:
+            all_ready.abort()
+            raise
+        all_ready.wait()
+        started = time.perf_counter()
+        engine.time(call, calls)
+        return started, time.perf_counter()
+
+    with ThreadPoolExecutor(threads) as pool:
+        starts, ends = zip(*pool.map(call_repeatedly, range(threads)), strict=True)
+    return threads * calls / (max(ends) - min(starts))

@@ -1,0 +1,94 @@
+"""A contender in a process of its own, which is frozen whenever it is not being asked something.
+
+Idle thread pools spin, so runtimes that share a process, or merely a moment, slow each other.
+"""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from tunemill.errors import ModelError
+from tunemill.machine import thread_environment
+from tunemill.measure.contender import Contender, failed
+from tunemill.measure.runners import find_runner
+from tunemill.measure.runners.base import Job
+
+_PR_SET_PDEATHSIG = 1
+
+
+class ContenderProcess:
+    """A seat in a contest. A crash or a hang of the child is a `ModelError` too."""
+
+    def __init__(self, job: Job, step_seconds: float) -> None:
+        self._step_seconds = step_seconds
+        self._deadline = 0.0
+        self._connection, childs_end = Pipe()
+        # -P keeps a user's file named like a library, in the working folder, from being imported.
+        command = [sys.executable, "-P", "-m", __name__, str(childs_end.fileno())]
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[childs_end.fileno()],
+            env=os.environ | thread_environment(job.target.threads),
+        )
+        childs_end.close()
+        self._connection.send(job)
+
+    def send(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._process.send_signal(signal.SIGCONT)
+        self._deadline = time.monotonic() + self._step_seconds
+        try:
+            self._connection.send((function, arguments))
+        except OSError:
+            raise self._death() from None
+
+    def receive(self) -> Any:
+        if not self._connection.poll(max(self._deadline - time.monotonic(), 0)):
+            self.close()
+            raise ModelError(
+                "timeout",
+                f"no answer in {self._step_seconds / 60:g} minutes; raise benchmark.runner_minutes",
+            )
+        try:
+            failure, answer = self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise self._death() from None
+        self._process.send_signal(signal.SIGSTOP)
+        if failure is not None:
+            raise ModelError(failure.status, failure.reason)
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+    def _death(self) -> ModelError:
+        code = self._process.wait()
+        how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
+        return ModelError("fail_run", f"the process that ran it ended {how}")
+
+
+def _serve(connection: Connection) -> None:
+    # A frozen process cannot notice that its parent is gone, so the kernel has to end it.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    job: Job = connection.recv()
+    contender = Contender(job, lambda job: find_runner(job.runner)(job))
+    while True:
+        function, arguments = connection.recv()
+        try:
+            reply = (None, function(contender, *arguments))
+        except Exception as error:
+            reply = (failed(job.runner, error, "fail_run"), None)
+        sys.stdout.flush()
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,21 @@
+"""The runtimes that can run a model, behind one interface. Each is imported only where it runs."""
+
+import importlib
+from collections.abc import Callable
+
+from tunemill.measure.runners.base import Job, Settings
+
+# The runner's name, and the module whose `settings(job)` builds it.
+RUNNERS = {
+    "tvm": "bundle",
+    "tvm_untuned": "bundle",
+    "eager": "eager",
+    "inductor": "inductor",
+    "torchscript": "torchscript",
+    "onnxruntime": "onnx_runtime",
+    "openvino": "open_vino",
+}
+
+
+def find_runner(name: str) -> Callable[[Job], Settings]:
+    return importlib.import_module(f"{__name__}.{RUNNERS[name]}").settings

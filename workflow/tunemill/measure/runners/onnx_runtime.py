@@ -1,0 +1,77 @@
+"""ONNX Runtime with every graph optimization, and with its transformer optimizer if that helps."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tunemill.errors import ModelError
+from tunemill.measure.runners.base import Engine, Job, Settings, private_copies, require
+from tunemill.measure.runners.onnx_file import input_name, onnx_file
+
+_CUDA = "CUDAExecutionProvider"
+
+
+def import_onnxruntime() -> ModuleType:
+    # ONNX Runtime 1.32 reports its use over the network unless this is set before it loads.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return require("onnxruntime", "onnxruntime")
+
+
+def open_session(path: Path, threads: int, on_gpu: bool = False) -> Any:
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    provider = (_CUDA, {"use_tf32": "0"}) if on_gpu else "CPUExecutionProvider"
+    session = onnxruntime.InferenceSession(path, options, providers=[provider])
+    if on_gpu and _CUDA not in session.get_providers():
+        raise ModelError("skipped", "ONNX Runtime could not start its CUDA provider")
+    return session
+
+
+class SessionEngine(Engine):
+    def __init__(self, path: Path, job: Job) -> None:
+        self.session = open_session(path, job.target.threads, job.on_gpu)
+
+    def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
+        used = {tensor.name for tensor in self.session.get_inputs()}
+        feed = {
+            input_name(position): array
+            for position, array in enumerate(private_copies(inputs))
+            if input_name(position) in used
+        }
+        names = [tensor.name for tensor in self.session.get_outputs()]
+        return functools.partial(self.session.run, names, feed)
+
+
+def settings(job: Job) -> Settings:
+    onnxruntime = import_onnxruntime()
+    if job.on_gpu and _CUDA not in onnxruntime.get_available_providers():
+        raise ModelError("skipped", "this ONNX Runtime has no CUDA; install onnxruntime-gpu")
+    path = onnx_file(job)
+    found: Settings = {"all graph optimizations": lambda: SessionEngine(path, job)}
+    if _has_attention(path):
+        found["transformer optimizer"] = lambda: SessionEngine(_fuse_transformer(path), job)
+    return found
+
+
+def _has_attention(path: Path) -> bool:
+    import onnx
+
+    operators = {node.op_type for node in onnx.load(path, load_external_data=False).graph.node}
+    return {"Softmax", "MatMul", "LayerNormalization"} <= operators
+
+
+def _fuse_transformer(path: Path) -> Path:
+    """The offline fusions that ONNX Runtime recommends for transformers."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    fused = path.with_name("fused.onnx")
+    optimize_model(str(path), opt_level=0).save_model_to_file(
+        str(fused), use_external_data_format=True
+    )
+    return fused

@@ -1,0 +1,77 @@
+"""A bundle on a device behind RPC. The device's own clock times it, without the transfers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm.runtime.vm import VirtualMachine
+
+from tunemill.errors import ModelError
+from tunemill.measure.device import RemoteDevice
+from tunemill.measure.runners.base import Engine, Job, Settings
+from tunemill.runtime.bundle import library_file, verify_bundle
+from tunemill.runtime.weights import map_weights
+
+
+class RemoteEngine(Engine):
+    def __init__(self, job: Job, device: RemoteDevice) -> None:
+        assert job.bundle is not None
+        self._bundle, self._device = job.bundle, device
+        graph = verify_bundle(job.bundle).program.graph
+        steps = [step for step in graph.steps if step.kind != "constants"] if graph else []
+        if graph is None or [step.kind for step in steps] != ["tvm"]:
+            raise ModelError("skipped", "part of the model stays in PyTorch, which RPC cannot run")
+        self._graph, self._step = graph, steps[0]
+        self._constants: dict[int, np.ndarray] = {}
+        for step in graph.steps:
+            if step.kind == "constants":
+                self._constants |= zip(
+                    step.outputs, map_weights(job.bundle, step.name), strict=True
+                )
+        self._slots: dict[int, np.ndarray] = {}
+        self._session = None
+
+    def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], Any]:
+        self._slots = self._constants | dict(enumerate(inputs))
+        return lambda: self._device.attempt(self._invoke)
+
+    def time(self, call: Callable[[], Any], count: int) -> list[float]:
+        def evaluate() -> list[float]:
+            timer = self._ready().time_evaluator("invoke_stateful", self._device.handle, 1, count)
+            return [seconds * 1000 for seconds in timer("main").results]
+
+        return self._device.attempt(evaluate)
+
+    def _invoke(self) -> list[np.ndarray]:
+        machine = self._ready()
+        machine.invoke_stateful("main")
+        outputs = [tensor.numpy() for tensor in machine.get_outputs("main")]
+        slots = self._slots | dict(zip(self._step.outputs, outputs, strict=True))
+        return [slots[slot] for slot in self._graph.outputs]
+
+    def _ready(self) -> VirtualMachine:
+        """The VM in the present session, with its inputs set."""
+        device = self._device
+        if self._session is not device.session:
+            library = device.load_file(library_file(self._bundle, self._step.name))
+            self._machine = VirtualMachine(library, device.handle)
+            self._weights = self._upload_weights()
+            self._session = device.session
+        inputs = [device.tensor(self._slots[slot]) for slot in self._step.inputs]
+        self._machine["set_input"]("main", *inputs, self._weights)
+        return self._machine
+
+    def _upload_weights(self) -> Any:
+        """RPC carries no tuples, so the device's tensor cache makes one."""
+        remote = self._device.session.get_function
+        weights = map_weights(self._bundle, self._step.name)
+        store = remote("vm.builtin.tensor_cache.update")
+        for index, array in enumerate(weights):
+            store(f"weight_{index}", self._device.tensor(array), True)
+        together = remote("vm.builtin.param_array_from_cache")("weight", len(weights))
+        remote("vm.builtin.tensor_cache.clear")()
+        return together
+
+
+def remote_settings(device: RemoteDevice) -> Callable[[Job], Settings]:
+    return lambda job: {"bundle": lambda: RemoteEngine(job, device)}

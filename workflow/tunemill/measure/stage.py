@@ -1,0 +1,126 @@
+"""The benchmark stage: every runner's answers are checked, and then the right ones are timed."""
+
+import itertools
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tunemill import machine
+from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.config.target import RpcConfig
+from tunemill.instructions import why_not_here
+from tunemill.measure import environment
+from tunemill.measure.contender import Contender
+from tunemill.measure.contest import Contest, InProcess
+from tunemill.measure.measurement import MEASUREMENT_FILE, KernelTime, Measurement
+from tunemill.measure.process import ContenderProcess
+from tunemill.measure.runners.base import Job
+from tunemill.models.exported import Exported
+from tunemill.quick_import import import_tvm_without_torch
+from tunemill.runtime.bundle import MANIFEST_FILE, Manifest
+from tunemill.target import Target
+
+# Kernels are sampled between the tuned model's blocks, so that both see the same machine.
+_BLOCKS_PER_PROFILE = 3
+_MOST_PROFILED_CALLS = 4
+
+
+@dataclass
+class _Extras:
+    """What is measured besides latencies."""
+
+    threads: int
+    kernels: list[KernelTime] = field(default_factory=list)
+    peak_gflops: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def benchmark(
+    export: Path,
+    bundle: Path,
+    untuned: Path | None,
+    target: Target,
+    settings: BenchmarkConfig,
+    rpc: RpcConfig | None,
+    out: Path,
+) -> None:
+    """Write the measurement, and the tensors of any wrong answer, into the folder `out`."""
+    out.mkdir(parents=True, exist_ok=True)
+    bundles = {"tvm": bundle, "tvm_untuned": untuned}
+    with tempfile.TemporaryDirectory(dir=out) as scratch, closing(Contest(settings)) as contest:
+        common = {"export": export, "target": target, "scratch": Path(scratch)}
+        jobs = []
+        for runner in settings.runners:
+            if runner in bundles and bundles[runner] is None:
+                contest.withdraw(runner, "fail_build", "it did not compile; see its compile log")
+            else:
+                jobs.append(
+                    Job.model_validate(common | {"runner": runner, "bundle": bundles.get(runner)})
+                )
+        if rpc is None:
+            extras = _measure_here(contest, jobs, out)
+        else:
+            extras = _measure_remotely(contest, jobs, rpc, out)
+    with machine.busy_machine():
+        Measurement(
+            shape=Exported(export).info.shape,
+            threads=extras.threads,
+            fallback_ops=Manifest.read(bundle / MANIFEST_FILE).fallback_ops,
+            rows=contest.rows(),
+            kernels=tuple(extras.kernels),
+            peak_gflops=extras.peak_gflops,
+            environment=environment.describe(target, settings.runners, remote=rpc is not None),
+            notes=(*extras.notes, *contest.notes),
+            measured_at=datetime.now(UTC),
+        ).write(out / MEASUREMENT_FILE)
+
+
+def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:
+    target = jobs[0].target
+    extras = _Extras(target.threads, notes=environment.differences_from_tuning(target))
+    if obstacle := why_not_here(target):
+        for job in jobs:
+            contest.withdraw(job.runner, "skipped", f"target {target.name} {obstacle}")
+        return extras
+    turns = itertools.count()
+
+    def sample_kernels(runner: str, count: int) -> None:
+        if runner == "tvm" and next(turns) % _BLOCKS_PER_PROFILE == 0:
+            contest.ask("tvm", Contender.sample_kernels, min(count, _MOST_PROFILED_CALLS))
+
+    with machine.busy_machine():
+        for job in jobs:
+            contest.seats[job.runner] = ContenderProcess(job, contest.settings.runner_minutes * 60)
+        contest.check(out)
+        with machine.quiet_machine():
+            contest.time(sample_kernels)
+            extras.kernels = contest.ask_aside("kernels", Contender.kernel_times) or []
+            extras.peak_gflops = contest.ask_aside("peak", Contender.peak_gflops)
+            contest.close()
+    return extras
+
+
+def _measure_remotely(contest: Contest, jobs: list[Job], rpc: RpcConfig, out: Path) -> _Extras:
+    """A server gives one session at a time, so the runners share one, in this process."""
+    # The device may be this very machine, and asking for it first could deadlock with a job
+    # that holds the machine and waits for the device.
+    with machine.quiet_machine():
+        import_tvm_without_torch()
+        from tunemill.measure.device import RemoteDevice
+        from tunemill.measure.kernels.alone import time_bundle
+        from tunemill.measure.runners.remote import remote_settings
+
+        device = RemoteDevice(jobs[0].target, rpc)
+        for job in jobs:
+            if job.bundle is None:
+                contest.withdraw(job.runner, "skipped", "it cannot run on a device behind RPC")
+            else:
+                contest.seats[job.runner] = InProcess(Contender(job, remote_settings(device)))
+        contest.check(out)
+        contest.time()
+        kernels = contest.ask_aside("kernels", lambda tvm: time_bundle(tvm.bundle, device))
+    if device.unreachable:
+        raise device.unreachable
+    return _Extras(device.threads, kernels or [])
