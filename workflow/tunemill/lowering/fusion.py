@@ -1,5 +1,6 @@
 """Fusion: fewer kernels, and fewer trips through memory."""
 
+from collections.abc import Callable
 from math import prod
 
 from tunemill.lowering import terms
@@ -42,13 +43,24 @@ def _inline(term: Term, buffer: Buffer, value: Term) -> Term:
     return term.substitute({view: value for view in term.views if view.buffer is buffer})
 
 
-def inline_elementwise(graph: Graph) -> None:
-    """An elementwise kernel moves into the elementwise or row kernel that alone reads it."""
+def fuse_chains(graph: Graph) -> None:
+    """Elementwise kernels join, and what leads to a softmax joins that, ready for attention."""
+    _inline_into(graph, lambda node: node.is_elementwise or _is_softmax(node))
+
+
+def fuse_prologues(graph: Graph) -> None:
+    """What found no epilogue moves into the row kernel that reads it."""
+    _inline_into(graph, lambda node: node.family is Rows)
+
+
+def _is_softmax(node: Node) -> bool:
+    return node.family is Rows and node.epilogue.op == "softmax"
+
+
+def _inline_into(graph: Graph, takes: Callable[[Node], bool]) -> None:
     links, gone = _Links(graph), set()
     for node in reversed(graph.nodes):
-        if node in gone or not (node.is_elementwise or node.family is Rows):
-            continue
-        while inlined := _inline_one(links, node):
+        while node not in gone and takes(node) and (inlined := _inline_one(links, node)):
             gone.add(inlined)
     graph.prune()
 
@@ -75,7 +87,7 @@ def fuse_attention(graph: Graph) -> None:
             continue
         shares, values = node.operands
         softmax = links.feeder(node, shares.buffer)
-        if softmax is None or softmax.family is not Rows or softmax.epilogue.op != "softmax":
+        if softmax is None or not _is_softmax(softmax):
             continue
         if (
             softmax.shape != (prod(shares.shape[:2]), shares.shape[2], 1)

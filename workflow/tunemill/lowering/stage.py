@@ -18,9 +18,10 @@ from tunemill.target import Space, Target
 from tunemill.tasks import Task, TaskList, TaskUse
 
 _PASSES = (
-    fusion.inline_elementwise,
+    fusion.fuse_chains,
     fusion.fuse_attention,
     fusion.fuse_epilogues,
+    fusion.fuse_prologues,
     fusion.merge_axes,
     merge_siblings,
 )

@@ -128,7 +128,7 @@ class View:
         return replace(self, offset=self.offset + axis_offset(modes, start), axes=tuple(axes))
 
     def array(self, *, repeats: bool = True) -> np.ndarray:
-        """A constant's elements in the view's order, flat; without `repeats`, broadcast ones once."""
+        """A constant's elements in order, flat. Without `repeats`, broadcast ones come once."""
         assert self.buffer.load is not None
         flat = np.ascontiguousarray(self.buffer.load()).reshape(-1)
         modes = [mode for mode in self.modes if repeats or mode[1]]

@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import tvm_ffi
-from tvm import tirx
+from tvm import DataType, tirx
 from tvm.ir import Call, Op
 
-Scalar = tirx.Expr
+Vector = tirx.Expr
 
 _EXP = (1.0, 0.9999997, 0.4999915, 0.16667636, 0.041897934, 0.008290314)
 _ERF = (
@@ -25,67 +25,87 @@ _TANH = (
 )
 _LN2_HIGH = 0.693359375
 """ln 2 to so few bits that its product with any exponent is exact."""
+_SHIFT = 1.5 * 2**23 + 126
+"""Adding it rounds to an integer, and leaves that integer's biased exponent in the low bits."""
 
 
-def _number(value: float) -> Scalar:
-    return tirx.const(value, "float32")
+def _like(value: float, x: Vector) -> Vector:
+    lanes = DataType(x.ty.dtype).lanes
+    scalar = tirx.const(value, "float32")
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 
-def _let(value: Scalar, body: Callable[[Scalar], Scalar]) -> Scalar:
-    var = tirx.Var("t", value.ty.dtype)
+def _let(value: Vector, body: Callable[[Vector], Vector]) -> Vector:
+    var = tirx.Var("t", str(value.ty.dtype))
     return tirx.Let(var, value, body(var))
 
 
-def _clamp(value: Scalar, low: float, high: float) -> Scalar:
+def _clamp(value: Vector, low: float, high: float) -> Vector:
     """A NaN passes through."""
-    raised = _let(value, lambda x: tirx.Select(x < _number(low), _number(low), x))
-    return _let(raised, lambda x: tirx.Select(_number(high) < x, _number(high), x))
+    lowest, highest = _like(low, value), _like(high, value)
+    raised = _let(value, lambda x: tirx.Select(x < lowest, lowest, x))
+    return _let(raised, lambda x: tirx.Select(highest < x, highest, x))
 
 
-def _polynomial(coefficients: Sequence[float], x: Scalar) -> Scalar:
-    total = _number(coefficients[-1])
+def _polynomial(coefficients: Sequence[float], x: Vector) -> Vector:
+    total = _like(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + _number(coefficient)
+        total = total * x + _like(coefficient, x)
     return total
 
 
-def _exp(value: Scalar) -> Scalar:
+def _exp(value: Vector) -> Vector:
     """2 p(r) 2^(n - 1), for x = n ln 2 + r. The halved power reaches both zero and overflow."""
+    floats = str(value.ty.dtype)
 
-    def scaled(x: Scalar, n: Scalar) -> Scalar:
-        r = n * _number(_LN2_HIGH - math.log(2)) + (n * _number(-_LN2_HIGH) + x)
-        # Adding 1.5 * 2^23 leaves an integer in the low bits, without a conversion.
-        bits = tirx.reinterpret("int32", n + _number(1.5 * 2**23 + 126)) << 23
-        power = tirx.reinterpret("float32", bits)
+    def scaled(x: Vector, shifted: Vector) -> Vector:
+        n = shifted - _like(_SHIFT, x)
+        r = n * _like(_LN2_HIGH - math.log(2), x) + (n * _like(-_LN2_HIGH, x) + x)
+        power = tirx.reinterpret(
+            floats, tirx.reinterpret(floats.replace("float", "int"), shifted) << 23
+        )
         return _let(r, lambda r: _polynomial([2 * c for c in _EXP], r)) * power
 
-    def reduce(x: Scalar) -> Scalar:
-        return _let(tirx.nearbyint(x * _number(math.log2(math.e))), lambda n: scaled(x, n))
+    def reduce(x: Vector) -> Vector:
+        shifted = x * _like(math.log2(math.e), x) + _like(_SHIFT, x)
+        return _let(shifted, lambda shifted: scaled(x, shifted))
 
     return _let(_clamp(value, -87.3, 89.0), reduce)
 
 
-def _odd_ratio(value: Scalar, fit: tuple[Sequence[float], Sequence[float]], limit: float) -> Scalar:
+def _odd_ratio(value: Vector, fit: tuple[Sequence[float], Sequence[float]], limit: float) -> Vector:
     """Just past its fitted range each ratio exceeds 1, so the clamp makes it saturate exactly."""
 
-    def ratio(x: Scalar) -> Scalar:
+    def ratio(x: Vector) -> Vector:
         return _let(x * x, lambda t: x * _polynomial(fit[0], t) / _polynomial(fit[1], t))
 
     return _clamp(_let(_clamp(value, -limit, limit), ratio), -1.0, 1.0)
 
 
-_FORMS: dict[str, Callable[[Scalar], Scalar]] = {
+_FORMS: dict[str, Callable[[Vector], Vector]] = {
     "tirx.exp": _exp,
     "tirx.erf": lambda x: _odd_ratio(x, _ERF, 4.5),
     "tirx.tanh": lambda x: _odd_ratio(x, _TANH, 11.0),
-    # TVM 0.27 scalarizes `isnan`, and its simplifier, which has run by now, folds `x == x`.
-    "tirx.isnan": lambda value: _let(value, lambda x: tirx.Not(tirx.EQ(x, x))),
 }
 
 
+def _name(call: Call) -> str:
+    return call.op.name if isinstance(call.op, Op) else ""
+
+
 def approximate_functions(body: tirx.Stmt) -> tirx.Stmt:
-    def visit(call: Call) -> Scalar:
-        form = _FORMS.get(call.op.name) if isinstance(call.op, Op) else None
-        return form(call.args[0]) if form and call.args[0].ty.dtype == "float32" else call
+    def visit(call: Call) -> Vector:
+        if _name(call) in _FORMS and str(call.ty.dtype).startswith("float32"):
+            return _FORMS[_name(call)](call.args[0])
+        return call
+
+    return tvm_ffi.structural_map(body, (Call, visit))
+
+
+def compare_for_nan(body: tirx.Stmt) -> tirx.Stmt:
+    """TVM 0.27 cannot vectorize `isnan`, and its simplifier folds `x == x`: run this between."""
+
+    def visit(call: Call) -> Vector:
+        return tirx.Not(tirx.EQ(*[call.args[0]] * 2)) if _name(call) == "tirx.isnan" else call
 
     return tvm_ffi.structural_map(body, (Call, visit))

@@ -81,7 +81,7 @@ class Attention(FusedKernel):
             return unique(*(min(count, most) * lanes(cpu) for count in vectors))
 
         return {
-            "block": widths(queries, 2, 4, 3),
+            "block": widths(queries, 4, 2, 3),
             "key_tile": (0, 1, 2),
             "breadth": widths(breadth, 4 if widest == 4 else 2, 2, 3),
         }
@@ -101,7 +101,7 @@ class Attention(FusedKernel):
         job = nest.parallel(g, outer, enabled=self.flops > 8 * PARALLEL_WORK)
         nest.unroll(row)
         nest.vectorize(column, unroll=True)
-        nest.accumulate("mix", tile)
+        nest.accumulate("mix", tile, unroll=4)
 
         nest.vectorize(nest.place("scale", job)[0][-1], unroll=True)
         nest.accumulate("total", job)
@@ -113,5 +113,5 @@ class Attention(FusedKernel):
         tile, row = nest.split(key, heights[choice["key_tile"] % len(heights)])
         nest.unroll(row)
         nest.vectorize(query, unroll=True)
-        nest.accumulate("dot", tile)
+        nest.accumulate("dot", tile, unroll=2)
         nest.vectorize(nest.place("turned", job)[0][-1])

@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
 from tunemill.resolve import tvm_target
-from tunemill.schedules.approximations import approximate_functions
+from tunemill.schedules.approximations import approximate_functions, compare_for_nan
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.schedules.prefetch import insert_prefetches
 from tunemill.schedules.rewriting import body_pass
@@ -55,8 +55,9 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         tirx.transform.StmtSimplify(),
         tirx.transform.RemoveNoOp(),
         body_pass(shorten_vectors),
-        body_pass(approximate_functions),
+        body_pass(compare_for_nan),
         tirx.transform.VectorizeLoop(),
+        body_pass(approximate_functions),
         body_pass(keep_tiles_on_the_stack),
     ]
 

@@ -36,6 +36,10 @@ class Convolution(Product):
         return f"conv{self.sliding.title}_{sizes}{self.epilogue.suffix}"
 
     @property
+    def run(self) -> int:
+        return self.operands[0].shape[3] // self.sizes[0]
+
+    @property
     def _channels_last(self) -> bool:
         channels = self.operands[0].axes[3]
         return bool(channels) and channels[-1][1] == 1

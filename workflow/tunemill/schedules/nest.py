@@ -1,5 +1,7 @@
 """The scheduling moves that the kernel families share."""
 
+import math
+
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
@@ -54,6 +56,13 @@ class Nest:
         for loop in loops:
             self.sch.unroll(loop)
 
+    def unroll_by(self, loop: LoopRV, most: int) -> LoopRV:
+        """Unroll as many steps as divide the loop, and return what is left of it."""
+        if (steps := math.gcd(most, self.extent(loop))) > 1:
+            loop, inner = self.split(loop, steps)
+            self.unroll(inner)
+        return loop
+
     def vectorize(self, loop: LoopRV, *, unroll: bool = False, width: int = 0) -> LoopRV:
         """Vectorize by whole registers, and return the loop over them."""
         outer, inner = self.split(loop, min(width or self.lanes, self.extent(loop)))
@@ -70,7 +79,7 @@ class Nest:
         own = list(zip(self.loops(block)[-len(reduces) :], reduces, strict=True))
         return [loop for loop, r in own if not r], [loop for loop, r in own if r]
 
-    def accumulate(self, block: str | SBlockRV, at: LoopRV) -> list[LoopRV]:
+    def accumulate(self, block: str | SBlockRV, at: LoopRV, unroll: int = 1) -> list[LoopRV]:
         """Keep a reduction's tile in registers, and return its reduction loops.
 
         for each reduction axis:
@@ -82,6 +91,7 @@ class Nest:
         self.sch.reorder(*reduction, *spatial)
         self.unroll(*spatial[:-1])
         self.vectorize(spatial[-1], unroll=True)
+        reduction[-1] = self.unroll_by(reduction[-1], unroll)
         self._reductions.append((block, reduction[0]))
         return reduction
 

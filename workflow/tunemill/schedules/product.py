@@ -5,10 +5,13 @@ parallel for each group, block of rows, panel of weights:
         for k:
             acc[rows][width] += left[rows][k] * panel[k][width]     # in registers
         out[rows][width] = epilogue(acc)
+
+With `slice`, a loop over parts of k goes outside the tiles, so that a deep panel is used a piece
+at a time from the first-level cache.
 """
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 from tvm import te, tirx
@@ -21,6 +24,7 @@ from tunemill.target import Cpu
 
 _CACHED_BYTES = 512 * 1024
 """How much of the left side a default schedule expects to stay in a core's own cache."""
+_SLICE_BYTES = 32 * 1024
 
 LeftReader = Callable[[tirx.Expr, tirx.Expr, Sequence[tirx.Expr]], tirx.Expr]
 """Reads the left side at a group, a row and the reduction's coordinates."""
@@ -45,6 +49,12 @@ class Product(FusedKernel):
         return groups, prod(self.shape) // (groups * columns), depth, columns
 
     @property
+    def run(self) -> int:
+        """The length of the innermost reduction loop."""
+        modes = self.operands[0].axes[2]
+        return modes[-1][0] if modes else 1
+
+    @property
     def title(self) -> str:
         groups, *rest = self.sizes
         return f"product_{dimensions(*[groups] * (groups > 1), *rest)}{self.epilogue.suffix}"
@@ -54,7 +64,7 @@ class Product(FusedKernel):
         return 2 * prod(self.sizes)
 
     def variants(self, cpu: Cpu) -> tuple[str, ...]:
-        groups, rows, _, columns = self.sizes
+        _, rows, _, columns = self.sizes
         return tuple(f"panel{width}" for width in tiles.width_choices(rows, columns, cpu))
 
     def pack(self, variant: str, index: int, array: np.ndarray) -> np.ndarray:
@@ -127,6 +137,12 @@ class Product(FusedKernel):
             "rows": heights,
             "blocks": unique(*(number if number < count else rows for number in blocks)),
         }
+        knobs["unroll"] = unique(*(gcd(steps, self.run) for steps in (4, 8, 1)))
+        knobs["slice"] = (0,)
+        steps = max(n for n in range(1, _SLICE_BYTES // (4 * width) + 1) if self.run % n == 0)
+        if steps >= 32 and depth >= 2 * steps and count > 2:
+            deep = 4 * depth * width > _CACHED_BYTES // 2
+            knobs["slice"] = (steps, 0) if deep else (0, steps)
         if self.operands[1].constant:
             knobs["prefetch"] = (False, True) if by_rows else (True, False)
         return knobs
@@ -140,13 +156,23 @@ class Product(FusedKernel):
         block, tile, row = nest.split(i, per_block, choice["rows"])
         panel, column = nest.split(j, min(width, columns))
         nest.sch.reorder(g, block, panel, tile, row, column)
-        nest.parallel(g, block, panel, enabled=self.flops > 8 * PARALLEL_WORK)
+        job = nest.parallel(g, block, panel, enabled=self.flops > 8 * PARALLEL_WORK)
         nest.vectorize(column, unroll=True)
-        if not self.epilogue.costly:
+        if not self.epilogue.costly and not choice["slice"]:
             nest.unroll(row)
-        *_, k = nest.accumulate("acc", tile)
+        if steps := choice["slice"]:
+            (_, i, j), (*outer, k) = nest.place("acc", job)
+            tile, row = nest.split(i, choice["rows"])
+            part, k = nest.split(k, steps)
+            nest.sch.reorder(*outer, part, tile, k, row, j)
+            nest.unroll(row)
+            nest.vectorize(j, unroll=True)
+            nest.initialize_before(nest.block("acc"), [*outer, part][0])
+            k = nest.unroll_by(k, choice["unroll"])
+        else:
+            *_, k = nest.accumulate("acc", tile, choice["unroll"])
         if choice.get("prefetch"):
-            prefetch_weights(nest, tile, k, depth * width)
+            prefetch_weights(nest, tile, k, (steps or depth) * width)
         if not self.operands[1].constant:
             *outer, lane = nest.loops("panels")
             nest.parallel(*outer, enabled=depth * columns > PARALLEL_WORK)

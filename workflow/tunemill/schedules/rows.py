@@ -1,24 +1,34 @@
 """Expressions with reductions along one axis: softmax, the norms, sums and means.
 
     parallel for each row:
-        for each reduction: partial sums in vectors, then a tree over their lanes
+        for each reduction:
+            64 partial results in vectors, then 16, 4 and 1; each takes in what is left of the row
         out[row] = the expression
 
-Where an axis lies inside the reduced one, that axis is the vector and no lanes are summed.
+Where an axis lies inside the reduced one, that axis is the vector and no lanes are combined.
+The partial results are stages of the workload because TVM 0.27's `compute_at` drops the guard
+that `rfactor` leaves on a length that does not divide.
 """
 
+import functools
+import operator
+from collections.abc import Callable
 from math import prod
 
 from tvm import te, tirx
-from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from tunemill.schedules.kernel import Choice, FusedKernel, Knobs, dimensions, unique
-from tunemill.schedules.nest import PARALLEL_WORK, Nest, lanes, power_of_two_below
+from tunemill.schedules.nest import PARALLEL_WORK, Nest, lanes
 from tunemill.target import Cpu
 
-REDUCTIONS = ("sum", "max")
 KEEP = "keep"
 """A step whose row is stored, because it is costly and read more than once."""
+
+# TVM's maximum may drop a NaN, which softmax meets again in its sum.
+_REDUCTIONS = {"sum": (te.sum, operator.add), "max": (te.max, tirx.max)}
+_PARTIALS = (64, 16, 4, 1)
+
+Element = Callable[[tirx.Expr, tirx.Expr, tirx.Expr], tirx.Expr]
 
 
 class Rows(FusedKernel):
@@ -47,80 +57,82 @@ class Rows(FusedKernel):
     @property
     def _stages(self) -> list[int]:
         steps = self.epilogue.steps
-        return [number for number, step in enumerate(steps) if step.op in (*REDUCTIONS, KEEP)]
+        return [number for number, step in enumerate(steps) if step.op in (*_REDUCTIONS, KEEP)]
+
+    @property
+    def _widths(self) -> list[int]:
+        """How many partial results each stage of a reduction has."""
+        _, length, inner = self.shape
+        return [width for width in _PARTIALS if width <= length] if inner == 1 else [1]
 
     def tensors(self, variant: str) -> list[te.Tensor]:
         operands = self.epilogue.placeholders()
         stages: dict[int, te.Tensor] = {}
 
-        def evaluate(step: int, o: tirx.Expr, k: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
-            known = {n: t(o, k, i) if t.ndim == 3 else t(o, i) for n, t in stages.items()}
-            return self.epilogue.evaluate(operands, (o, k, i), step=step, known=known)
+        def element(step: int) -> Element:
+            def evaluate(o: tirx.Expr, k: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
+                known = {
+                    number: stage(o, k if self.epilogue.steps[number].op == KEEP else 0, i)
+                    for number, stage in stages.items()
+                }
+                return self.epilogue.evaluate(operands, (o, k, i), step=step, known=known)
 
-        def stage(number: int) -> te.Tensor:
-            step, name = self.epilogue.steps[number], f"step{number}"
-            if step.op == KEEP:
-                return te.compute(self.shape, lambda *at: evaluate(step.args[0], *at), name)
-            k = te.reduce_axis((0, self.shape[1]), "k")
-            # TVM's maximum may drop a NaN, which softmax meets again in its sum.
-            reduce = te.sum if step.op == "sum" else te.max
-            shape = (self.shape[0], self.shape[2])
-            return te.compute(
-                shape, lambda o, i: reduce(evaluate(step.args[0], o, k.var, i), k), name
-            )
+            return evaluate
 
         for number in self._stages:
-            stages[number] = stage(number)
-        return [*operands, te.compute(self.output_shape, lambda *at: evaluate(-1, *at), "out")]
+            step, name = self.epilogue.steps[number], f"step{number}"
+            if step.op == KEEP:
+                stages[number] = te.compute(self.shape, element(step.args[0]), name)
+            else:
+                stages[number] = self._reduce(step.op, element(step.args[0]), name)
+        return [*operands, te.compute(self.output_shape, element(-1), "out")]
+
+    def _reduce(self, kind: str, element: Element, name: str) -> te.Tensor:
+        outer, length, inner = self.shape
+        reduce, combine = _REDUCTIONS[kind]
+        widest, *narrower = self._widths
+        chunk = te.reduce_axis((0, length // widest), "chunk")
+        partial = te.compute(
+            (outer, widest, inner),
+            lambda o, lane, i: reduce(element(o, chunk.var * widest + lane, i), chunk),
+            f"{name}_{widest}",
+        )
+
+        def narrow(wide: te.Tensor, width: int) -> te.Tensor:
+            count = int(wide.shape[1])
+            left = range(length - length % count, length - length % width, width)
+
+            def compute(o: tirx.Expr, lane: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
+                terms = [wide(o, start + lane, i) for start in range(0, count, width)]
+                return functools.reduce(combine, terms + [element(o, k + lane, i) for k in left])
+
+            return te.compute((outer, width, inner), compute, f"{name}_{width}")
+
+        return functools.reduce(narrow, narrower, partial)
 
     def knobs(self, variant: str, cpu: Cpu) -> Knobs:
-        _, length, inner = self.shape
-        most = power_of_two_below(length) if inner == 1 else inner
         large = prod(self.shape) > PARALLEL_WORK
         return {
-            "width": unique(*(min(vectors * lanes(cpu), most) for vectors in (4, 2, 1))),
+            "width": unique(*(min(vectors * lanes(cpu), self.shape[2]) for vectors in (4, 2, 1))),
             "parallel": (large, not large),
         }
 
     def schedule(self, nest: Nest, variant: str, choice: Choice) -> None:
-        width, across = choice["width"], self.shape[2] == 1
-        stages = [(n, nest.block(f"step{n}")) for n in self._stages]
-        partials = {
-            n: self._factor(nest, block, width) if across else []
-            for n, block in stages
-            if self.epilogue.steps[n].op != KEEP
-        }
+        across = self.shape[2] == 1
         o, k, i = nest.loops("out")
-        tile, column = nest.split(i, 1 if across else width)
-        nest.sch.reorder(o, tile, *((column, k) if across else (k, column)))
+        tile, column = nest.split(i, choice["width"])
+        nest.sch.reorder(o, tile, k, column)
         row = nest.parallel(o, tile, enabled=choice["parallel"])
-        self._vectorize(nest, k, column)
-        for number, block in reversed(stages):
-            if number not in partials:
-                (_, k, column), _ = nest.place(block, row)
-                if across:
-                    nest.sch.reorder(column, k)
-                self._vectorize(nest, k, column)
+        nest.vectorize(nest.fuse(k, column) if across else column, unroll=not across)
+        for number in reversed(self._stages):
+            if self.epilogue.steps[number].op == KEEP:
+                (_, k, column), _ = nest.place(f"step{number}", row)
+                nest.vectorize(nest.fuse(k, column) if across else column, unroll=not across)
                 continue
-            nest.accumulate(block, row)
-            for partial in reversed(partials[number]):
-                (lane, *unit), (k,) = nest.place(partial, row)
-                nest.sch.reorder(*unit, k, lane)
-                nest.vectorize(lane, unroll=True)
-                nest.initialize_before(partial, k)
-
-    def _vectorize(self, nest: Nest, k: LoopRV, column: LoopRV) -> None:
-        if self.shape[2] == 1:
-            nest.vectorize(k)
-        else:
-            nest.vectorize(column, unroll=True)
-
-    def _factor(self, nest: Nest, block: SBlockRV, width: int) -> list[SBlockRV]:
-        """Stages of ever fewer partial results, which leave the block only a few to combine."""
-        partials, length = [], self.shape[1]
-        for count in (width, nest.lanes, 4):
-            if 1 < count < length:
-                _, lane = nest.split(nest.loops(block)[-1], count)
-                partials.append(nest.sch.rfactor(lane, factor_axis=2))
-                length = count
-        return partials
+            for width in reversed(self._widths):
+                block = nest.block(f"step{number}_{width}")
+                (o, lane, column), chunks = nest.place(block, row)
+                nest.sch.reorder(o, *chunks, lane, column)
+                nest.vectorize(nest.fuse(lane, column) if across else column, unroll=True)
+                if chunks:
+                    nest.initialize_before(block, chunks[0])

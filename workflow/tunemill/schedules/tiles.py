@@ -17,7 +17,7 @@ MEMORY_BYTES_PER_CYCLE = 4
 
 def _step_cycles(rows: int, vectors: int) -> float:
     """One step of the reduction: the FMAs, and a charge for loads, most for the streamed ones."""
-    return max(rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY) + 0.3 * vectors + 0.05 * rows
+    return max(rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY) + 0.25 * vectors + 0.15 * rows
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:

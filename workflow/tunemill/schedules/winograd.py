@@ -194,7 +194,7 @@ class Winograd:
         row_tile, row = nest.split(p, min(choice["rows"], per_block))
         nest.unroll(row)
         nest.vectorize(column, unroll=True)
-        (c,) = nest.accumulate("acc", row_tile)
+        (c,) = nest.accumulate("acc", row_tile, unroll=4)
         if choice["prefetch"]:
             prefetch_weights(nest, row_tile, c, self.channels * self.width)
 
