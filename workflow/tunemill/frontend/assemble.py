@@ -108,6 +108,6 @@ class _Assembly:
 
 
 def _touches_tensors(node: Node) -> bool:
-    """False for the arithmetic and the assertions on sizes that come with a data-dependent shape."""
+    """False for the arithmetic and assertions on sizes that come with a data-dependent shape."""
     examples = (each.meta.get("val") for each in (node, *node.all_input_nodes))
     return any(isinstance(example, torch.Tensor | tuple | list) for example in examples)

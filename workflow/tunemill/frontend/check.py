@@ -104,7 +104,8 @@ def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> 
 def difference(actual: torch.Tensor, expected: torch.Tensor, slack: float = 0.0) -> str | None:
     """Each element is judged against its own size and the tensor's scale."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return f"it is {actual.dtype} {tuple(actual.shape)}, not {expected.dtype} {tuple(expected.shape)}"
+        got, wanted = (f"{each.dtype} {tuple(each.shape)}" for each in (actual, expected))
+        return f"it is {got} and should be {wanted}"
     if expected.dtype in _TOLERANCES:
         tolerance = _TOLERANCES[expected.dtype]
         allowed = tolerance * (_scale(expected) + slack) + torch.finfo(expected.dtype).tiny

@@ -42,7 +42,9 @@ def import_module(
     """Import a module that is at hand, without the export stage."""
     result = model(*(tensor.clone() for tensor in inputs))
     signature = signature_of(model, Call(tuple(inputs)), result, fills={})
-    exported = torch.export.export(FlatModule(model, signature), tuple(inputs))
+    # torch.export would take one tensor given twice for a single input.
+    copies = tuple(tensor.clone() for tensor in inputs)
+    exported = torch.export.export(FlatModule(model, signature), copies)
     program = _import_whole(exported, signature, inputs if check else None, out)
     program.write(out / PROGRAM_FILE)
     return program

@@ -15,7 +15,7 @@ from tunemill.runtime.bundle import verify_bundle
 from tunemill.runtime.graph import LoadedGraph, Runnable
 from tunemill.runtime.structure import TensorInfo
 from tunemill.runtime.tensors import Array, dtype_name, to_torch
-from tunemill.runtime.threads import available_cpus
+from tunemill.runtime.threads import default_threads
 from tunemill.runtime.tvm_step import TvmStep
 
 
@@ -33,8 +33,7 @@ class Model:
         if needs_torch and importlib.util.find_spec("torch") is None:
             raise TunemillError(f"part of the bundle {bundle} runs in PyTorch; install torch")
 
-        # Workers spin while they wait, so more of them than CPUs would be ruinous.
-        self.threads = threads or min(target.threads, available_cpus())
+        self.threads = threads or default_threads(target)
         self.signature = program.signature
         self._graphs = [LoadedGraph(each, bundle, target, self.threads) for each in program.graphs]
         self._expected = [(info.shape, np.dtype(info.dtype)) for info in self.signature.inputs]

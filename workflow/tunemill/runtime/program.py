@@ -57,7 +57,7 @@ class Subgraph(Value):
     """Which of its arguments are the graph's inputs. The others were built in."""
     updates: tuple[int, ...]
     """The arguments that it changes in place. Their new values are the graph's first outputs."""
-    results: tuple[bool | int | float | None | Literal["tensor"], ...]
+    results: tuple[Literal["tensor"] | bool | int | float | None, ...]
     """What it returns: each "tensor" stands for the next of the graph's other outputs."""
 
 

@@ -6,6 +6,8 @@ import threading
 
 import tvm_ffi
 
+from tunemill.target import Target
+
 _SHARE_THE_CPUS = -3
 """TVM's affinity mode in which no worker is pinned, so several callers' workers can spread out."""
 
@@ -17,8 +19,9 @@ class _Pool(threading.local):
 _pool = _Pool()
 
 
-def available_cpus() -> int:
-    return len(os.sched_getaffinity(0))
+def default_threads(target: Target) -> int:
+    """Workers spin while they wait, so more of them than CPUs would be ruinous."""
+    return min(target.threads, len(os.sched_getaffinity(0)))
 
 
 def use_threads(threads: int) -> None:

@@ -161,6 +161,10 @@ def compare(call: Call, x: Tensor, y: Operand) -> Tensor:
     common = torch.result_type(*examples)
     if not _fits(y, common):
         raise Unsupported("it compares with a number outside the range of its type")
+    if x is y and _name(call) in ("eq", "ne", "le", "ge"):
+        # Once fused, TVM 0.27 takes `x == x` for true, which for NaN it is not.
+        is_nan = x.widened().isnan().expand(*x.shape)
+        return is_nan if _name(call) == "ne" else ~is_nan
     sides = (call.builder.tensor(side, common).widened() for side in (x, y))
     return _COMPARISONS[_name(call)](*sides)
 

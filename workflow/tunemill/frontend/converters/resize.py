@@ -4,6 +4,7 @@ Each mode is a linear map along each axis in turn. Resizing an identity matrix i
 map, so its rules for corners, scales and antialiasing are not restated here.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ _WEIGHTED = [
 _LONGEST_AXIS = 8192
 """The identity matrix grows with the square of this."""
 
+Scales = Sequence[float | None] | None
+
 
 def resample(x: Tensor, axis: int, shares: torch.Tensor) -> Tensor:
     """Output element `i` along the axis is the sum over `j` of `shares[i, j] * x[j]`."""
@@ -47,20 +50,31 @@ def resample(x: Tensor, axis: int, shares: torch.Tensor) -> Tensor:
 
 
 @converts(*(packet.vec for packet in _NEAREST))
-def nearest(call: Call, x: Tensor, sizes: Any, scales: list[float] | None) -> Tensor:
+def nearest(call: Call, x: Tensor, sizes: Any, scales: Scales) -> Tensor:
     return _resize(call, x, scales)
 
 
 @converts(*(packet.vec for packet in _WEIGHTED))
-def weighted(
-    call: Call, x: Tensor, sizes: Any, align_corners: bool, scales: list[float] | None
-) -> Tensor:
+def weighted(call: Call, x: Tensor, sizes: Any, align_corners: bool, scales: Scales) -> Tensor:
     if not x.dtype.is_floating_point:
         raise Unsupported("it interpolates integers")
     return _resize(call, x.widened(), scales, align_corners)
 
 
-def _resize(call: Call, x: Tensor, scales: list[float] | None, *options: Any) -> Tensor:
+@converts(*(packet.default for packet in _WEIGHTED))
+def weighted_by_axis(
+    call: Call,
+    x: Tensor,
+    sizes: list[int],
+    align_corners: bool,
+    first: float | None = None,
+    second: float | None = None,
+    third: float | None = None,
+) -> Tensor:
+    return weighted(call, x, sizes, align_corners, [first, second, third])
+
+
+def _resize(call: Call, x: Tensor, scales: Scales, *options: Any) -> Tensor:
     if max(x.shape[2:]) > _LONGEST_AXIS:
         raise Unsupported(f"it resizes an axis longer than {_LONGEST_AXIS}")
     operator, rank = call.node.target.overloadpacket.default, x.ndim - 2
