@@ -18,6 +18,7 @@ from tvm.s_tir.schedule import Trace
 from tunemill.tuning.surrogate import Point
 
 _PREFIX = "tunemill.knob."
+_MOST_REFUSALS = 32
 
 
 class ScheduleError(Exception):
@@ -64,7 +65,7 @@ class KnobSpace:
             raise ScheduleError(self.values(point), error) from error
 
     def sample(self, schedule: Schedule, point: Point | None = None) -> None:
-        """Draw the knobs, and note them on the root block: TVM drops samples that nothing uses."""
+        """Draw the knobs, and note them on a block: TVM drops samples that nothing uses."""
         samples = {}
         for position, (name, choices) in enumerate(self.knobs.items()):
             chances = [1 / len(choices)] * len(choices)
@@ -72,9 +73,9 @@ class KnobSpace:
             samples[name] = schedule.sample_categorical(
                 list(range(len(choices))), chances, decision
             )
-        root = schedule.get_sblock("root")
+        block = _noted_block(schedule)
         for name, sample in samples.items():
-            schedule.annotate(root, _PREFIX + name, sample)
+            schedule.annotate(block, _PREFIX + name, sample)
 
     def sampling_trace(self, point: Point) -> Trace:
         schedule = Schedule(self._workload)
@@ -93,25 +94,35 @@ class KnobSpace:
         return dict(zip(self.knobs, point, strict=True))
 
 
+def _noted_block(schedule: Schedule) -> Any:
+    """Not the root: once that is annotated, TVM 0.27 edits the shared workload in place."""
+    return schedule.get_child_blocks(schedule.get_sblock("root"))[0]
+
+
 @derived_object
 class _ApplySampled(ms.postproc.PyPostproc):
     def __init__(self, space: KnobSpace) -> None:
         self._space = space
+        self._refusals = 0
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         """The space already holds the workload."""
 
     def apply(self, schedule: Schedule) -> bool:
-        root = schedule.get_sblock("root")
-        notes = [key for key in schedule.get(root).annotations if key.startswith(_PREFIX)]
+        block = _noted_block(schedule)
+        notes = [key for key in schedule.get(block).annotations if key.startswith(_PREFIX)]
         if not notes:  # a whole schedule, which another strategy made
             return True
         for key in notes:
-            schedule.unannotate(root, key)
+            schedule.unannotate(block, key)
         try:
             self._space.apply(schedule, self._space.point_of(schedule.trace))
         except ScheduleError:
+            self._refusals += 1
+            if self._refusals > _MOST_REFUSALS:  # `replay-func` would draw again for ever
+                raise
             return False
+        self._refusals = 0
         return True
 
     def clone(self) -> Any:

@@ -4,6 +4,7 @@ Workers are forked from a parent that has already imported TVM: starting one, or
 one, takes milliseconds.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -137,6 +138,7 @@ def _child_main(
     connection: Connection, make_server: Callable[[], object], error_status: TrialStatus
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.disable()  # a crash here is a trial's result, which the parent reports
     # TVM keeps a pool per calling thread, and one inherited through a fork has lost its threads.
     # This also leaves the main thread free to end a hung kernel when the parent is killed.
     arguments = (connection, make_server, error_status)

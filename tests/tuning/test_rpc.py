@@ -1,0 +1,85 @@
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tvm.rpc import Server
+from tvm.rpc.tracker import Tracker
+
+from tunemill.config.target import RpcConfig
+from tunemill.errors import TunemillError
+from tunemill.tuning import rpc
+from tunemill.tuning.database import Database
+from tunemill.tuning.journal import Journal
+
+HOST = "127.0.0.1"
+
+
+class Board:
+    """A real tracker and server, on a device that has no torch."""
+
+    def __init__(self):
+        self.tracker = Tracker(HOST, port=19190, port_end=19290, silent=True)
+        self.config = RpcConfig(host=HOST, port=self.tracker.port, key="board")
+        self.start()
+
+    def start(self):
+        address = HOST, self.tracker.port
+        self.server = Server(HOST, 19300, 19400, tracker_addr=address, key="board", silent=True)
+
+
+@pytest.fixture(scope="module")
+def board(tmp_path_factory):
+    without_torch = tmp_path_factory.mktemp("device")
+    (without_torch / "torch.py").write_text("raise ImportError")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(without_torch), prepend=os.pathsep)
+        board = Board()
+        rpc.connect(board.config, rpc.RESTART_SECONDS)
+        yield board
+        board.server.terminate()
+        board.tracker.terminate()
+
+
+def test_tuning_outlasts_a_restart_of_the_server(site, product, board, monkeypatch):
+    task, add_trial = product(), Journal.add_trial
+    restart = threading.Thread(target=board.start)
+
+    def add_trial_then_restart(journal, trial, record):
+        add_trial(journal, trial, record)
+        if len(journal.history.trials) == 2:
+            board.server.terminate()
+            restart.start()
+
+    monkeypatch.setattr(Journal, "add_trial", add_trial_then_restart)
+    site.tune({"net": [task]}, rpc=board.config, trials_per_task=4, number=2)
+    restart.join()
+    assert [trial.status for trial in site.trials(task)] == ["ok"] * 4
+    assert Database(site.database).best(task, site.target) is not None
+
+
+def test_a_busy_device_is_waited_for(board):
+    session = rpc.connect(board.config)
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(rpc.connect, board.config, 0)
+        with pytest.raises(TimeoutError):
+            second.result(timeout=0.5)
+        del session
+        assert second.result().cpu().exist
+
+
+def test_a_missing_key_is_named_beside_those_that_exist(board):
+    with pytest.raises(TunemillError, match=r"no server with the key 'bord' \(it has: board\)"):
+        rpc.connect(board.config.model_copy(update={"key": "bord"}), patience=0)
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_missing_or_silent_tracker_is_named(listens):
+    with socket.socket() as placeholder:
+        placeholder.bind((HOST, 0))
+        if listens:
+            placeholder.listen()
+        config = RpcConfig(host=HOST, port=placeholder.getsockname()[1], key="board")
+        with pytest.raises(TunemillError, match="no RPC tracker answers"):
+            rpc.connect(config, patience=0)
