@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test lint format slow bench memory opinfo zoo slurm docs lock
+.PHONY: run setup test lint format slow bench memory opinfo zoo torchbench slurm docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -39,6 +39,10 @@ opinfo: $(INSTALLED)  ## The importer against PyTorch's OpInfo samples
 
 zoo: $(INSTALLED)  ## Forty models of different families, from default schedules
 	$(BIN)/snakemake --cores 8 --configfile benchmarks/zoo.yaml $(ARGS)
+
+torchbench: $(INSTALLED)  ## Eight models of the pytorch/benchmark checkout in TORCHBENCH=DIR
+	$(BIN)/snakemake --cores 8 --configfile benchmarks/torchbench.yaml $(ARGS) \
+		--config torchbench_dir="$(TORCHBENCH)"
 
 slurm: $(INSTALLED)  ## The workflow on a one-node Slurm; as root
 	tests/workflow/with_slurm.sh $(BIN)/pytest -m slurm $(ARGS)

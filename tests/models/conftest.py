@@ -1,7 +1,10 @@
 import textwrap
 
 import pytest
+import torch
+
 from tunemill.config.model import ModelSpec
+from tunemill.models import stage
 from tunemill.models.entries import expand
 from tunemill.models.exported import Exported
 
@@ -11,6 +14,15 @@ PREAMBLE = "import dataclasses\nimport torch\nfrom torch import nn\n"
 @pytest.fixture(autouse=True)
 def all_models_selected(monkeypatch):
     monkeypatch.delenv("TORCHBENCH_ONLY_MODELS", raising=False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Beside another test process, OpenMP's spinning makes small operators far slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -26,8 +38,6 @@ def entries(tmp_path):
 
 @pytest.fixture
 def export(entries, tmp_path_factory):
-    from tunemill.models import stage
-
     def exported(model, torchbench_dir=None, **options):
         (entry,) = entries({"model": model, **options}, torchbench_dir=torchbench_dir)
         out = tmp_path_factory.mktemp("export")

@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+
 from tunemill.models.accuracy import blind_spot, compare
 from tunemill.models.exported import Case
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from pydantic import ValidationError
+
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models import catalogue

@@ -5,8 +5,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
+
 from tunemill.errors import ModelError
 from tunemill.models.accuracy import check
+from tunemill.runtime.tensors import to_torch
 
 LINEAR = """
 class Net(nn.Sequential):
@@ -30,7 +32,7 @@ class Net(nn.Module):
 
 
 def verdict(exported, module, **options):
-    return check(lambda inputs: module(*inputs), exported, **options)
+    return check(lambda inputs: module(*map(to_torch, inputs)), exported, **options)
 
 
 def test_program_and_module_give_the_references(export_code):

@@ -5,6 +5,7 @@ from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
+
 from tunemill.errors import TunemillError
 from tunemill.runtime.nesting import Tree, builder, describe, flattener
 from tunemill.runtime.structure import Parameter, Signature, TensorInfo

@@ -12,6 +12,7 @@ from tunemill.cli.kernels import kernels
 from tunemill.cli.models import models
 from tunemill.cli.overhead import overhead
 from tunemill.cli.run import run
+from tunemill.cli.subgraphs import ListOptionsCommand, subgraphs
 from tunemill.errors import TunemillError
 from tunemill.text import one_line
 
@@ -30,6 +31,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 app.command()(models)
 app.command()(compare)
 app.command()(kernels)
+app.command(cls=ListOptionsCommand)(subgraphs)
 app.command()(overhead)
 app.add_typer(database.app, name="database")
 app.add_typer(stages.app, name="stage")

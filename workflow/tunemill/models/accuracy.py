@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from tunemill.models.exported import Case, Exported
-from tunemill.runtime.tensors import to_numpy, to_torch
+from tunemill.runtime.tensors import to_numpy
 
 Metric = Literal["auto", "allclose", "cosine"]
 Outcome = Literal["pass", "unchecked", "fail_accuracy"]
@@ -56,7 +56,7 @@ def check(
     metric: Metric = "auto",
     save_to: Path | None = None,
 ) -> Verdict:
-    """Judge `run`, from flat torch inputs to flat outputs. Failing tensors go to `save_to`."""
+    """Judge `run`, from flat NumPy inputs to flat outputs. Failing tensors go to `save_to`."""
     if not exported.info.repeatable:
         return Verdict(
             "unchecked",
@@ -67,7 +67,7 @@ def check(
     outputs = [tensor.name for tensor in exported.info.signature.outputs]
     verdicts: list[Verdict] = []
     for number, case in enumerate(cases, start=1):
-        actual = run(tuple(to_torch(array.copy()) for array in case.inputs))
+        actual = run(tuple(array.copy() for array in case.inputs))
         names = [f"{name} on input {number} of {len(cases)}" for name in outputs]
         verdicts.append(compare(actual, case.outputs, case.exact, metric, names))
         if save_to is not None and verdicts[-1].status == "fail_accuracy":
@@ -99,7 +99,7 @@ def compare(
 
 
 def blind_spot(cases: Sequence[Case], metric: Metric = "auto") -> str | None:
-    """Why passing on these cases would prove nothing: an answer that is plainly wrong passes too."""
+    """Why passing on these cases would prove nothing: a plainly wrong answer passes too."""
     fix = "use pretrained weights, or example inputs that move the output"
     outputs = [[_array(output) for output in case.outputs] for case in cases]
     if not any(np.isfinite(output).any() for case in outputs for output in case):
@@ -108,7 +108,7 @@ def blind_spot(cases: Sequence[Case], metric: Metric = "auto") -> str | None:
     metric = "auto" if metric == "cosine" else metric
 
     def passes(answer: Sequence[Any], case: Case) -> bool:
-        return compare(answer, case.outputs, case.exact, metric).status != "fail_accuracy"
+        return compare(answer, case.outputs, case.exact, metric).passed
 
     zeros = [[np.zeros_like(output) for output in case] for case in outputs]
     if all(map(passes, zeros, cases)):

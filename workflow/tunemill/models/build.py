@@ -21,17 +21,13 @@ def build(entry: ModelEntry, state: Path | None = None) -> LoadedModel:
     seed_everything(entry.seed)
     loaded = SOURCES[entry.source].load(entry)
     module = loaded.module
-
-    def run_once() -> None:
+    if any(map(nn.parameter.is_lazy, module.parameters())):
         call = _example(loaded, entry.seed, 0, dtype=None)
         module(*call.args, **call.kwargs)
-
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        run_once()
     if entry.checkpoint:
         load_checkpoint(module, entry.checkpoint)
     elif entry.weights == RANDOM and state is None:
-        liven(module, run_once)
+        liven(module, _example(loaded, entry.seed, 0, dtype=None))
     dtype = getattr(torch, entry.dtype) if entry.dtype else None
     if dtype:
         module.to(dtype)

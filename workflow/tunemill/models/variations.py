@@ -15,7 +15,7 @@ def candidates(first: Tensors, draw: Callable[[int], Tensors]) -> Iterator[Tenso
     """The safest first. `draw(n)` is the source's own example number n, which may equal `first`."""
     yield draw(1)
     # Flips the sign of sums and means, and so takes the other side of most branches on data.
-    yield tuple(map(_mirrored, first))
+    yield tuple(map(mirrored, first))
     yield draw(2)
     for _ in range(2):
         yield tuple(map(_redrawn, first))
@@ -31,7 +31,8 @@ def _is_continuous(tensor: torch.Tensor) -> bool:
     return bool((tensor != tensor.round()).any() and tensor.min() < tensor.max())
 
 
-def _mirrored(tensor: torch.Tensor) -> torch.Tensor:
+def mirrored(tensor: torch.Tensor) -> torch.Tensor:
+    """Continuous values, reflected within their range. Any other tensor as it is."""
     if not _is_continuous(tensor):
         return tensor
     lowest, highest = tensor.aminmax()

@@ -14,8 +14,11 @@ RUNNERS = {
     "torchscript": "torchscript",
     "onnxruntime": "onnx_runtime",
     "openvino": "open_vino",
+    "subgraph": "subgraph",
 }
 
 
 def find_runner(name: str) -> Callable[[Job], Settings]:
-    return importlib.import_module(f"{__name__}.{RUNNERS[name]}").settings
+    """What follows a colon, as in `subgraph:inductor`, is for the module to read."""
+    module = RUNNERS[name.partition(":")[0]]
+    return importlib.import_module(f"{__name__}.{module}").settings

@@ -1,6 +1,7 @@
 """Where models come from: one file per source, registered here."""
 
 from tunemill.models.sources.base import Source, Suite
+from tunemill.models.sources.fuser_log import FuserLog
 from tunemill.models.sources.huggingface import HuggingFace
 from tunemill.models.sources.saved_program import SavedProgram
 from tunemill.models.sources.timm import Timm
@@ -17,6 +18,7 @@ SOURCES: dict[str, Source] = {
         TorchBench(),
         UserModule(),
         SavedProgram(),
+        FuserLog(),
     )
 }
 SUITES = {prefix: source for prefix, source in SOURCES.items() if isinstance(source, Suite)}

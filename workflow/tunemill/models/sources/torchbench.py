@@ -1,11 +1,9 @@
 """`torchbench:NAME`: a model of a pytorch/benchmark checkout, through its own API."""
 
 import contextlib
-import importlib
+import importlib.util
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
@@ -14,6 +12,11 @@ from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, u
 from tunemill.models.sources.huggingface import disable_caches
 
 MODELS = Path("torchbenchmark", "models")
+WEIGHT_LOADERS = {
+    "torchvision": "models.WeightsEnum.verify",
+    "timm": "models._builder.load_pretrained",
+}
+"""With these returning None, torchvision 0.29 and timm 1.0 keep their initial weights."""
 
 
 class TorchBench(Suite):
@@ -41,11 +44,17 @@ class TorchBench(Suite):
         if entry.ref not in names:
             raise unknown_model(entry.ref, f"the checkout {entry.location}", names)
         sys.path.insert(0, str(entry.location))
-        # Some models open their data by relative paths.
-        with contextlib.chdir(entry.location), _downloads(allowed=entry.weights == PRETRAINED):
-            cls = importlib.import_module("torchbenchmark").load_model_by_name(entry.ref)
-            benchmark = cls(test="eval", device="cpu", batch_size=entry.batch_size)
-            module, inputs = benchmark.get_module()
+        downloads = contextlib.nullcontext if entry.weights == PRETRAINED else _without_downloads
+        try:
+            # Some models open their data by relative paths.
+            with contextlib.chdir(entry.location), downloads():
+                cls = importlib.import_module("torchbenchmark").load_model_by_name(entry.ref)
+                benchmark = cls(test="eval", device="cpu", batch_size=entry.batch_size)
+                module, inputs = benchmark.get_module()
+        except (ModuleNotFoundError, FileNotFoundError) as error:
+            raise TunemillError(
+                f"{error}; run `python install.py {entry.ref}` in {entry.location}"
+            ) from error
         disable_caches(module)
         call = as_call(module, inputs)
         return LoadedModel(module.eval(), lambda index: call)
@@ -63,14 +72,12 @@ def _names(checkout: Path) -> list[str]:
     return sorted(file.parent.name for file in (checkout / MODELS).glob("*/__init__.py"))
 
 
-@contextlib.contextmanager
-def _downloads(allowed: bool) -> Iterator[None]:
-    """TorchBench always asks torchvision for pretrained weights, and has no option against it."""
-    if allowed:
-        yield
-        return
-    from torchvision.models import WeightsEnum
+def _without_downloads() -> contextlib.ExitStack:
+    """TorchBench always asks torchvision and timm for pretrained weights, and has no option."""
+    from unittest import mock
 
-    # Every torchvision 0.29 constructor passes its `weights` through this, and skips None.
-    with mock.patch.object(WeightsEnum, "verify", return_value=None):
-        yield
+    patches = contextlib.ExitStack()
+    for package, function in WEIGHT_LOADERS.items():
+        if importlib.util.find_spec(package):
+            patches.enter_context(mock.patch(f"{package}.{function}", return_value=None))
+    return patches
