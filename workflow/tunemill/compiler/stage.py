@@ -1,5 +1,6 @@
 """The compile stage."""
 
+import logging
 from collections import defaultdict
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from tunemill.runtime.weights import save_weights
 from tunemill.schedules.build import pipeline_for
 from tunemill.target import Space, Target
 from tunemill.tuning.database import Database
+
+_LOG = logging.getLogger(__name__)
 
 
 def compile_bundle(
@@ -42,7 +45,7 @@ def compile_bundle(
     write_bundle(imported, out, target)
     for kernel in kernels:
         origin = "tuning record applied" if kernel.tuned else "no record: default schedule"
-        print(f"{kernel.name} ({kernel.variant}, called {kernel.calls}x): {origin}")
+        _LOG.info("%s (%s, called %dx): %s", kernel.name, kernel.variant, kernel.calls, origin)
 
 
 def _compile_segment(

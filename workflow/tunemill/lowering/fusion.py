@@ -26,7 +26,9 @@ class _Links:
         """The buffer's producer, if only this node reads it, and reads it as it was written."""
         in_order = all(view.is_whole for view in node.views if view.buffer is buffer)
         alone = self.consumers[buffer] == {node}
-        return self.producers.get(buffer) if in_order and alone else None
+        # TVM 0.27 rounds to bfloat16 only when it stores, so that store must stay.
+        rounds = buffer.dtype == "bfloat16"
+        return self.producers.get(buffer) if in_order and alone and not rounds else None
 
     def absorb(self, node: Node, other: Node) -> None:
         node.modules = list(dict.fromkeys(other.modules + node.modules))

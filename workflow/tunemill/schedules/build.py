@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
 from tunemill.resolve import tvm_target
+from tunemill.schedules.addressing import divide_once_per_tile
 from tunemill.schedules.approximations import approximate_functions, compare_for_nan
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.schedules.prefetch import insert_prefetches
@@ -50,6 +51,7 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         tirx.transform.ConvertSSA(),
         tirx.transform.StmtSimplify(),
         tirx.transform.RemoveNoOp(),
+        body_pass(divide_once_per_tile),
         body_pass(insert_prefetches),
         tirx.transform.UnrollLoop(),
         tirx.transform.StmtSimplify(),

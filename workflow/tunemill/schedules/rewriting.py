@@ -5,7 +5,11 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import sym, tirx
+from tvm.ir import Range
+
+STATIC = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
+"""The loops that are gone by the time the code runs."""
 
 
 def body_pass(rewrite: Callable[[tirx.Stmt], tirx.Stmt]) -> tvm.transform.Pass:
@@ -27,6 +31,14 @@ def substitute(root: Any, values: Mapping[tirx.Var, int]) -> Any:
         return tirx.const(values[var], var.ty.dtype) if var in values else var
 
     return tvm_ffi.structural_map(root, (tirx.Var, replace))
+
+
+def analyzer_for(body: tirx.Stmt) -> sym.Analyzer:
+    """One that knows the range of every loop."""
+    analyzer = sym.Analyzer()
+    for loop in find(body, tirx.For):
+        analyzer.bind(loop.loop_var, Range.from_min_extent(loop.min, loop.extent), True)
+    return analyzer
 
 
 def with_body(loop: tirx.For, body: tirx.Stmt, extent: tirx.Expr | None = None) -> tirx.For:

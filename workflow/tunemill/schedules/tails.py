@@ -14,11 +14,9 @@ from dataclasses import dataclass
 
 import tvm_ffi
 from tvm import sym, tirx
-from tvm.ir import Range, TensorLoad
+from tvm.ir import TensorLoad
 
-from tunemill.schedules.rewriting import find, substitute, with_body
-
-_STATIC = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
+from tunemill.schedules.rewriting import STATIC, analyzer_for, find, substitute, with_body
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,10 @@ class _Guard:
 
 
 def separate_tails(body: tirx.Stmt) -> tirx.Stmt:
-    analyzer = sym.Analyzer()
-    for loop in find(body, tirx.For):
-        analyzer.bind(loop.loop_var, Range.from_min_extent(loop.min, loop.extent), True)
+    analyzer = analyzer_for(body)
 
     def visit(loop: tirx.For) -> tirx.Stmt:
-        if loop.kind in _STATIC:
+        if loop.kind in STATIC:
             return loop
         return with_body(loop, _specialize(loop.loop_var, loop.body, analyzer))
 
@@ -88,7 +84,7 @@ def _guards(var: tirx.Var, body: tirx.Stmt, analyzer: sym.Analyzer) -> list[_Gua
     if not branches:
         return []
     loops = {loop.loop_var: loop for loop in find(body, tirx.For)}
-    serial = [loop for loop in loops.values() if loop.kind not in _STATIC]
+    serial = [loop for loop in loops.values() if loop.kind not in STATIC]
     repeated = {branch for loop in serial for branch in find(loop, tirx.IfThenElse)}
     guards = []
     for branch in branches:
@@ -105,11 +101,20 @@ def _guards(var: tirx.Var, body: tirx.Stmt, analyzer: sym.Analyzer) -> list[_Gua
             if bound.min_value != 0 or not set(find(within, tirx.Var)) <= set(loops):
                 continue
             # A guard that runs once for each tile, on whole vectors, is a cheap branch.
-            harmful = all(loop.kind in _STATIC for loop in inner) and (
-                branch in repeated or any(loop.kind == tirx.ForKind.VECTORIZED for loop in inner)
-            )
+            harmful = branch in repeated or any(x.kind == tirx.ForKind.VECTORIZED for x in inner)
+            harmful = harmful and not _separable_further_in(test.a, inner, analyzer)
             guards.append(_Guard(test, start, within, bound.max_value + 1, test.b.value, harmful))
     return guards
+
+
+def _separable_further_in(index: tirx.Expr, inner: list[tirx.For], analyzer: sym.Analyzer) -> bool:
+    """Whether an inner loop steps by whole tiles. Separating there copies less code."""
+    static = {loop.loop_var: 0 for loop in inner if loop.kind in STATIC}
+    if len(static) == len(inner):
+        return False
+    start = analyzer.simplify(substitute(index, static))
+    within = analyzer.const_int_bound(analyzer.simplify(index - start))
+    return within.max_value < analyzer.modular_set(start).coeff
 
 
 def _conjuncts(condition: tirx.Expr) -> list[tirx.Expr]:

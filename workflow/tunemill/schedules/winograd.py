@@ -19,7 +19,7 @@ from tvm.s_tir.schedule import LoopRV
 from tunemill.schedules import tiles
 from tunemill.schedules.access import Access, unravel
 from tunemill.schedules.expression import Expression
-from tunemill.schedules.kernel import Choice, Knobs, ceil_div, unique
+from tunemill.schedules.kernel import Choice, Knobs, ceil_div
 from tunemill.schedules.nest import Nest, lanes
 from tunemill.schedules.prefetch import prefetch_weights
 from tunemill.schedules.sliding import Sliding
@@ -162,16 +162,21 @@ class Winograd:
 
     def knobs(self, cpu: Cpu) -> Knobs:
         heights = tiles.row_choices(self.count, self.columns, self.width, cpu)
-        tile_rows = ceil_div(self.count, heights[0])
-        by_tiles = self.count > self.columns
-        spread_bytes = 4 * self.span**2 * self.count * self.channels
-        wanted = ceil_div(spread_bytes, _CACHED_BYTES // 2 * cpu.threads) * cpu.threads
-        blocks = [wanted if by_tiles else 1, 1, *(cpu.threads * 2**power for power in range(6))]
-        return {
-            "rows": heights,
-            "blocks": unique(*(min(number, tile_rows) for number in blocks)),
-            "prefetch": (True, False),
-        }
+        # A block holds whole register tiles: `compute_at` would not see where a partial one ends.
+        pairs = [(h, h * n) for h in heights for n in range(1, 17) if h * n < self.count]
+
+        def cycles(pair: tuple[int, int]) -> float:
+            """Of the busiest thread, with charges for evictions and for rereading weights."""
+            height, block = pair
+            rounds = ceil_div(ceil_div(self.count, block), cpu.threads)
+            spilled = 4 * self.span**2 * block * (self.channels + self.width) / _CACHED_BYTES
+            products = tiles.tile_cycles(block, self.columns, height, self.width, cpu)
+            return rounds * products * (1 + 0.05 * spilled + 1 / block)
+
+        blocked = sorted(pairs, key=cycles)[:6]
+        whole = [(height, self.count) for height in heights[:3]]
+        tilings = blocked + whole[:1] if self.count > self.columns else whole + blocked[:2]
+        return {"rows_and_block": tuple(tilings), "prefetch": (True, False)}
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         sch = nest.sch
@@ -181,7 +186,7 @@ class Winograd:
         panel, column = nest.split(j, min(self.width, self.columns))
         vector, lane = nest.split(column, min(nest.lanes, self.columns))
         sch.reorder(n, down, across, panel, vector, y, x, lane)
-        per_block = min(ceil_div(self.count, choice["blocks"]), self.count)
+        height, per_block = choice["rows_and_block"]
         block, tile = nest.split(nest.fuse(n, down, across), per_block)
         sch.reorder(block, panel, tile)
         one_block = per_block == self.count
@@ -191,7 +196,7 @@ class Winograd:
         self._transform_at(nest, vector, "gather", "half_gather")
 
         (xi, nu, p, column), _ = nest.place("mixed", panel)
-        row_tile, row = nest.split(p, min(choice["rows"], per_block))
+        row_tile, row = nest.split(p, height)
         nest.unroll(row)
         nest.vectorize(column, unroll=True)
         (c,) = nest.accumulate("acc", row_tile, unroll=4)
