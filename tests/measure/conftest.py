@@ -4,6 +4,7 @@ import pytest
 
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.model import ModelSpec
+from tunemill.config.target import TargetConfig
 from tunemill.measure.measurement import MEASUREMENT_FILE, Measurement
 
 # Files beside the model steer it, so that one export serves the tests of a misbehaving peer too.
@@ -42,23 +43,26 @@ class Net(nn.Module):
 
 
 @pytest.fixture(scope="session")
-def built(tmp_path_factory, host_target):
+def built(tmp_path_factory):
     """A tiny model, taken through the stages before the benchmark."""
     from tunemill.compiler.stage import compile_bundle
     from tunemill.frontend.stage import import_model
     from tunemill.models.entries import expand
     from tunemill.models.stage import export
+    from tunemill.resolve import resolve_target
 
+    # One thread, since a second one would spin against the tests that run beside these.
+    target = resolve_target(TargetConfig(threads=1))
     root = tmp_path_factory.mktemp("built")
     folders = {name: root / name for name in ("export", "imported", "bundle")}
     for folder in folders.values():
         folder.mkdir()
-    model = SimpleNamespace(root=root, target=host_target, **folders)
+    model = SimpleNamespace(root=root, target=target, **folders)
     (root / "net.py").write_text(MODEL)
     [entry] = expand([ModelSpec.model_validate("path:net.py,class:Net")], base=root)
     export(entry, model.export)
     import_model(model.export, model.imported)
-    compile_bundle(model.imported, host_target, None, "auto", model.bundle)
+    compile_bundle(model.imported, target, None, "auto", model.bundle)
     return model
 
 

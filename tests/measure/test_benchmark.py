@@ -84,14 +84,14 @@ def test_inductor(measure):
 
 def test_wrong_answers_get_no_time_and_warmup_is_counted(measure, built, order, tmp_path):
     order("count")
-    measurement, rows = measure(scaled_bundle(built, tmp_path / "wrong", 1.01), warmup=3000)
+    measurement, rows = measure(scaled_bundle(built, tmp_path / "wrong", 1.01), warmup=1000)
 
     assert rows["tvm"].status == "fail_accuracy"
     assert (rows["tvm"].speedup, rows["tvm"].blocks, measurement.kernels) == (None, (), ())
     assert rows["eager"].blocks and rows["eager"].tvm_lead is None
     [saved] = (tmp_path / "out").glob("tvm-*.safetensors")
     assert {"actual.0", "expected.0"} <= safetensors.numpy.load_file(saved).keys()
-    assert 3000 < len((built.root / "calls").read_text()) < 4000
+    assert 1000 < len((built.root / "calls").read_text()) < 2000
 
 
 def test_the_metric_decides_and_a_crashing_peer_costs_only_its_row(measure, built, order, tmp_path):

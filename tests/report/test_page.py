@@ -1,6 +1,7 @@
 """The page in a real browser, with the network off."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -81,8 +82,10 @@ def test_hostile_text_is_shown_as_text(results, open_report):
 
 
 def test_500_models_make_a_small_page_that_can_be_filtered(results, open_report):
-    for index in range(500):
-        results.timed(f"net{index:03}", tvm=1 + index % 7, eager=5)
+    for index in range(7):
+        results.timed(f"net{index:03}", tvm=1 + index, eager=5)
+    for index in range(7, 500):
+        results.subjects.append(replace(results.subjects[index % 7], model=f"net{index:03}"))
     results.write()
     page = open_report(results)
 

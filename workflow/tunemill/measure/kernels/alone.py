@@ -61,7 +61,7 @@ class Kernel:
             if not isinstance(argument, Argument):
                 continue
             if "int" in argument.dtype:
-                ranges[position] = _safe_range(self.function, self.function.params[position])
+                ranges[position] = _safe_range(self, self.function.params[position])
             else:
                 ranges[position] = (0, 2) if argument.dtype == "bool" else SAFE_REALS
         return ranges
@@ -110,7 +110,7 @@ def example_values(kernel: Kernel) -> Sequence[np.ndarray | Scalar]:
     ]
 
 
-def _safe_range(function: tirx.PrimFunc, parameter: tirx.Var) -> tuple[int, int]:
+def _safe_range(kernel: Kernel, parameter: tirx.Var) -> tuple[int, int]:
     """Indices stay within the axes that they index and divisors avoid zero. Others are zero."""
 
     def loads(expression: Any) -> list[Any]:
@@ -129,13 +129,16 @@ def _safe_range(function: tirx.PrimFunc, parameter: tirx.Var) -> tuple[int, int]
                 index = index.a if reads_it(index.a) else index.b
         return isinstance(index, tvm.ir.TensorLoad) and index.source.same_as(parameter)
 
+    function = kernel.function
+    given = zip(function.params, kernel.arguments, strict=True)
+    shapes = {buffer: each.shape for buffer, each in given if isinstance(each, Argument)}
     extents: list[int] = []
     divides = False
 
     def visit_access(buffer: Any, indices: Any) -> None:
-        for index, extent in zip(indices, buffer.ty.shape, strict=False):
+        for index, extent in zip(indices, shapes.get(buffer, buffer.ty.shape), strict=False):
             if reads_it(index):
-                known = is_its_value(index) and isinstance(extent, tirx.IntImm)
+                known = is_its_value(index) and isinstance(extent, int | tirx.IntImm)
                 extents.append(int(extent) if known else 1)
 
     def visit_division(division: Any) -> None:

@@ -1,18 +1,25 @@
 """One stand-alone benchmark script per kernel, for a bug report or for work on a schedule."""
 
+import base64
 import re
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
+import tvm
 
 from tunemill.compiler.kernels import Argument
 from tunemill.measure.kernels.alone import Evaluator, Kernel
 from tunemill.records import write_atomically
+from tunemill.resolve import tvm_target
+from tunemill.schedules.build import lowering_passes
+from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.target import Target
 
 _TEMPLATE = Path(__file__).with_name("script.py.j2")
+_IMPORT = re.compile(r"^# ((?:from|import) .*)$", re.MULTILINE)
 
 
 def write_scripts(
@@ -33,7 +40,8 @@ def write_scripts(
             for at, each in enumerate(kernel.arguments)
         ]
         script = template.render(
-            source=_tvmscript(kernel),
+            **_tvmscript(kernel),
+            as_built=_as_built(kernel, target),
             name=repr(kernel.facts.name),
             modules=repr(kernel.facts.modules),
             target=repr(target.tvm),
@@ -46,6 +54,16 @@ def write_scripts(
     return paths
 
 
-def _tvmscript(kernel: Kernel) -> str:
-    """The printer comments out the imports that its own text needs."""
-    return re.sub(r"^# (?=from |import )", "", kernel.module["main"].script(), flags=re.MULTILINE)
+def _tvmscript(kernel: Kernel) -> dict[str, str]:
+    """The printer gives the imports that its text needs as comments."""
+    text = kernel.module["main"].script()
+    return {"imports": "\n".join(_IMPORT.findall(text)), "scheduled": _IMPORT.sub("", text).strip()}
+
+
+def _as_built(kernel: Kernel, target: Target) -> str:
+    """After our passes, as JSON: TVM 0.27 cannot parse the TVMScript of a prefetch."""
+    function = kernel.module["main"]
+    if OWN_KERNEL in function.attrs:
+        passes = [tvm.tirx.transform.BindTarget(tvm_target(target)), *lowering_passes()]
+        function = tvm.transform.Sequential(passes)(kernel.module)["main"].without_attr("target")
+    return base64.encodebytes(zlib.compress(tvm.ir.save_json(function).encode())).decode()
