@@ -26,13 +26,14 @@ def test_init_writes_a_config_that_doctor_accepts_and_never_overwrites_it(projec
     assert "exists already" in project.tunemill("init", "new", passes=False)
     rows = json.loads(project.tunemill("doctor", "--configfile=new/config.yaml", "--json"))
     assert {row["status"] for row in rows} == {"ok"}
-    assert {"compiler", "cores", "config", "target host"} <= {row["check"] for row in rows}
+    assert {"compiler for host", "cores", "config", "target host"} <= {row["check"] for row in rows}
 
 
 def test_doctor_names_what_would_stop_a_run(project):
     project.configure(targets=[{"target": "llvm -mcpu=haswel"}])
     rows = json.loads(project.tunemill("doctor", "--json", passes=False))
-    assert [row["check"] for row in rows if row["status"] != "ok"] == ["target host"]
+    problems = {row["check"]: row["detail"] for row in rows if row["status"] != "ok"}
+    assert "did you mean 'haswell'" in problems["target host"]
 
 
 @pytest.mark.parametrize(

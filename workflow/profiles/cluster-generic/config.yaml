@@ -40,7 +40,7 @@ set-resources:
     placement: excl
     # queue: tuning
   benchmark_model:
-    mem_mb: 16000
+    mem_mb: 8000
     runtime: 70
     placement: excl
     # queue: evaluation

@@ -36,7 +36,7 @@ set-resources:
     slurm_extra: "'--exclusive'"
     # slurm_partition: tuning
   benchmark_model:
-    mem_mb: 16000
+    mem_mb: 8000
     runtime: 70
     slurm_extra: "'--exclusive'"
     # slurm_partition: evaluation

@@ -1,7 +1,6 @@
 """`tunemill doctor`."""
 
 import platform
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,11 +13,13 @@ import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
+from tunemill.quick_import import import_tvm_without_torch
 from tunemill.text import one_line
 
 if TYPE_CHECKING:
     from tunemill.config.root import Config
     from tunemill.config.target import TargetConfig
+    from tunemill.target import Target
 
 _PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake", "onnxruntime")
 _EXTRAS = {
@@ -59,7 +60,6 @@ def _checks(configfile: Path | None) -> Iterator[Check]:
         yield name, partial(_pinned_version, name)
     for name, extra in _EXTRAS.items():
         yield name, partial(_optional_version, name, extra)
-    yield "compiler", _compiler
     yield "cores", lambda: f"{machine.physical_cores()} of {machine.processor_name()}"
 
     targets = [TargetConfig()]
@@ -76,6 +76,7 @@ def _checks(configfile: Path | None) -> Iterator[Check]:
         targets = loaded[0].targets if loaded else targets
     for target in targets:
         yield f"target {target.name}", partial(_target, target)
+        yield f"compiler for {target.name}", partial(_compiler, target)
         if target.rpc is not None:
             yield f"tracker of {target.name}", partial(_tracker, target)
 
@@ -99,19 +100,6 @@ def _optional_version(name: str, extra: str) -> str:
     return installed_version(name) or f"not installed; the `{extra}` extra brings it"
 
 
-def _compiler() -> str:
-    """Bundles are linked by the first of these that TVM finds."""
-    compiler = next(filter(None, map(shutil.which, ("g++", "gcc", "clang++", "clang", "cc"))), None)
-    if compiler is None:
-        raise TunemillError("no C compiler is on PATH; install gcc or clang")
-    with tempfile.TemporaryDirectory() as folder:
-        command = [compiler, "-shared", "-x", "c", "-", "-o", f"{folder}/empty.so"]
-        linked = subprocess.run(command, input="int x;", capture_output=True, text=True)
-    if linked.returncode != 0:
-        raise TunemillError(f"{compiler} cannot link a library: {linked.stderr}")
-    return compiler
-
-
 def _models(config: "Config") -> str:
     from tunemill.pipeline.run import Run, installed_version
 
@@ -120,18 +108,34 @@ def _models(config: "Config") -> str:
     return f"mode {config.mode}; models: {one_line(', '.join(Run.start(config).models), 100)}"
 
 
-def _target(config: "TargetConfig") -> str:
-    from tunemill.instructions import why_not_here
-    from tunemill.quick_import import import_tvm_without_torch
-
+def _resolved(config: "TargetConfig") -> "Target":
     import_tvm_without_torch()
     from tunemill.resolve import resolve_target
 
-    target = resolve_target(config)
+    return resolve_target(config)
+
+
+def _target(config: "TargetConfig") -> str:
+    from tunemill.instructions import why_not_here
+
+    target = _resolved(config)
     model = target.tvm.get("mcpu") or target.tvm.get("arch") or "generic"
     obstacle = why_not_here(target) if config.rpc is None else None
     limit = f"; it can only be built here, as it {obstacle}" if obstacle else ""
     return f"{target.tvm['kind']}, {model}, {target.threads} threads{limit}"
+
+
+def _compiler(config: "TargetConfig") -> str:
+    target = _resolved(config)
+    from tunemill.compiler.linking import linker
+
+    compiler = linker(target)
+    with tempfile.TemporaryDirectory() as folder:
+        command = [compiler, "-shared", "-x", "c", "-", "-o", f"{folder}/empty.so"]
+        linked = subprocess.run(command, input="int x;", capture_output=True, text=True)
+    if linked.returncode != 0:
+        raise TunemillError(f"{compiler} cannot link a library: {linked.stderr}")
+    return compiler
 
 
 def _tracker(config: "TargetConfig") -> str:

@@ -1,5 +1,6 @@
 """One job, from its upstream outcomes to its own."""
 
+import logging
 import os
 import shutil
 import sys
@@ -63,6 +64,8 @@ def _work(run: Run, job: Job, step: Step, staging: Path) -> Outcome:
         budget = os.environ.get("OMP_NUM_THREADS", "")
         cores = machine.physical_cores()
         machine.set_threads(min(int(budget), cores) if budget.isdecimal() else cores)
+        logging.getLogger("tunemill").addHandler(logging.StreamHandler())
+        logging.getLogger("tunemill").setLevel(logging.INFO)
         step.work(staging)
         if step.makes is not None:
             step.makes.parent.mkdir(parents=True, exist_ok=True)
@@ -87,15 +90,15 @@ def _failure(run: Run, job: Job, step: Step, ending: Ending) -> Failure | None:
     fault, log = ending.fault, job.log(run)
     if fault is None:
         return None
-    if fault.of_machine:
-        raise TunemillError(fault.reason)
     if shutil.disk_usage(run.layout.root).free < _NEARLY_FULL_BYTES:
         raise TunemillError(f"the disk of {run.layout.root} is full; make room and run again")
+    with log.open("a") as file:
+        print(fault.reason, file=file)
+    if fault.of_machine:
+        raise TunemillError(fault.reason)
     if step.fails_as is None:
         raise TunemillError(f"{job} failed: {fault.reason}; see {log}")
     status = fault.status or step.fails_as
-    with log.open("a") as file:
-        print(f"{status}: {fault.reason}", file=file)
     print(f"{job}: {status}: {fault.reason} (see {log})", file=sys.stderr)
     relative_log = str(log.relative_to(run.layout.root))
     return Failure(stage=job.stage, status=status, reason=fault.reason, log=relative_log)

@@ -61,17 +61,34 @@ def _report_inputs(run: Run) -> inputs.Run:
             outdated.add(job.machine)
     subjects = [_subject(run, job, targets[str(job.target)]) for job in benchmarks]
     histories = _histories(run, targets, subjects)
+    notes = [
+        f"Results from {name} that were measured with other weights or settings are left out."
+        for name in sorted(map(str, outdated))
+    ]
+    if not run.tunes:
+        notes += _missing_from_database(subjects, histories)
     return inputs.Run(
         results=run.layout.root,
         config=run.config.model_dump(mode="json"),
         subjects=subjects,
         trials=_trials(histories),
         exhausted=frozenset(pair for pair, history in histories.items() if history.is_exhausted()),
-        notes=[
-            f"Results from {name} that were measured with other weights or settings are left out."
-            for name in sorted(map(str, outdated))
-        ],
+        notes=notes,
     )
+
+
+def _missing_from_database(
+    subjects: list[inputs.Subject], histories: dict[tuple[str, str], History]
+) -> list[str]:
+    missing = {
+        (subject.model, subject.target)
+        for subject in subjects
+        if subject.tasks and not any((subject.target, task) in histories for task in subject.tasks)
+    }
+    return [
+        f"The database of {target} holds no task of {model}, so it has default schedules."
+        for model, target in sorted(missing)
+    ]
 
 
 def _subject(run: Run, job: Job, target: Target) -> inputs.Subject:
