@@ -8,8 +8,10 @@ from tunemill.lowering.graph import Graph, Node
 from tunemill.lowering.terms import Term
 from tunemill.lowering.views import Buffer
 from tunemill.schedules.attention import Attention
+from tunemill.schedules.expansion import Expansion
 from tunemill.schedules.product import Product
 from tunemill.schedules.rows import Rows
+from tunemill.schedules.window import Window
 
 _LARGEST_TERM = 250
 """TIR repeats a shared value at each use, so an unbounded chain could grow exponentially."""
@@ -139,6 +141,32 @@ def _epilogue(producer: Node, node: Node) -> Term | None:
     term = node.epilogue.map_views(lambda view: (v := view.reshape(written)) and v.broadcast(shape))
     fused = term and _inline(term, producer.outputs[0], producer.epilogue)
     return fused if fused and fused.size <= _LARGEST_TERM else None
+
+
+def fuse_expansions(graph: Graph) -> None:
+    """A 1x1 convolution joins the depthwise one that alone reads its wide output."""
+    links = _Links(graph)
+    for node in graph.nodes:
+        if node.family is not Window or len(node.operands) < 2:
+            continue
+        image, taps = node.operands
+        product = links.feeder(node, image.buffer)
+        if product is None or product.family is not Product or not product.operands[1].is_constant:
+            continue
+        batch, height, width, channels = image.shape
+        left, weight = product.operands
+        elsewhere = image.buffer in (view.buffer for view in node.views[1:])
+        if (
+            product.shape != (1, batch * height * width, channels)
+            or len(left.axes[2]) > 1
+            or elsewhere
+        ):
+            continue
+        node.family, node.fields = Expansion, node.fields | {"image": (height, width)}
+        node.operands = [left, weight, taps]
+        node.expressions = {"expansion": product.epilogue, "epilogue": node.epilogue}
+        links.absorb(node, product)
+    graph.prune()
 
 
 def merge_axes(graph: Graph) -> None:

@@ -22,6 +22,7 @@ _PASSES = (
     fusion.fuse_attention,
     fusion.fuse_epilogues,
     fusion.fuse_prologues,
+    fusion.fuse_expansions,
     fusion.merge_axes,
     merge_siblings,
 )

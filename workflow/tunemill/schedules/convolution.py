@@ -5,6 +5,7 @@ product's loop nest with the window and the channels as its reduction.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from tvm import te, tirx
@@ -91,7 +92,9 @@ class Convolution(Product):
 
         def pad(*stored: tirx.Expr) -> tirx.Expr:
             position = tuple(stored[order.index(axis)] for axis in range(4))
-            return sliding.read_padded(access, image, position, 0.0)
+            return sliding.read_padded(
+                partial(access.read, image), access.shape[1:3], position, 0.0
+            )
 
         padded = te.compute([shape[axis] for axis in order], pad, "padded")
 

@@ -1,11 +1,13 @@
 """The geometry of a window that slides over an image."""
 
-from tvm import te, tirx
+from collections.abc import Callable
+
+from tvm import tirx
 
 from tunemill.records import Value
-from tunemill.schedules.access import Access
 
 Pair = tuple[int, int]
+Reader = Callable[..., tirx.Expr]
 
 
 class Sliding(Value):
@@ -40,13 +42,10 @@ class Sliding(Value):
         return position * self.stride[axis] + k * self.dilation[axis]
 
     def read_padded(
-        self, access: Access, image: te.Tensor, position: tuple[tirx.Expr, ...], fill: float
+        self, image: Reader, size: tuple[int, ...], position: tuple[tirx.Expr, ...], fill: float
     ) -> tirx.Expr:
-        """Read `[batch][height][width][channel]` at a position of the padded image."""
+        """Read `image[n][h][w][c]`, of this height and width, at a position of the padded image."""
         n, h, w, c = position
         h, w = h - self.before[0], w - self.before[1]
-        _, height, width, _ = access.shape
-        inside = tirx.all(h >= 0, h < height, w >= 0, w < width)
-        return tirx.if_then_else(
-            inside, access.read(image, n, h, w, c), tirx.const(fill, "float32")
-        )
+        inside = tirx.all(h >= 0, h < size[0], w >= 0, w < size[1])
+        return tirx.if_then_else(inside, image(n, h, w, c), tirx.const(fill, "float32"))

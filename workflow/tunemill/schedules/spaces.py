@@ -11,6 +11,7 @@ from tvm import s_tir
 from tunemill.schedules.access import Access
 from tunemill.schedules.attention import Attention
 from tunemill.schedules.convolution import Convolution
+from tunemill.schedules.expansion import Expansion
 from tunemill.schedules.generic import Generic, Stock
 from tunemill.schedules.kernel import Kernel, Knobs
 from tunemill.schedules.nest import Nest
@@ -23,7 +24,17 @@ from tunemill.tasks import Task
 
 FAMILIES: dict[str, type[Kernel]] = {
     family.FAMILY: family
-    for family in (Product, Convolution, Window, Attention, Rows, Pointwise, Generic, Stock)
+    for family in (
+        Product,
+        Convolution,
+        Window,
+        Expansion,
+        Attention,
+        Rows,
+        Pointwise,
+        Generic,
+        Stock,
+    )
 }
 
 WORKLOAD_VERSION = 1

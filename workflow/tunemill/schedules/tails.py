@@ -43,7 +43,16 @@ def separate_tails(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _specialize(var: tirx.Var, body: tirx.Stmt, analyzer: sym.Analyzer) -> tirx.Stmt:
-    guards = _guards(var, body, analyzer)
+    tests = _tests(var, body)
+    inner = {loop.loop_var for loop in find(body, tirx.For)}
+    for _, test in tests:
+        if isinstance(test, tirx.LE) and inner and inner.isdisjoint(find(test, tirx.Var)):
+            # A lower bound, such as the top of an image, holds for the whole body or none of it.
+            holds, fails = (
+                _specialize(var, _decided(body, test, x), analyzer) for x in (True, False)
+            )
+            return tirx.IfThenElse(test, holds, fails)
+    guards = _guards(tests, body, analyzer)
     for guard in guards:
         steps = analyzer.modular_set(guard.start)
         if guard.harmful and guard.extent <= steps.coeff:
@@ -78,32 +87,46 @@ def _specialize(var: tirx.Var, body: tirx.Stmt, analyzer: sym.Analyzer) -> tirx.
     return tirx.IfThenElse(whole, version(guard.extent), rest)
 
 
-def _guards(var: tirx.Var, body: tirx.Stmt, analyzer: sym.Analyzer) -> list[_Guard]:
-    """The guards in a loop's body that depend on its variable and add up as `_Guard` says."""
-    branches = [branch for branch in find(body, tirx.IfThenElse) if branch.else_case is None]
-    if not branches:
-        return []
+def _decided(body: tirx.Stmt, test: tirx.LE, value: bool) -> tirx.Stmt:
+    def decide(other: tirx.LE) -> tirx.Expr:
+        return tirx.const(value, "bool") if tvm_ffi.structural_equal(other, test) else other
+
+    return tvm_ffi.structural_map(body, (tirx.LE, decide))
+
+
+def _tests(var: tirx.Var, body: tirx.Stmt) -> list[tuple[tirx.IfThenElse, tirx.Expr]]:
+    """The parts of the body's guards that depend on a loop's variable, and on no data."""
+    bound = {binding.var for binding in find(body, tirx.Bind)}
+    return [
+        (branch, test)
+        for branch in find(body, tirx.IfThenElse)
+        for test in (_conjuncts(branch.condition) if branch.else_case is None else ())
+        if var in (used := set(find(test, tirx.Var))) and bound.isdisjoint(used)
+        if not find(test, TensorLoad)
+    ]
+
+
+def _guards(
+    tests: list[tuple[tirx.IfThenElse, tirx.Expr]], body: tirx.Stmt, analyzer: sym.Analyzer
+) -> list[_Guard]:
+    """The upper bounds that add up as `_Guard` says."""
     loops = {loop.loop_var: loop for loop in find(body, tirx.For)}
-    serial = [loop for loop in loops.values() if loop.kind not in STATIC]
+    serial = [loop for loop in loops.values() if tests and loop.kind not in STATIC]
     repeated = {branch for loop in serial for branch in find(loop, tirx.IfThenElse)}
     guards = []
-    for branch in branches:
-        for test in _conjuncts(branch.condition):
-            if not isinstance(test, tirx.LT) or not isinstance(test.b, tirx.IntImm):
-                continue
-            used = set(find(test.a, tirx.Var))
-            if var not in used or find(test.a, TensorLoad):
-                continue
-            inner = [loops[other] for other in used if other in loops]
-            start = analyzer.simplify(substitute(test.a, {loop.loop_var: 0 for loop in inner}))
-            within = analyzer.simplify(test.a - start)
-            bound = analyzer.const_int_bound(within)
-            if bound.min_value != 0 or not set(find(within, tirx.Var)) <= set(loops):
-                continue
-            # A guard that runs once for each tile, on whole vectors, is a cheap branch.
-            harmful = branch in repeated or any(x.kind == tirx.ForKind.VECTORIZED for x in inner)
-            harmful = harmful and not _separable_further_in(test.a, inner, analyzer)
-            guards.append(_Guard(test, start, within, bound.max_value + 1, test.b.value, harmful))
+    for branch, test in tests:
+        if not isinstance(test, tirx.LT) or not isinstance(test.b, tirx.IntImm):
+            continue
+        inner = [loops[var] for var in set(find(test.a, tirx.Var)) if var in loops]
+        start = analyzer.simplify(substitute(test.a, {loop.loop_var: 0 for loop in inner}))
+        within = analyzer.simplify(test.a - start)
+        bound = analyzer.const_int_bound(within)
+        if bound.min_value != 0 or not set(find(within, tirx.Var)) <= set(loops):
+            continue
+        # A guard that runs once for each tile, on whole vectors, is a cheap branch.
+        harmful = branch in repeated or any(x.kind == tirx.ForKind.VECTORIZED for x in inner)
+        harmful = harmful and not _separable_further_in(test.a, inner, analyzer)
+        guards.append(_Guard(test, start, within, bound.max_value + 1, test.b.value, harmful))
     return guards
 
 

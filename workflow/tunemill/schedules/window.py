@@ -9,14 +9,16 @@ parallel for each output row:
 """
 
 import math
+from functools import partial
 from typing import Literal
 
 from tvm import te, tirx
+from tvm.s_tir.schedule import LoopRV
 
 from tunemill.frontend.legalize import extreme_reducer
 from tunemill.schedules.kernel import Choice, FusedKernel, Knobs, ceil_div, dimensions
 from tunemill.schedules.nest import PARALLEL_WORK, Nest, lanes
-from tunemill.schedules.sliding import Sliding
+from tunemill.schedules.sliding import Reader, Sliding
 from tunemill.target import Cpu
 
 _WIDEST_UNROLLED = 15
@@ -40,30 +42,37 @@ class Window(FusedKernel):
         return len(self.operands) * math.prod(self.shape) * math.prod(self.sliding.kernel)
 
     def tensors(self, variant: str) -> list[te.Tensor]:
-        sliding, (batch, _, _, channels) = self.sliding, self.shape
         inputs = [access.placeholder(f"input{i}") for i, access in enumerate(self.operands)]
+        image, *weight = (partial(a.read, t) for a, t in zip(self.operands, inputs, strict=True))
+        return [*inputs, *self.slide(image, self.operands[0].shape[1:3], *weight)]
+
+    def slide(
+        self, image: Reader, size: tuple[int, ...], weight: Reader | None = None
+    ) -> list[te.Tensor]:
+        """The epilogue's operands and the output."""
+        sliding, (batch, _, _, channels) = self.sliding, self.shape
         fill = 0.0 if self.reduction == "sum" else -math.inf
         padded = te.compute(
             (batch, *sliding.reach, channels),
-            lambda *position: sliding.read_padded(self.operands[0], inputs[0], position, fill),
+            lambda *position: sliding.read_padded(image, size, position, fill),
             "padded",
         )
         kh = te.reduce_axis((0, sliding.kernel[0]), "kh")
         kw = te.reduce_axis((0, sliding.kernel[1]), "kw")
 
-        def slide(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
+        def accumulate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
             value = padded(n, sliding.tap(0, h, kh.var), sliding.tap(1, w, kw.var), c)
-            if len(inputs) > 1:
-                value = value * self.operands[1].read(inputs[1], kh.var, kw.var, c)
+            if weight:
+                value = value * weight(kh.var, kw.var, c)
             reduce = te.sum if self.reduction == "sum" else extreme_reducer(largest=True)
             return reduce(value, axis=[kh, kw])
 
-        acc = te.compute(self.shape, slide, "acc")
+        acc = te.compute(self.shape, accumulate, "acc")
         operands = self.epilogue.placeholders()
         out = te.compute(
             self.shape, lambda *at: self.epilogue.evaluate(operands, at, acc(*at)), "out"
         )
-        return [*inputs, *operands, out]
+        return [*operands, out]
 
     def knobs(self, variant: str, cpu: Cpu) -> Knobs:
         _, _, width, channels = self.shape
@@ -81,13 +90,16 @@ class Window(FusedKernel):
         }
 
     def schedule(self, nest: Nest, variant: str, choice: Choice) -> None:
-        sch = nest.sch
         n, h, w, c = nest.loops("out")
+        nest.parallel(n, h, enabled=self.flops > 4 * PARALLEL_WORK)
+        self.schedule_line(nest, w, c, choice)
+
+    def schedule_line(self, nest: Nest, w: LoopRV, c: LoopRV, choice: Choice) -> None:
+        sch = nest.sch
         tile, pixel = nest.split(w, choice["pixels"])
-        vector, lane = nest.split(c, min(nest.lanes, self.shape[3]))
+        vector, lane = nest.split(c, min(nest.lanes, nest.extent(c)))
         outer = (vector, tile) if choice["channels_first"] else (tile, vector)
         sch.reorder(*outer, pixel, lane)
-        nest.parallel(n, h, enabled=self.flops > 4 * PARALLEL_WORK)
         sch.vectorize(lane)
         if not self.epilogue.costly:
             nest.unroll(pixel)

@@ -9,7 +9,7 @@ parallel for each block of tiles, or each panel of weights when there is one blo
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -125,7 +125,9 @@ class Winograd:
         def cut(r: tirx.Expr, s: tirx.Expr, p: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
             n, y, x = unravel(p, self.grid)
             position = (n, y * self.size + r, x * self.size + s, c)
-            return self.sliding.read_padded(self.image, image, position, 0.0)
+            return self.sliding.read_padded(
+                partial(self.image.read, image), self.image.shape[1:3], position, 0.0
+            )
 
         patch = te.compute(shape, cut, "patch")
         half = te.compute(
