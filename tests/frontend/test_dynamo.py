@@ -128,10 +128,11 @@ def test_writes_and_views_hold_across_a_graph_break(tmp_path):
         row = y[0]
         torch._dynamo.graph_break()
         row.zero_()
-        return y
+        return y + 1
 
     ours, theirs = torch.ones(2, 3), torch.ones(2, 3)
-    torch.testing.assert_close(through_backend(function, tmp_path)(ours), function(theirs))
+    with pytest.warns(UserWarning, match="stays in PyTorch: its arguments share memory"):
+        torch.testing.assert_close(through_backend(function, tmp_path)(ours), function(theirs))
     torch.testing.assert_close(ours, theirs)
 
 

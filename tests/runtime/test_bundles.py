@@ -159,7 +159,7 @@ def test_each_bundle_applies_its_thread_count_whatever_the_environment_says(bund
     [
         (torch.zeros(32, 63), draw()[1], r"input x has shape \(32, 63\)"),
         (np.zeros((32, 64)), draw()[1], "input x has dtype float64; convert it to float32"),
-        (draw()[0], [1] * 32, "ids must be a tensor or an array"),
+        (draw()[0], [1] * 32, "the input ids is a list"),
         (draw()[0], torch.full((32,), 10), r"embedding in module model\.table.*size 10"),
         (draw()[0], torch.full((32,), -(2**40)), "outside an axis"),
     ],

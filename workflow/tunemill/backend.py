@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -186,7 +186,7 @@ class _CompiledSubgraph:
             warnings.warn(f"a whole subgraph stays in PyTorch: {error}", stacklevel=1)
             return _Specialization(lambda values: self._module(*values), {})
         stamps = {i: _Stamp(args[i]) for i in weights if i not in subgraph.inputs}
-        return _Specialization(lambda values: run_subgraph(subgraph, graph, values), stamps)
+        return _Specialization(partial(run_subgraph, subgraph, graph.run, self._module), stamps)
 
 
 class _WithoutGradient(torch.autograd.Function):

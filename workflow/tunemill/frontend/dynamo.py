@@ -19,7 +19,7 @@ from tunemill.frontend.importer import import_graph
 from tunemill.frontend.partition import views_behind
 from tunemill.records import write_atomically
 from tunemill.runtime.bundle import MODEL_FILE
-from tunemill.runtime.dynamo import SplitModel
+from tunemill.runtime.dynamo import SplitModel, share_memory
 from tunemill.runtime.program import Fallback, Program, Subgraph
 from tunemill.runtime.structure import Signature
 from tunemill.text import one_line
@@ -124,14 +124,10 @@ def _trace(
         with torch.no_grad():
             graph = trace(torch.export.export(_WithNumbers(module, args), tensors), fixed)
     except Exception as error:  # Tracing runs arbitrary operators' code, which raises anything.
-        raise Untraceable(one_line(str(error), 200)) from error
-    if graph.updates and len({t.untyped_storage().data_ptr() for t in tensors}) < len(tensors):
-        raise Untraceable("it writes to arguments that share memory")
-    if any(
-        views_behind(each)[1] in graph.updates.values() and each not in graph.updates.values()
-        for each in graph.outputs
-        if isinstance(each, Node)
-    ):
+        cause = "its arguments share memory, and " if share_memory(tensors) else ""
+        raise Untraceable(cause + one_line(str(error), 200)) from error
+    chains = (views_behind(output) for output in graph.outputs if isinstance(output, Node))
+    if any(views and base in graph.updates.values() for views, base in chains):
         raise Untraceable("it returns a view of an argument that it writes to")
     return graph
 

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from tunemill.errors import TunemillError
 from tunemill.runtime.bundle import MODEL_FILE
-from tunemill.runtime.graph import Runnable
+from tunemill.runtime.graph import Run
 from tunemill.runtime.program import Program, Subgraph
 from tunemill.runtime.structure import Signature
 from tunemill.runtime.tensors import to_numpy, to_torch
@@ -66,21 +66,33 @@ def describe_argument(arg: Any) -> Any:
     return (tuple(arg.shape), arg.dtype) if isinstance(arg, torch.Tensor) else arg
 
 
-def run_subgraph(subgraph: Subgraph, graph: Runnable, args: Sequence[Any]) -> tuple[Any, ...]:
-    outputs = iter(graph([args[position] for position in subgraph.inputs], True))
-    for position in subgraph.updates:
-        args[position].detach().copy_(next(outputs))
-    return tuple(next(outputs) if result == "tensor" else result for result in subgraph.results)
+def share_memory(args: Sequence[Any]) -> bool:
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
+    return len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors)
+
+
+def run_subgraph(subgraph: Subgraph, run: Run, module: GraphModule, args: Sequence[Any]) -> Any:
+    if subgraph.updates and share_memory(args):
+        # The compiled graph would not see its own write through the other argument.
+        return module(*args)
+    outputs = iter(run([args[position] for position in subgraph.inputs], True))
+    updated = {position: next(outputs) for position in subgraph.updates}
+    for position, value in updated.items():
+        args[position].detach().copy_(value)
+    # An in-place operator returns its operand itself, which later code may write to again.
+    operands = {id(value): args[position] for position, value in updated.items()}
+    tensors = (operands.get(id(output), output) for output in outputs)
+    return tuple(next(tensors) if result == "tensor" else result for result in subgraph.results)
 
 
 class DynamoModel:
-    def __init__(self, bundle: Path, program: Program, graphs: Sequence[Runnable]) -> None:
+    def __init__(self, bundle: Path, program: Program, graphs: Sequence[Run]) -> None:
         pairs = zip(program.subgraphs, graphs, strict=True)
         self._subgraphs = {subgraph.key: (subgraph, graph) for subgraph, graph in pairs}
         self._untraceable = set(program.untraceable)
         self._model = SplitModel(bundle, program.signature, self._dispatch)
 
-    def __call__(self, inputs: list[Any], as_torch: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
         # The model's code may write to its inputs, or return a tensor that it keeps and reuses.
         tensors = [(value if as_torch else to_torch(value)).clone() for value in inputs]
         outputs = [output.clone() for output in self._model(tensors)]
@@ -88,7 +100,7 @@ class DynamoModel:
 
     def _dispatch(self, module: GraphModule, key: str, args: Sequence[Any]) -> Any:
         if key in self._subgraphs:
-            return run_subgraph(*self._subgraphs[key], args)
+            return run_subgraph(*self._subgraphs[key], module, args)
         if key not in self._untraceable:
             warnings.warn(
                 "this input takes the model down a path, or gives it a shape, that no example "

@@ -1,5 +1,6 @@
 """Runs a graph's steps in order, and makes the checks that kernels cannot."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,24 +14,29 @@ from tunemill.runtime.tvm_step import TvmStep
 from tunemill.runtime.weights import read_weights
 from tunemill.target import Target
 
+Run = Callable[[Sequence[Any], bool], list[Any]]
+"""Takes the inputs, and whether they are torch tensors or NumPy arrays. Returns the same kind."""
 
-class Runnable(Protocol):
-    def __call__(self, inputs: list[Any], as_torch: bool) -> list[Any]: ...
+
+class LoadedStep(Protocol):
+    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]: ...
 
 
 class LoadedGraph:
     def __init__(self, graph: Graph, bundle: Path, target: Target, threads: int) -> None:
         self.steps = {step.name: _load(step, bundle, target, threads) for step in graph.steps}
-        self._plan = [(self.steps[step.name], step.inputs, step.outputs) for step in graph.steps]
+        self._plan = [
+            (self.steps[step.name].run, step.inputs, step.outputs) for step in graph.steps
+        ]
         self._empty_slots = [None] * (graph.slots - graph.inputs)
         self._outputs = graph.outputs
         self._guards = graph.guards
         self._needs_torch = any(step.kind == "torch" for step in graph.steps)
+        self.run: Run = self._plan[0][0] if _is_one_tvm_step(graph) else self._run_steps
 
-    def __call__(self, inputs: list[Array], as_torch: bool) -> list[Array]:
-        """The inputs are all torch tensors or all NumPy arrays, and the outputs are the same."""
+    def _run_steps(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
         if self._needs_torch and not as_torch:
-            return [to_numpy(output) for output in self([to_torch(x) for x in inputs], True)]
+            return [to_numpy(output) for output in self.run(list(map(to_torch, inputs)), True)]
         slots = [*inputs, *self._empty_slots]
         for run, reads, writes in self._plan:
             outputs = run([slots[slot] for slot in reads], as_torch)
@@ -48,12 +54,18 @@ class _Constants:
     def __init__(self, bundle: Path, name: str) -> None:
         self._arrays = read_weights(bundle, name)
 
-    def __call__(self, inputs: list[Any], as_torch: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
         copies = [array.copy() for array in self._arrays]
         return [to_torch(array) for array in copies] if as_torch else copies
 
 
-def _load(step: Step, bundle: Path, target: Target, threads: int) -> Runnable:
+def _is_one_tvm_step(graph: Graph) -> bool:
+    """Then there is nothing to route, which for a small model is much of a call's cost."""
+    steps = [(step.kind, step.inputs, step.outputs) for step in graph.steps]
+    return not graph.guards and steps == [("tvm", tuple(range(graph.inputs)), graph.outputs)]
+
+
+def _load(step: Step, bundle: Path, target: Target, threads: int) -> LoadedStep:
     if step.kind == "constants":
         return _Constants(bundle, step.name)
     if step.kind == "torch":
@@ -63,7 +75,7 @@ def _load(step: Step, bundle: Path, target: Target, threads: int) -> Runnable:
     device = tvm.cuda() if target.tvm["kind"] == "cuda" else tvm.cpu()
     if not device.exist:
         raise TunemillError(f"the bundle {bundle} is for CUDA, and TVM finds no GPU; use one")
-    return TvmStep(bundle, step.name, len(step.outputs), device, threads)
+    return TvmStep(bundle, step.name, device, threads)
 
 
 def _check(guard: Guard, value: np.ndarray) -> None:

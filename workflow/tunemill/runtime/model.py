@@ -12,7 +12,7 @@ from tvm.runtime.vm import VirtualMachine
 from tunemill.errors import TunemillError
 from tunemill.instructions import why_not_here
 from tunemill.runtime.bundle import verify_bundle
-from tunemill.runtime.graph import LoadedGraph, Runnable
+from tunemill.runtime.graph import LoadedGraph, Run
 from tunemill.runtime.structure import TensorInfo
 from tunemill.runtime.tensors import Array, dtype_name, to_torch
 from tunemill.runtime.threads import default_threads
@@ -36,27 +36,34 @@ class Model:
         self.threads = threads or default_threads(target)
         self.signature = program.signature
         self._graphs = [LoadedGraph(each, bundle, target, self.threads) for each in program.graphs]
-        self._expected = [(info.shape, np.dtype(info.dtype)) for info in self.signature.inputs]
-        self._run: Runnable
+        inputs, parameters = self.signature.inputs, self.signature.parameters
+        self._expected = [(i, info.shape, np.dtype(info.dtype)) for i, info in enumerate(inputs)]
+        self._result = self.signature.result
+        # When each parameter is one required tensor, a positional call is flat as it stands.
+        is_flat = all(each.tree.kind == "tensor" and not each.optional for each in parameters)
+        self._flat_arguments = len(parameters) if is_flat else None
+        self._run: Run
         if program.graph:
-            self._run = self._graphs[0]
+            self._run = self._graphs[0].run
         else:
             from tunemill.runtime.dynamo import DynamoModel
 
-            self._run = DynamoModel(bundle, program, self._graphs)
+            self._run = DynamoModel(bundle, program, [graph.run for graph in self._graphs]).run
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.signature.result(self.run(self.signature.bind(args, kwargs)))
+        is_flat = not kwargs and len(args) == self._flat_arguments
+        return self._result(self.run(args if is_flat else self.signature.bind(args, kwargs)))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Flat inputs to flat outputs, which are torch tensors if any input is one."""
         if len(inputs) != len(self._expected):
             names = ", ".join(info.name for info in self.signature.inputs)
             raise TunemillError(f"{len(inputs)} inputs were given; the model takes ({names})")
-        for value, (shape, dtype) in zip(inputs, self._expected, strict=True):
-            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+        for position, shape, dtype in self._expected:
+            value = inputs[position]
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 return self._run_any(inputs)
-        return self._run(list(inputs), False)
+        return self._run(inputs, False)
 
     @property
     def machines(self) -> dict[str, VirtualMachine]:
@@ -65,9 +72,7 @@ class Model:
         return {name: step.machine for name, step in steps if isinstance(step, TvmStep)}
 
     def _run_any(self, inputs: Sequence[Array]) -> list[Array]:
-        values = [
-            _checked(value, info) for value, info in zip(inputs, self.signature.inputs, strict=True)
-        ]
+        values = list(map(_checked, inputs, self.signature.inputs))
         if all(isinstance(value, np.ndarray) for value in values):
             return self._run(values, False)
         tensors = [to_torch(value) if isinstance(value, np.ndarray) else value for value in values]

@@ -3,6 +3,7 @@
 NumPy cannot pass bfloat16 through DLPack, so such types cross as integers of the same width.
 """
 
+import functools
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -16,6 +17,7 @@ _ADD_ON = 2
 """`dtype.isbuiltin` of the types that ml_dtypes adds to NumPy."""
 
 
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     """The name that NumPy, PyTorch and TVM agree on."""
     return str(dtype).removeprefix("torch.")
@@ -34,7 +36,7 @@ def to_numpy(tensor: Array) -> np.ndarray:
 def to_torch(array: np.ndarray) -> Array:
     import torch
 
-    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
     if array.dtype.isbuiltin != _ADD_ON:
         return torch.from_numpy(array)

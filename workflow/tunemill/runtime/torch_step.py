@@ -2,7 +2,7 @@
 
 import importlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ class TorchStep:
         self._weights = [to_torch(array) for array in read_weights(folder, name)]
         self._main = self._function(TorchCode.read(code_file(folder, name)).main)
 
-    def __call__(self, inputs: list[Any], as_torch: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
         with torch.no_grad():
             return self._main(*inputs)
 

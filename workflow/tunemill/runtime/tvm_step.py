@@ -1,8 +1,9 @@
-"""Runs a compiled segment. Everything that can be prepared is, as this is the path of each call."""
+"""Runs a compiled segment. This is the path of every call, so what can be prepared is."""
 
 import tempfile
 import threading
 import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,11 @@ from tunemill.runtime.weights import ALIGNMENT, arena, read_weights
 _CHEAPER_TO_COPY = 4096
 """Up to this many bytes, copying an array takes less time than describing it through DLPack."""
 
+# Indexing the array in Python goes through slice handling that takes longer than a small kernel.
+_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+
+Reader = Callable[[tvm_ffi.Tensor], np.ndarray]
+
 
 class _Caller:
     """What one calling thread has to itself, as a virtual machine is not reentrant."""
@@ -28,70 +34,93 @@ class _Caller:
         self.main = self.machine["main"]
         self._staging: dict[int, tuple[np.ndarray, tvm_ffi.Tensor]] = {}
 
-    def argument(self, position: int, value: Array) -> tvm_ffi.Tensor:
-        """The caller's own memory if kernels can read it as it lies, else an aligned copy."""
-        if type(value) is np.ndarray:
-            if value.nbytes > _CHEAPER_TO_COPY and value.flags.carray:
+    def arguments(self, inputs: Sequence[Array], as_torch: bool) -> list[tvm_ffi.Tensor]:
+        """The caller's own memory where kernels can read it as it lies, else aligned copies."""
+        arguments = []
+        for position, value in enumerate(inputs):
+            if as_torch:
+                if value.is_contiguous() and not (value.data_ptr() % ALIGNMENT or value.is_neg()):
+                    arguments.append(tvm_ffi.from_dlpack(value.data))
+                    continue
+                value = to_numpy(value)
+            elif value.nbytes > _CHEAPER_TO_COPY and value.flags.carray:
                 tensor = to_tvm(value)
                 if tensor.data_ptr() % ALIGNMENT == 0:
-                    return tensor
-        elif value.is_contiguous() and value.data_ptr() % ALIGNMENT == 0 and not value.is_neg():
-            return tvm_ffi.from_dlpack(value.detach() if value.requires_grad else value)
-        else:
-            value = to_numpy(value)
-        if position not in self._staging:
-            buffer = arena(value.nbytes).view(value.dtype).reshape(value.shape)
-            self._staging[position] = buffer, to_tvm(buffer)
-        buffer, tensor = self._staging[position]
-        buffer[...] = value
-        return tensor
+                    arguments.append(tensor)
+                    continue
+            buffer, tensor = self._staging.get(position) or self._stage(position, value)
+            buffer[...] = value
+            arguments.append(tensor)
+        return arguments
+
+    def _stage(self, position: int, like: np.ndarray) -> tuple[np.ndarray, tvm_ffi.Tensor]:
+        buffer = arena(like.nbytes).view(like.dtype).reshape(like.shape)
+        self._staging[position] = buffer, to_tvm(buffer)
+        return self._staging[position]
 
 
 class TvmStep:
-    def __init__(
-        self, bundle: Path, name: str, outputs: int, device: tvm_ffi.Device, threads: int
-    ) -> None:
-        self._outputs = range(outputs)
+    def __init__(self, bundle: Path, name: str, device: tvm_ffi.Device, threads: int) -> None:
         self._device = device
         self._on_cpu = device == tvm.cpu()
         self._threads = threads
         self._library = _load_library(library_file(bundle, name))
         weights = [to_tvm(array) for array in read_weights(bundle, name)]
-        self._weights = tvm_ffi.Array(
-            weights if self._on_cpu else [w.copyto(device) for w in weights]
-        )
+        self._weights = tvm_ffi.Array(weights if self._on_cpu else self._on_device(weights))
         self._local = threading.local()
+        self._readers: list[tuple[int, Reader]] = []
 
     @property
     def machine(self) -> VirtualMachine:
-        return self._caller().machine
+        return (getattr(self._local, "caller", None) or self._new_caller()).machine
 
-    def __call__(self, inputs: list[Array], as_torch: bool) -> list[Array]:
-        caller = self._caller()
+    def run(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
+        caller = getattr(self._local, "caller", None) or self._new_caller()
         use_threads(self._threads)
-        arguments = [caller.argument(position, value) for position, value in enumerate(inputs)]
+        arguments = caller.arguments(inputs, as_torch)
         if not self._on_cpu:
-            arguments = [argument.copyto(self._device) for argument in arguments]
+            arguments = self._on_device(arguments)
         results = caller.main(*arguments, self._weights)
-
         outputs = []
-        in_use = [argument.data_ptr() for argument in arguments]
-        for index in self._outputs:
-            tensor = results[index]
-            # A reshape shares its operand's memory, which the caller or the next call may reuse.
-            if not self._on_cpu or tensor.data_ptr() in in_use:
-                tensor = tensor.copyto(tvm.cpu())
-            in_use.append(tensor.data_ptr())
-            array = from_tvm(tensor)
-            outputs.append(to_torch(array) if as_torch else array)
-        return outputs
+        for index, read in self._readers or self._choose_readers(arguments, results):
+            outputs.append(read(_item(results, index)))
+        return list(map(to_torch, outputs)) if as_torch else outputs
 
-    def _caller(self) -> _Caller:
-        try:
-            return self._local.caller
-        except AttributeError:
-            self._local.caller = _Caller(self._library, self._device)
-            return self._local.caller
+    def _new_caller(self) -> _Caller:
+        self._local.caller = _Caller(self._library, self._device)
+        return self._local.caller
+
+    def _on_device(self, tensors: list[tvm_ffi.Tensor]) -> list[tvm_ffi.Tensor]:
+        return [tensor.copyto(self._device) for tensor in tensors]
+
+    def _choose_readers(
+        self, arguments: list[tvm_ffi.Tensor], results: Sequence[tvm_ffi.Tensor]
+    ) -> list[tuple[int, Reader]]:
+        """A result that is a view of other memory is copied, or a later write would change it.
+
+        The program has no branches, so what is a view on the first call is one on every call.
+        """
+        taken = [_span(tensor) for tensor in (*arguments, *self._weights)]
+        readers: list[Reader] = []
+        for result in results:
+            span = _span(result)
+            is_view = any(span.start < other.stop and other.start < span.stop for other in taken)
+            taken.append(span)
+            if is_view or not self._on_cpu:
+                readers.append(_copied)
+            else:
+                readers.append(from_tvm if result.dtype == "bfloat16" else np.from_dlpack)
+        self._readers = list(enumerate(readers))
+        return self._readers
+
+
+def _span(tensor: tvm_ffi.Tensor) -> range:
+    size = int(np.prod(tensor.shape)) * tensor.dtype.itemsize
+    return range(tensor.data_ptr(), tensor.data_ptr() + size)
+
+
+def _copied(tensor: tvm_ffi.Tensor) -> np.ndarray:
+    return from_tvm(tensor.copyto(tvm.cpu()))
 
 
 def _load_library(file: Path) -> Any:
