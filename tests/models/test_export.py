@@ -1,9 +1,12 @@
 import dataclasses
+import re
+from pathlib import Path
 
 import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+import yaml
 from torch import nn
 
 from tunemill.errors import ModelError
@@ -200,3 +203,11 @@ def test_saved_program(export, tmp_path):
     (tmp_path / "saved.pt2").write_bytes((tmp_path / "saved.pt2").read_bytes()[:500])
     with pytest.raises(ModelError, match="not a whole"):
         export("saved.pt2")
+
+
+def test_the_manual_s_model(export, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/own-model.md").read_text()
+    code, config = re.findall(r"```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "ranker.py").write_text(code)
+    exported = export(*yaml.safe_load(config)["models"])
+    assert verdict(exported, exported.program().module()).passed

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -172,3 +173,19 @@ def test_models_command():
     assert {"torchvision:resnet18", "timm:resnet18d"} <= set(listed)
     rows = json.loads(CliRunner().invoke(app, ["models", "torchvision:vgg1?", "--json"]).stdout)
     assert [row["name"] for row in rows] == ["vgg11", "vgg13", "vgg16", "vgg19"]
+
+
+@pytest.mark.slow
+def test_saved_hugging_face_program_loads_in_a_fresh_process(entries, tmp_path):
+    loaded = build(*entries({"model": "huggingface:BertModel", "config": TEXT, "seq_len": 5}))
+    program = torch.export.export(loaded.module, (), loaded.example(0).kwargs)
+    torch.export.save(program, tmp_path / "bert.pt2")
+    script = """
+import sys
+from tunemill.models.build import build
+from tunemill.models.entry import ModelEntry
+loaded = build(ModelEntry.model_validate_json(sys.argv[1]))
+assert loaded.module(**loaded.example(0).kwargs).last_hidden_state.shape == (1, 5, 16)
+"""
+    (entry,) = entries("bert.pt2")
+    subprocess.run([sys.executable, "-c", script, entry.model_dump_json()], check=True)

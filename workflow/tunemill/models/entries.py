@@ -16,6 +16,7 @@ from tunemill.models.sources.base import Folders, Source, Suite, plain_name, unk
 from tunemill.text import one_line
 
 MAX_MODELS = 5000
+TOO_MANY = f"more than {MAX_MODELS} models; split the run with `shard`"
 ONLY_VARIABLE = "TORCHBENCH_ONLY_MODELS"
 LIST_PREFIX = "list:"
 SELECTION_KEYS = frozenset({"include", "exclude", "only", "shard"})
@@ -45,7 +46,7 @@ def expand(
                 )
             taken[key] = entry, written
             if len(taken) > MAX_MODELS:
-                raise TunemillError(f"more than {MAX_MODELS} models; split the run with `shard`")
+                raise TunemillError(f"the config names {TOO_MANY}")
     if not taken:
         raise TunemillError(
             "no model is selected; check `models`, its `include`, `exclude`, `only` and `shard`, "
@@ -55,9 +56,15 @@ def expand(
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    """Shell patterns in any case, against the name with or without its source's prefix."""
-    forms = {name.lower(), name.lower().partition(":")[2] or name.lower()}
+    """Whether a shell pattern, in any case, matches the model as written or its bare name."""
+    forms = _forms(name.lower())
     return any(fnmatch.fnmatchcase(form, each.lower()) for each in patterns for form in forms)
+
+
+def _forms(model: str) -> set[str]:
+    """`huggingface:org/net` is also `org/net` and `net`; `path:a.py,class:Net` is also `Net`."""
+    ref = model.rpartition(":")[2]
+    return {model, ref, ref.rpartition("/")[2].removesuffix(saved_program.SUFFIX)}
 
 
 def _expand_spec(spec: ModelSpec, folders: Folders) -> Iterator[Named]:
@@ -100,7 +107,10 @@ def _expand_list(file: Path, spec: ModelSpec, folders: Folders) -> Iterator[Name
     if spec.weights and spec.weights not in (RANDOM, PRETRAINED):
         spec = spec.model_copy(update={"weights": str(folders.resolve(spec.weights))})
     beside_list = Folders(file.parent, folders.torchbench)
-    for member in _select(read_list(file), spec, file.name):
+    members = _select(read_list(file), spec, file.name)
+    if len(members) > MAX_MODELS:
+        raise TunemillError(f"{file.name} has {TOO_MANY}")
+    for member in members:
         where = f"{file.name}, line {member.line}"
         try:
             source, ref = _identify(member.model, suite, beside_list)
@@ -119,15 +129,13 @@ def _expand_list(file: Path, spec: ModelSpec, folders: Folders) -> Iterator[Name
 
 
 def _select(members: list[Listed], spec: ModelSpec, where: str) -> list[Listed]:
-    def is_named(member: Listed, names: set[str]) -> bool:
-        return member.model in names or member.model.partition(":")[2] in names
-
+    known = {form for member in members for form in _forms(member.model)}
     for name in spec.only:
-        if not any(is_named(member, {name}) for member in members):
+        if name not in known:
             raise unknown_model(name, where, (member.model for member in members))
     from_environment = os.environ.get(ONLY_VARIABLE, "").replace(",", " ").split()
     if only := set(spec.only or from_environment):
-        members = [member for member in members if is_named(member, only)]
+        members = [member for member in members if _forms(member.model) & only]
     if spec.include:
         members = [member for member in members if matches(member.model, spec.include)]
     members = [member for member in members if not matches(member.model, spec.exclude)]

@@ -1,6 +1,9 @@
 """`FILE.pt2`: a program that `torch.export.save` wrote, with its example inputs."""
 
+import importlib
+import re
 import zipfile
+from pathlib import Path
 
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
@@ -8,6 +11,8 @@ from tunemill.models.entry import ModelEntry
 from tunemill.models.sources.base import Call, Folders, LoadedModel, Source
 
 SUFFIX = ".pt2"
+
+_OUTPUT_CLASS = re.compile(rb'type\\*": \\*"(transformers\.[\w.]+)\.\w+')
 
 
 class SavedProgram(Source):
@@ -28,6 +33,7 @@ class SavedProgram(Source):
             raise TunemillError(
                 f"{entry.location} is not a whole {SUFFIX} archive; write it with torch.export.save"
             )
+        _register_output_classes(entry.location)
         with entry.location.open("rb") as file:
             program = torch.export.load(file)
         if program.example_inputs is None:
@@ -37,3 +43,11 @@ class SavedProgram(Source):
         args, kwargs = program.example_inputs
         call = with_batch_size(lambda: Call(args, kwargs), entry.batch_size)
         return LoadedModel(program.module(), lambda index: call)
+
+
+def _register_output_classes(file: Path) -> None:
+    """PyTorch can read a Hugging Face model's output type only once its module is imported."""
+    with zipfile.ZipFile(file) as archive:
+        descriptions = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
+    for module in set(_OUTPUT_CLASS.findall(b"".join(descriptions))):
+        importlib.import_module(module.decode())
