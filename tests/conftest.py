@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from tunemill import machine
-from tunemill.config.target import TargetConfig
+from tunemill.config.target import RpcConfig, TargetConfig
+
+LOOPBACK = "127.0.0.1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,3 +19,35 @@ def host_target():
     from tunemill.resolve import resolve_target
 
     return resolve_target(TargetConfig())
+
+
+class Board:
+    """A real tracker and server, on a device that has no torch."""
+
+    def __init__(self):
+        from tvm.rpc.tracker import Tracker
+
+        self.tracker = Tracker(LOOPBACK, port=19190, port_end=19290, silent=True)
+        self.config = RpcConfig(host=LOOPBACK, port=self.tracker.port, key="board")
+        self.start()
+
+    def start(self):
+        from tvm.rpc import Server
+
+        address = LOOPBACK, self.tracker.port
+        self.server = Server(LOOPBACK, 19300, 19400, tracker_addr=address, key="board", silent=True)
+
+
+@pytest.fixture(scope="module")
+def board(tmp_path_factory):
+    from tunemill.tuning import rpc
+
+    without_torch = tmp_path_factory.mktemp("device")
+    (without_torch / "torch.py").write_text("raise ImportError")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(without_torch), prepend=os.pathsep)
+        board = Board()
+        rpc.connect(board.config, rpc.RESTART_SECONDS)
+        yield board
+        board.server.terminate()
+        board.tracker.terminate()

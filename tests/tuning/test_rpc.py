@@ -1,11 +1,8 @@
-import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tvm.rpc import Server
-from tvm.rpc.tracker import Tracker
 
 from tunemill.config.target import RpcConfig
 from tunemill.errors import TunemillError
@@ -14,32 +11,6 @@ from tunemill.tuning.database import Database
 from tunemill.tuning.journal import Journal
 
 HOST = "127.0.0.1"
-
-
-class Board:
-    """A real tracker and server, on a device that has no torch."""
-
-    def __init__(self):
-        self.tracker = Tracker(HOST, port=19190, port_end=19290, silent=True)
-        self.config = RpcConfig(host=HOST, port=self.tracker.port, key="board")
-        self.start()
-
-    def start(self):
-        address = HOST, self.tracker.port
-        self.server = Server(HOST, 19300, 19400, tracker_addr=address, key="board", silent=True)
-
-
-@pytest.fixture(scope="module")
-def board(tmp_path_factory):
-    without_torch = tmp_path_factory.mktemp("device")
-    (without_torch / "torch.py").write_text("raise ImportError")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(without_torch), prepend=os.pathsep)
-        board = Board()
-        rpc.connect(board.config, rpc.RESTART_SECONDS)
-        yield board
-        board.server.terminate()
-        board.tracker.terminate()
 
 
 def test_tuning_outlasts_a_restart_of_the_server(site, product, board, monkeypatch):

@@ -26,6 +26,7 @@ from tunemill.tuning.merge import merge_in
 from tunemill.tuning.peak import measure_peak
 from tunemill.tuning.results import TaskResult, result_path
 from tunemill.tuning.variant import VariantSearch
+from tunemill.tuning.workers import Worker
 
 
 def choices(trials):
@@ -226,10 +227,17 @@ def test_a_bad_candidate_is_recorded_and_costs_only_itself(site, product, plant)
     assert not multiprocessing.active_children()
 
 
-def test_a_candidate_that_hangs_is_a_timeout(site, product, plant):
-    task = product()
+def test_a_candidate_that_hangs_is_a_timeout(site, product, plant, monkeypatch):
+    task, send = product(), Worker.send
+
+    def send_patiently(worker, timeout, method, *arguments):
+        """Only the hung kernel is held to the short limit, however slow this machine is."""
+        is_hung = method == "measure" and arguments[0].path.stem == "kernel1"
+        send(worker, timeout if is_hung else 600, method, *arguments)
+
+    monkeypatch.setattr(Worker, "send", send_patiently)
     plant({1: "pause"})
-    site.tune({"net": [task]}, trials_per_task=3, timeout_seconds=8)
+    site.tune({"net": [task]}, trials_per_task=3, timeout_seconds=1)
     assert [trial.status for trial in site.trials(task)] == ["ok", "timeout", "ok"]
 
 
@@ -288,11 +296,12 @@ def gpu_site(site):
     return site
 
 
-def test_cpu_flush_on_cuda_warns_and_a_missing_device_is_named(gpu_site, stock_task):
+def test_cpu_flush_on_cuda_warns_and_a_missing_device_is_named(gpu_site, stock_task, caplog):
     if shutil.which("nvidia-smi"):
         pytest.skip("this machine may have a GPU")
-    with pytest.warns(UserWarning, match="cpu_flush"), pytest.raises(TunemillError, match="cuda"):
+    with pytest.raises(TunemillError, match="cuda"):
         gpu_site.tune({"net": [stock_task]}, cpu_flush=True)
+    assert "cpu_flush has no effect" in caplog.text
     assert gpu_site.trials(stock_task) == []
 
 

@@ -22,8 +22,10 @@ def merge(
     ],
 ) -> None:
     """Add other databases to DATABASE, which is created if need be."""
+    from tunemill.quick_import import import_tvm_without_torch
     from tunemill.tuning.merge import merge_in
 
+    import_tvm_without_torch()  # it reads a sample of each source
     print(f"added {merge_in(database, sources)} records to {database}")
 
 

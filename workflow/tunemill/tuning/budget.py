@@ -9,14 +9,14 @@ from tunemill.tuning.history import Stop
 from tunemill.tuning.plan import Allowance
 from tunemill.tuning.search import TaskSearch
 
-CONFIRMING_ROUNDS = 3
-"""The final takes this many times `repeat` samples of each finalist."""
+# The final takes this many times `repeat` samples of each finalist.
+_FINAL_LENGTH = 3
 
 # Above the upper bound a variant does fewer multiplications than the task's FLOPs say, and the
 # peak tells nothing of how much better it could be.
 _NEAR_PEAK = (0.92, 1.05)
 _PATIENCE_NEAR_PEAK = 4
-_FIRST_TRIAL_SECONDS = 0.3
+_FIRST_TRIAL_SECONDS = 0.5
 _CHECK_SECONDS = 0.015
 _GRACE = 0.1
 
@@ -41,7 +41,7 @@ class Budget:
     def next_search(self, most_in_flight: int) -> TaskSearch | None:
         """The task to try next: each once, the costliest first, and then in proportion to its
         share of its models' time, less the longer it has gone without a gain."""
-        totals = {model: self.model_us(model) for model in self._by_model}
+        totals = {model: self._model_us(model) for model in self._by_model}
         spent = self._spent_models()
 
         def urgency(search: TaskSearch) -> tuple[bool, float]:
@@ -63,20 +63,28 @@ class Budget:
 
     def timeout(self, search: TaskSearch, wanted: float) -> float:
         """How long one step of a task may take before it would overrun `minutes`."""
-        for model in search.calls:
-            allowed = self._allowances[model].seconds
-            if allowed is not None:
-                used = sum(each.seconds / len(each.calls) for each in self._by_model[model])
-                left = (allowed * (1 + _GRACE) - used) * len(search.calls)
-                wanted = min(wanted, max(left, 1.0))
-        return wanted
+        return min(wanted, max(self._seconds_left(search, 1 + _GRACE), 1.0))
+
+    def final_rounds(self, search: TaskSearch, finalists: int) -> int:
+        """The final is cut short when it has nothing to decide, or `minutes` is running over."""
+        is_late = self._seconds_left(search, 1 + _GRACE / 2) < 0
+        return self._settings.repeat * (1 if finalists == 1 or is_late else _FINAL_LENGTH)
 
     def run_out_of_time(self, search: TaskSearch) -> None:
         self._out_of_time.add(search)
 
-    def model_us(self, model: str) -> float:
+    def _model_us(self, model: str) -> float:
         """The best time so far of this batch's part of a model."""
         return sum(search.latency_us * search.calls[model] for search in self._by_model[model])
+
+    def _seconds_left(self, search: TaskSearch, stretch: float) -> float:
+        left = math.inf
+        for model in search.calls:
+            allowed = self._allowances[model].seconds
+            if allowed is not None:
+                used = sum(each.seconds / len(each.calls) for each in self._by_model[model])
+                left = min(left, (allowed * stretch - used) * len(search.calls))
+        return left
 
     def _stop(self, search: TaskSearch, spent: Mapping[str, Stop]) -> Stop | None:
         if stop := search.own_stop():
@@ -110,7 +118,7 @@ class Budget:
         if search.best is not None:
             settings, latency = self._settings, search.latency_us / 1e6
             calls = max(settings.number, math.ceil(settings.min_repeat_ms / 1e3 / latency))
-            final = CONFIRMING_ROUNDS * settings.repeat * calls * latency + _CHECK_SECONDS
+            final = _FINAL_LENGTH * settings.repeat * calls * latency + _CHECK_SECONDS
             seconds += min(len(search.trials), 5) * final
         return seconds
 

@@ -56,13 +56,19 @@ class Builder:
         return Kernel(task_id, variant, path)
 
     def reference(self, task_id: str) -> None:
-        """Run the unscheduled kernel on this machine, and save its outputs for the timer."""
+        """Run the unscheduled kernel on this machine, and save its outputs for the timer.
+
+        It is the plainest variant, built by TVM's own pipeline, so that it shares as little as it
+        can with the candidates that it judges.
+        """
         task, target = self._tasks[task_id], self._target
         variant = task.variants[0]
+        if len(task.variants) > 1:
+            variant = min(task.variants, key=lambda name: _stages(self._workload(task_id, name)))
         arguments = spaces.example_arguments(task, variant, target, self._seed)
-        if self._is_remote or target.cpu is None:
-            target = target.model_copy(update={"tvm": {"kind": "llvm"}})
-        module = build.build_kernel(self._workload(task_id, variant), target)
+        is_here = target.cpu is not None and not self._is_remote
+        host = tvm_target(target) if is_here else tvm.target.Target("llvm")
+        module = tvm.tirx.build(self._workload(task_id, variant), target=host)
         tensors = [tvm.runtime.tensor(array) for array in arguments]
         module["main"](*tensors)
         outputs = tensors[len(spaces.kernel_of(task).inputs) :]
@@ -82,3 +88,8 @@ class Builder:
             f"cannot save a kernel in {self._scratch} ({one_line(str(error), 200)}); "
             "check the free space there and the C compiler, then run again"
         )
+
+
+def _stages(workload: tvm.IRModule) -> int:
+    schedule = Schedule(workload)
+    return len(schedule.get_child_blocks(schedule.get_sblock("root")))

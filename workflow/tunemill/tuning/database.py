@@ -39,11 +39,15 @@ class Database:
     def contents(self) -> store.Contents:
         return store.read_contents(self.folder)
 
+    @cached_property
+    def _winners_only(self) -> store.Contents:
+        return store.read_contents(self.folder, winners_only=True)
+
     def history(self, task_id: str, target: Target) -> History | None:
         return self.contents.histories.get((setup_key(target), task_id))
 
     def verdict(self, task_id: str, target: Target) -> Verdict | None:
-        history = self.history(task_id, target)
+        history = self._winners_only.histories.get((setup_key(target), task_id))
         return history.standing() if history else None
 
     def best(self, task: Task, target: Target) -> Winner | None:
@@ -53,7 +57,7 @@ class Database:
             raise ModelError("fail_tune", f"tuning {task.name} failed: {verdict.failure}")
         if verdict is None or verdict.winner is None:
             return None
-        record = _load_record(self.folder, self.contents, verdict.winner.id)
+        record = _load_record(self.folder, self._winners_only, verdict.winner.id)
         return Winner(verdict.winner.variant, record, verdict.finalists[verdict.winner.id])
 
     def fingerprint(self, task_ids: Iterable[str], target: Target) -> str:
@@ -69,9 +73,9 @@ class Database:
         """The target that the database was tuned for. Raises if it has nothing to offer."""
         if not self.folder.is_dir():
             raise TunemillError(f"the database {self.folder} is missing; {_HOW_TO_FILL}")
-        if not self.contents.records:
+        if not self._winners_only.records and not self.contents.records:
             raise TunemillError(f"the database {self.folder} is empty; {_HOW_TO_FILL}")
-        target = self.contents.target
+        target = self._winners_only.target
         if target is None:
             raise TunemillError(
                 f"the database {self.folder} has no {store.MANIFEST_FILE} that names its target, "
@@ -86,7 +90,7 @@ class Database:
 
     def check_usable(self) -> None:
         """Raise unless this TVM can apply the records that `tuned_target` leads to."""
-        _load_record(self.folder, self.contents, self._winners(self.tuned_target())[0])
+        _load_record(self.folder, self._winners_only, self._winners(self.tuned_target())[0])
 
     def foreign_records(self, workload: Any, target: Target) -> Iterator[Any]:
         """Records of a workload from other machines and plain databases, the fastest first.
@@ -123,7 +127,7 @@ class Database:
 
     def _winners(self, target: Target) -> list[str]:
         own = setup_key(target)
-        histories = self.contents.histories.items()
+        histories = self._winners_only.histories.items()
         verdicts = [history.standing() for (setup, _), history in histories if setup == own]
         return [verdict.winner.id for verdict in verdicts if verdict and verdict.winner]
 

@@ -1,6 +1,7 @@
 """The `guided` strategy: what won in similar tasks first, then what the surrogate suggests."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from tvm.ir.utils import derived_object
@@ -12,7 +13,7 @@ from tunemill.tuning.surrogate import Point, Surrogate
 Hints = Callable[[], Iterable[Mapping[str, str]]]
 """Gives the knobs of good schedules of similar tasks, the most similar first."""
 
-_HINTS_CONSIDERED = 2
+_HINTS_CONSIDERED = 3
 
 
 @derived_object
@@ -57,7 +58,7 @@ class GuidedSearch(ms.search_strategy.PySearchStrategy):
             self._surrogate.observe(self._space.point_of(candidate.sch.trace), time)
 
     def _hinted_point(self) -> Point | None:
-        for hint, _ in zip(self._hints(), range(_HINTS_CONSIDERED), strict=False):
+        for hint in islice(self._hints(), _HINTS_CONSIDERED):
             point = self._space.nearest_point(hint)
             if point not in self._surrogate.taken:
                 return point

@@ -18,6 +18,7 @@ RESTART_SECONDS = 60.0
 
 _ANSWER_SECONDS = 3.0
 _POLL_SECONDS = 0.1
+_BIG_CORES = 1
 
 
 def connect(config: RpcConfig, patience: float = FIRST_CONTACT_SECONDS) -> tvm.rpc.RPCSession:
@@ -37,6 +38,11 @@ def connect(config: RpcConfig, patience: float = FIRST_CONTACT_SECONDS) -> tvm.r
                 return session
             last_seen = time.monotonic()
         time.sleep(_POLL_SECONDS)
+
+
+def use_threads(session: tvm.rpc.RPCSession, threads: int) -> None:
+    """Size the device's thread pool, which would otherwise take all of its big cores."""
+    session.get_function("runtime.config_threadpool")(_BIG_CORES, threads)
 
 
 def export_for_device(module: Any, path: Path) -> Path:

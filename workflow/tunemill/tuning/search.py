@@ -201,8 +201,11 @@ class TaskSearch:
     def _rank(self, trial: Trial) -> None:
         is_gain = _steady(trial) < _steady(self.best) * _REAL_GAIN
         self.trials_since_gain = 0 if is_gain else self.trials_since_gain + 1
-        if _steady(trial) < _steady(self._best.get(trial.variant)):
+        earlier = self._best.get(trial.variant)
+        if _steady(trial) < _steady(earlier):
             self._best[trial.variant] = trial
+        # Only a gain is news to other tasks: they have defaults of their own.
+        if earlier is not None and _steady(trial) < _steady(earlier) * _REAL_GAIN:
             self._precedents.add(self.journal.history.task, trial)
 
     def _variants_by_promise(self) -> list[str]:

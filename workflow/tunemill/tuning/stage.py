@@ -1,8 +1,8 @@
 """The tune stage: one batch of the plan becomes journals and result files."""
 
+import logging
 import tempfile
 import time
-import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -25,6 +25,8 @@ from tunemill.tuning.workshop import Workshop
 
 # Timing is serial, so more builders than this would mostly wait.
 _MOST_BUILDERS = 8
+
+_log = logging.getLogger(__name__)
 
 
 def tune(
@@ -71,8 +73,5 @@ def _usable_settings(settings: TuningConfig, target: Target) -> TuningConfig:
     kind = target.tvm["kind"]
     if not settings.cpu_flush or kind == "llvm":
         return settings
-    warnings.warn(
-        f"tuning.cpu_flush has no effect on the {kind} target {target.name}; remove it",
-        stacklevel=3,
-    )
+    _log.warning("warning: tuning.cpu_flush has no effect on a %s target; remove it", kind)
     return settings.model_copy(update={"cpu_flush": False})

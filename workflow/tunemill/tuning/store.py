@@ -84,23 +84,21 @@ def read_manifest(folder: Path) -> Manifest | None:
     return Manifest.read(path) if path.exists() else None
 
 
-def read_contents(folder: Path) -> Contents:
-    """Everything whole in a folder. A missing folder is an empty database."""
+def read_contents(folder: Path, winners_only: bool = False) -> Contents:
+    """Everything whole in a folder, or just what compile needs. A missing folder is empty."""
     contents = Contents()
-    _read_records(folder, contents)
     manifest = read_manifest(folder)
-    if manifest is None:
-        return contents
-    contents.target, contents.setups = manifest.target, dict(manifest.setups)
-    for entry in manifest.entries:
-        history = contents.histories[entry.setup, entry.task.id] = History(entry.task)
-        for verdict in entry.verdicts:
-            if verdict.winner is None:
-                history.verdicts.append(verdict)
-            elif verdict.winner.id in contents.records:
-                history.verdicts.append(verdict)
-                history.trials[verdict.winner.id] = verdict.winner
-    _read_trials(current_file(folder, TRIALS_FILE), contents)
+    if manifest is not None:
+        contents.target, contents.setups = manifest.target, dict(manifest.setups)
+        for entry in manifest.entries:
+            winners = {each.winner.id: each.winner for each in entry.verdicts if each.winner}
+            history = History(entry.task, winners, list(entry.verdicts))
+            contents.histories[entry.setup, entry.task.id] = history
+        if not winners_only:
+            _read_trials(current_file(folder, TRIALS_FILE), contents)
+    _read_records(folder, contents, with_plain=not winners_only)
+    for history in contents.histories.values():
+        _forget_lost_records(history, contents)
     return contents
 
 
@@ -200,26 +198,39 @@ def _read_workloads(path: Path, contents: Contents) -> list[str | None]:
     return workloads
 
 
-def _read_records(folder: Path, contents: Contents) -> None:
-    workloads = dict(enumerate(_read_workloads(current_file(folder, WORKLOADS_FILE), contents)))
+def _read_records(folder: Path, contents: Contents, with_plain: bool) -> None:
+    """A record of ours is whole if its digest is a trial's. Only the others need parsing."""
+    workloads = _read_workloads(current_file(folder, WORKLOADS_FILE), contents)
+    workload_at = {b"%d" % index: identity for index, identity in enumerate(workloads)}
+    trials = {key: each for one in contents.histories.values() for key, each in one.trials.items()}
     path = current_file(folder, RECORDS_FILE)
     damaged = 0
     for offset, line in _lines(path):
-        try:
-            index, ((_instructions, _decisions), seconds, _target, _arguments) = json.loads(line)
-            workload = workloads.get(index)
-            latency_us = fmean(seconds) * 1e6 if seconds else None
-        except (ValueError, TypeError, RecursionError):
-            workload = None
+        start = line.find(b"[", 1)
+        workload = workload_at.get(line[:start].strip(b"[, \t"))
         if workload is None:
             damaged += 1
             continue
-        start = line.index(b"[", 1)
         payload = line[start:-1].rstrip()
         identity = record_id(workload, payload)
+        if identity in trials:
+            latency_us = trials[identity].latency_us
+        elif not with_plain:
+            continue
+        else:
+            try:
+                latency_us = _plain_latency_us(payload)
+            except (ValueError, TypeError, RecursionError):
+                damaged += 1
+                continue
         contents.records[identity] = StoredRecord(workload, latency_us)
         contents.payloads[identity] = Span(path, offset + start, len(payload))
     _warn_of_damage(path, damaged)
+
+
+def _plain_latency_us(record: bytes) -> float | None:
+    (_instructions, _decisions), seconds, _target, _arguments = json.loads(record)
+    return fmean(seconds) * 1e6 if seconds else None
 
 
 def _read_trials(path: Path, contents: Contents) -> None:
@@ -227,13 +238,24 @@ def _read_trials(path: Path, contents: Contents) -> None:
     for _, line in _lines(path):
         try:
             setup, task_id, trial = _TRIAL_LINE.validate_json(line)
-            history = contents.histories[setup, task_id]
+            contents.histories[setup, task_id].trials[trial.id] = trial
         except (ValueError, KeyError):
             damaged += 1
-            continue
-        if trial.status != "ok" or trial.pruned or trial.id in contents.records:
-            history.trials[trial.id] = trial
     _warn_of_damage(path, damaged)
+
+
+def _forget_lost_records(history: History, contents: Contents) -> None:
+    """A trial whose record has gone is tuned again, or taken from its journal."""
+    history.trials = {
+        identity: trial
+        for identity, trial in history.trials.items()
+        if trial.status != "ok" or trial.pruned or identity in contents.records
+    }
+    history.verdicts = [
+        verdict
+        for verdict in history.verdicts
+        if verdict.winner is None or verdict.winner.id in contents.records
+    ]
 
 
 def _warn_of_damage(path: Path, lines: int) -> None:

@@ -74,6 +74,7 @@ class Timer:
     def connect(self, patience: float) -> None:
         assert self._remote is not None
         self._session = rpc.connect(self._remote, patience)
+        rpc.use_threads(self._session, self._target.threads)
         self._device = self._session.device(self._device.dlpack_device_type(), 0)
 
     def has_device(self) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.tuning.budget import CONFIRMING_ROUNDS, Budget
+from tunemill.tuning.budget import Budget
 from tunemill.tuning.builder import Kernel
 from tunemill.tuning.history import Stop, Trial
 from tunemill.tuning.search import TaskSearch
@@ -18,7 +18,8 @@ from tunemill.tuning.variant import Candidate
 from tunemill.tuning.workers import CandidateError
 from tunemill.tuning.workshop import Workshop
 
-_CANDIDATES_PER_BUILDER = 4
+_CANDIDATES_PER_BUILDER = 6
+_CANDIDATES_PER_TASK = 4
 _UNSCHEDULED_SLOWDOWN = 10
 _PROGRESS_SECONDS = 10
 
@@ -52,10 +53,10 @@ class Tuner:
         """Spend the budget. Returns why each search ended."""
         self._charge(self._searches)
         while attempts := self._build_round():
-            for attempt in attempts:
-                self._try(attempt)
             if time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
                 self.report_progress()
+            for attempt in attempts:
+                self._try(attempt)
         return self._budget.stops()
 
     def hold_final(self, search: TaskSearch) -> dict[str, float]:
@@ -87,11 +88,12 @@ class Tuner:
         self._reported_at = time.monotonic()
         models = sorted({model for search in self._searches for model in search.calls})
         for model in models:
-            tried = [each for each in self._searches if model in each.calls and each.best]
+            searches = [each for each in self._searches if model in each.calls]
+            tried = [each for each in searches if each.best]
             if not tried:
                 continue
-            trials = sum(len(each.trials) for each in self._searches if model in each.calls)
-            seconds = sum(each.seconds / len(each.calls) for each in tried)
+            trials = sum(len(each.trials) for each in searches)
+            seconds = sum(each.seconds / len(each.calls) for each in searches)
             best_ms = sum(each.latency_us * each.calls[model] for each in tried) / 1e3
             print(
                 f"tuning {model}: {trials} trials in {seconds:.0f} s; "
@@ -102,7 +104,7 @@ class Tuner:
 
     def _build_round(self) -> list[_Attempt]:
         attempts: list[_Attempt] = []
-        most_in_flight = max(self._builders, _CANDIDATES_PER_BUILDER)
+        most_in_flight = max(self._builders, _CANDIDATES_PER_TASK)
         while len(attempts) < self._builders * _CANDIDATES_PER_BUILDER:
             search = self._budget.next_search(most_in_flight)
             if search is None:
@@ -185,8 +187,8 @@ class Tuner:
         return True
 
     def _rotate(self, search: TaskSearch, kernels: dict[str, Kernel]) -> dict[str, float]:
-        rounds = CONFIRMING_ROUNDS * self._settings.repeat
-        timeout = self._settings.timeout_seconds * CONFIRMING_ROUNDS * len(kernels)
+        rounds = self._budget.final_rounds(search, len(kernels))
+        timeout = self._settings.timeout_seconds * rounds * len(kernels)
         try:
             samples = np.array(self._workshop.time(timeout, "rotate", [*kernels.values()], rounds))
         except CandidateError as error:

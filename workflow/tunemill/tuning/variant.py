@@ -4,6 +4,7 @@ import json
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import tvm_ffi
@@ -143,7 +144,7 @@ class VariantSearch:
             load_intrinsics(shared.tvm_target)
             generator, threads = ms.space_generator.PostOrderApply(), shared.cores
             foreign = shared.database.foreign_records(self._module, shared.target)
-            for record, _ in zip(foreign, range(_FOREIGN_RECORDS_TRIED), strict=False):
+            for record in islice(foreign, _FOREIGN_RECORDS_TRIED):
                 self._queue.append(record.as_measure_candidate())
         else:
             generator, threads = space.generator(self._seed), 1
