@@ -1,0 +1,106 @@
+"""Tuning on a cluster, and evaluating somewhere else."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tunemill.tuning.store import MANIFEST_FILE
+
+# Stands where qsub does: it notes what the job asked for, starts it, and prints an id.
+SUBMIT = """\
+#!/bin/sh
+echo "$1 $2 $3 $4" >> submitted.txt
+sh "$5" >> jobs.log 2>&1 &
+echo $!
+"""
+POLL_OFTEN = ("--seconds-between-status-checks", "1")
+
+
+def pinned_profile(project, name):
+    """A copy of the packaged profile, with its lines for partitions no longer commented out."""
+    project.tunemill("init", "--profiles")
+    path = project.folder / "profiles" / name / "config.yaml"
+    path.write_text(re.sub(r"# (\w+: (tuning|evaluation))$", r"\1", path.read_text(), flags=re.M))
+    return f"--profile={path.parent}"
+
+
+@pytest.fixture(scope="module")
+def tuned(new_project):
+    project = new_project()
+    (project.folder / "submit").write_text(SUBMIT)
+    project.tunemill(
+        "run",
+        pinned_profile(project, "cluster-generic"),
+        "--cluster-generic-submit-cmd",
+        "sh submit {rule} {threads} {resources.placement} {resources.queue}",
+        *POLL_OFTEN,
+    )
+    return project
+
+
+@pytest.fixture
+def elsewhere(tuned, project):
+    """A new folder that holds the config, the model's source and a copy of the database."""
+    shutil.copytree(tuned.results / "database", project.results / "database")
+    project.configure(mode="eval")
+    return project
+
+
+def test_workflow_completes_through_cluster_generic(tuned):
+    assert tuned.tvm_rows()["small"]["status"] == "pass"
+    assert (tuned.folder / "submitted.txt").read_text().splitlines()[-4:] == [
+        "extract 1 shared workq",
+        "tune 2 excl tuning",
+        "compile 1 shared workq",
+        "benchmark_model 2 excl evaluation",
+    ]
+
+
+def test_eval_uses_the_database_tunes_nothing_and_reports_both_machines(tuned, elsewhere):
+    for folder in ("benchmarks", "outcomes/benchmark"):
+        shutil.copytree(tuned.results / folder, elsewhere.results / folder)
+    elsewhere.configure(machine="laptop", targets=[{"threads": 1}])
+    assert not elsewhere.jobs_run_by() & {"plan", "tune", "merge"}
+
+    rows = {row["machine"]: row for row in elsewhere.table("results") if row["runner"] == "tvm"}
+    assert set(rows) == {"laptop", tuned.tvm_rows()["small"]["machine"]}
+    assert (rows["laptop"]["status"], rows["laptop"]["threads"]) == ("pass", 1)
+    assert all(kernel["tuned"] for kernel in elsewhere.table("kernels"))
+    assert elsewhere.table("trials") == tuned.table("trials")
+    assert not (elsewhere.results / "tuning").exists()
+
+
+def test_eval_refuses_a_database_for_instructions_that_are_missing(elsewhere):
+    path = elsewhere.results / "database" / "host" / MANIFEST_FILE
+    manifest = json.loads(path.read_text())
+    manifest["target"]["features"].append("xop")
+    path.write_text(json.dumps(manifest))
+    assert "lacks (xop)" in elsewhere.tunemill("stage", "resolve", passes=False)
+
+
+def test_eval_names_an_empty_or_missing_database(elsewhere):
+    database = elsewhere.results / "database" / "host"
+    (database / "database_tuning_record.json").write_text("")
+    assert "is empty; run with `mode: tune`" in elsewhere.snakemake(passes=False)
+    shutil.rmtree(database)
+    assert "is missing" in elsewhere.tunemill("stage", "resolve", passes=False)
+
+
+@pytest.mark.slurm
+def test_workflow_completes_on_slurm_with_timing_in_its_own_partitions(project):
+    project.tunemill(
+        "run",
+        pinned_profile(project, "slurm"),
+        "--slurm-no-account",
+        "--slurm-status-command=squeue",
+        "--slurm-init-seconds-before-status-checks=2",
+        *POLL_OFTEN,
+    )
+    assert project.tvm_rows()["small"]["status"] == "pass"
+    assert len(project.table("trials")) == 3
+    listing = ["squeue", "--noheader", "--states=all", "--format=%P %h"]
+    jobs = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert {"tuning NO", "evaluation NO", "general OK"} == set(jobs)
