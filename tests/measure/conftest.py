@@ -35,7 +35,7 @@ class Net(nn.Module):
         if self.order == "count":
             with (HERE / "calls").open("a") as file:
                 file.write(".")
-        return {"map": self.conv(image).relu(), "text": self.head(self.words(ids)).softmax(-1)}
+        return {"map": self.conv(image).relu(), "text": self.head(self.words(ids)).sigmoid()}
 
     def get_example_inputs(self):
         return torch.randn(1, 3, 8, 8), torch.randint(11, (1, 5))

@@ -16,6 +16,7 @@ from tunemill.errors import TunemillError
 from tunemill.measure.kernels.alone import Evaluator, example_values
 from tunemill.measure.kernels.symbolic import kernels_at
 from tunemill.measure.kernels.table import time_kernels
+from tunemill.paths import PROJECT
 
 QUICK = Evaluator(number=1, repeat=2, min_repeat_ms=0)
 
@@ -143,3 +144,11 @@ def test_what_is_no_bundle_is_refused(built):
         kernels_command(built.root)
     with pytest.raises(TunemillError, match="is not a saved TVM module"):
         kernels_command(built.bundle / KERNELS_FILE)
+
+
+def test_the_manuals_example(capsys):
+    [example] = re.findall(
+        r"```python\n(.*?)```", (PROJECT / "docs/profiling.md").read_text(), re.S
+    )
+    exec(example, {})
+    assert re.findall(r"'rows': (\d+)", capsys.readouterr().out) == ["16", "32", "64"]

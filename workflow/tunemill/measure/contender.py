@@ -138,7 +138,7 @@ class Contender:
             max_error=verdict.max_error,
             cosine=verdict.cosine,
         )
-        print(f"{runner}, {name}: {verdict.status} {verdict.reason or ''}", flush=True)
+        print(f"{runner}, {name}: {verdict.reason or verdict.status}", flush=True)
         if verdict.status in TIMED_STATUSES:
             call = engine.bind(exported.arrays()[0].inputs)
             self._candidates.append(_Candidate(engine, call, result))

@@ -16,7 +16,6 @@ from tunemill.tuning import rpc
 T = TypeVar("T")
 
 _ATTEMPTS = 3
-_BIG_CORES = 1
 
 
 class Device:
@@ -83,7 +82,7 @@ class RemoteDevice(Device):
     def _begin(self, session: Any) -> None:
         self.session = session
         self._uploads = 0
-        session.get_function("runtime.config_threadpool")(_BIG_CORES, self.target.threads)
+        rpc.use_threads(session, self.target.threads)
         self.threads = int(session.get_function("runtime.NumThreads")())
 
     def _is_alive(self) -> bool:

@@ -13,18 +13,18 @@ def input_name(position: int) -> str:
     return f"input_{position}"
 
 
-def onnx_file(job: Job) -> Path:
+def onnx_file(job: Job, opset: int | None = None) -> Path:
     require("onnxscript", "onnx onnxscript")
-    path = job.scratch / "model.onnx"
+    path = job.scratch / f"opset-{opset or 'default'}.onnx"
     whole = path.with_suffix(".whole")
     with FileLock(path.with_suffix(".lock")):
         if not whole.exists():
-            _export(Exported(job.export), path)
+            _export(Exported(job.export), path, opset)
             whole.touch()
     return path
 
 
-def _export(exported: Exported, path: Path) -> None:
+def _export(exported: Exported, path: Path, opset: int | None) -> None:
     import torch
 
     inputs = tuple(exported.cases()[0].inputs)
@@ -35,6 +35,7 @@ def _export(exported: Exported, path: Path) -> None:
             inputs,
             path,
             input_names=[input_name(position) for position in range(len(inputs))],
+            opset_version=opset,
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:

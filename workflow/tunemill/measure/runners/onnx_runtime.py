@@ -1,4 +1,4 @@
-"""ONNX Runtime with every graph optimization, and with its transformer optimizer if that helps."""
+"""ONNX Runtime with every graph optimization, and with its fused attention if that helps."""
 
 import functools
 import os
@@ -12,6 +12,9 @@ from tunemill.measure.runners.base import Engine, Job, Settings, private_copies,
 from tunemill.measure.runners.onnx_file import input_name, onnx_file
 
 _CUDA = "CUDAExecutionProvider"
+# The first with an Attention operator. The default opset spells attention out, in a form that
+# neither ONNX Runtime 1.32 nor its transformer optimizer fuses again.
+_ATTENTION_OPSET = 23
 
 
 def import_onnxruntime() -> ModuleType:
@@ -55,7 +58,7 @@ def settings(job: Job) -> Settings:
     path = onnx_file(job)
     found: Settings = {"all graph optimizations": lambda: SessionEngine(path, job)}
     if _has_attention(path):
-        found["transformer optimizer"] = lambda: SessionEngine(_fuse_transformer(path), job)
+        found["fused attention"] = lambda: SessionEngine(onnx_file(job, _ATTENTION_OPSET), job)
     return found
 
 
@@ -63,15 +66,4 @@ def _has_attention(path: Path) -> bool:
     import onnx
 
     operators = {node.op_type for node in onnx.load(path, load_external_data=False).graph.node}
-    return {"Softmax", "MatMul", "LayerNormalization"} <= operators
-
-
-def _fuse_transformer(path: Path) -> Path:
-    """The offline fusions that ONNX Runtime recommends for transformers."""
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    fused = path.with_name("fused.onnx")
-    optimize_model(str(path), opt_level=0).save_model_to_file(
-        str(fused), use_external_data_format=True
-    )
-    return fused
+    return {"Softmax", "MatMul"} <= operators
