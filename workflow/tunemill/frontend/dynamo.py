@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-import sysconfig
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -146,11 +145,9 @@ def _snapshot(arg: Any) -> Any:
 
 def _pickled(model: torch.nn.Module) -> bytes:
     """Code that is not installed, such as the user's own file, goes into the pickle itself."""
-    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
     with ExitStack() as stack:
-        for module in list(sys.modules.values()):
-            file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-            if file and _is_loose(module, Path(file), installed):
+        for name, module in list(sys.modules.items()):
+            if _is_loose(name, module):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
@@ -163,13 +160,13 @@ def _pickled(model: torch.nn.Module) -> bytes:
             raise ModelError("fail_import", reason) from error
 
 
-def _is_loose(module: Any, file: Path, installed: list[Path]) -> bool:
-    in_a_package = {"site-packages", "dist-packages"} & set(file.parts)
+def _is_loose(name: str, module: Any) -> bool:
+    attributes = getattr(module, "__dict__", {})
+    file = Path(attributes.get("__file__") or "")
     return (
-        file.is_absolute()
+        attributes.get("__name__") == name
+        and name.partition(".")[0] not in ("tunemill", "torch", *sys.stdlib_module_names)
+        and file.is_absolute()
         and file.suffix == ".py"
-        and sys.modules.get(module.__name__) is module
-        and module.__name__.partition(".")[0] not in ("tunemill", "torch")
-        and not in_a_package
-        and not any(file.is_relative_to(folder) for folder in installed)
+        and not {"site-packages", "dist-packages"} & set(file.parts)
     )
