@@ -26,7 +26,7 @@ class Function(torch.nn.Module):
 
 
 @pytest.fixture
-def check(tmp_path, host_target, monkeypatch):
+def check(tmp_path_factory, host_target, monkeypatch):
     """Compile `function(*parts, *inputs)`, compare it with PyTorch, and return its kernels.
 
     With a seed, the processor's shape, each variant and each schedule decision are drawn.
@@ -42,8 +42,7 @@ def check(tmp_path, host_target, monkeypatch):
             monkeypatch.setattr(
                 stage, "select", lambda task, *_: drawn(task, target, draw, variant)
             )
-        imported, bundle = tmp_path / "imported", tmp_path / "bundle"
-        imported.mkdir()
+        imported, bundle = (tmp_path_factory.mktemp(name) for name in ("imported", "bundle"))
         import_module(model, inputs, imported, check=False)
         stage.compile_bundle(imported, target, None, space, bundle)
         loaded = tunemill.load(bundle)
@@ -65,3 +64,14 @@ def drawn(task, target, draw, prefix):
     sch = s_tir.Schedule(workload(task, variant, target))
     space.apply(sch, {name: draw.randrange(len(values)) for name, values in space.knobs.items()})
     return Selected(task, variant, sch.mod["main"], tuned=False)
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def run(model, *inputs):
+        folder = tmp_path / "imported"
+        folder.mkdir()
+        import_module(model.eval(), inputs, folder, check=False)
+        return folder
+
+    return run

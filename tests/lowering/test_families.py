@@ -110,6 +110,21 @@ def test_depthwise(check, draw, seed):
 
 
 @seeds(4)
+def test_expansion(check, draw, seed):
+    narrow, wide = 1 + size(draw, 30), 1 + size(draw, 120)
+    geometry = pair(draw, 1, 5), pair(draw, 1, 2), pair(draw, 0, 3), pair(draw, 1, 2)
+    parts = [nn.Conv2d(narrow, wide, 1), nn.Conv2d(wide, wide, *geometry, wide)]
+    activation = draw.choice(ACTIVATIONS)
+    (kernel,) = check(
+        lambda expand, window, x: window(activation(expand(x.permute(0, 3, 1, 2)))).movedim(1, 3),
+        image(draw, narrow, least=9),
+        parts=parts,
+        seed=seed,
+    )
+    assert kernel.family == "expansion"
+
+
+@seeds(4)
 def test_pooling(check, draw, seed):
     kernel = pair(draw, 2, 4)
     geometry = kernel, pair(draw, 1, 3), tuple(draw.randint(0, k // 2) for k in kernel)

@@ -32,8 +32,8 @@ def select(task: Task, target: Target, database: Database | None) -> Selected:
     variant = winner.variant if winner else task.variants[0]
     module = workload(task, variant, target)
     if winner:
-        scheduled = _replay(task, module, winner.record)
-    elif target.cpu is None and "gpu" in tvm_target(target).keys:
+        scheduled = replay(task, module, winner.record)
+    elif target.cpu is None:
         scheduled = _gpu_default(module, target)
     else:
         sch = s_tir.Schedule(module)
@@ -42,7 +42,7 @@ def select(task: Task, target: Target, database: Database | None) -> Selected:
     return Selected(task, variant, scheduled["main"], tuned=winner is not None)
 
 
-def _replay(task: Task, module: tvm.IRModule, record: tvm_ffi.Object) -> tvm.IRModule:
+def replay(task: Task, module: tvm.IRModule, record: tvm_ffi.Object) -> tvm.IRModule:
     """A record that exists must be used: compiling the default instead would hide lost tuning."""
     unusable = f"the tuning record of {task.name} does not fit its kernel"
     advice = f"remove task {task.id} from the database and tune again"

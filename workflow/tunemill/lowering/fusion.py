@@ -15,6 +15,12 @@ from tunemill.schedules.window import Window
 
 _LARGEST_TERM = 250
 """TIR repeats a shared value at each use, so an unbounded chain could grow exponentially."""
+_DEEPEST_NESTING = 2
+"""TVM 0.27's code generator expands each polynomial inside the next: three take it minutes."""
+
+
+def _buildable(term: Term) -> bool:
+    return term.size <= _LARGEST_TERM and term.nesting <= _DEEPEST_NESTING
 
 
 class _Links:
@@ -76,7 +82,7 @@ def _inline_one(links: _Links, node: Node) -> Node | None:
             continue
         if value := _reshaped(producer.epilogue, node.shape):
             fused = _inline(node.epilogue, view.buffer, value)
-            if fused.size <= _LARGEST_TERM:
+            if _buildable(fused):
                 node.expressions["epilogue"] = fused
                 links.absorb(node, producer)
                 return producer
@@ -140,7 +146,7 @@ def _epilogue(producer: Node, node: Node) -> Term | None:
     written = (shape[0], 1, shape[2]) if producer.fields.get("reduced") else shape
     term = node.epilogue.map_views(lambda view: (v := view.reshape(written)) and v.broadcast(shape))
     fused = term and _inline(term, producer.outputs[0], producer.epilogue)
-    return fused if fused and fused.size <= _LARGEST_TERM else None
+    return fused if fused and _buildable(fused) else None
 
 
 def fuse_expansions(graph: Graph) -> None:

@@ -93,16 +93,16 @@ def _convolution(site: Site) -> View | None:
 
     weight = site.graph.reshape(weight, (groups, outputs // groups, depth, *kernel))
     weight = weight.permute((0, 3, 4, 2, 1))
-    if weight.is_constant and (count := gcd(groups, max(width * groups // outputs, 1))) > 1:
+    count = gcd(groups, max(width * groups // outputs, 1)) if weight.is_constant else 1
+    if count > 1:
         weight, groups, depth = _widen_groups(weight, count), groups // count, depth * count
     right = weight.group([0], [1, 2, 3], [4])
     three_by_three = kernel == [3, 3] and groups == 1
     if three_by_three or sliding.pads(*image.shape[1:3]):
         shape = (batch * sliding.output[0] * sliding.output[1], groups, outputs // groups)
         operands = [image, stored_weight(site.graph, right)]
-        return _output(
-            site, site.graph.add(Convolution, operands, terms.result(), shape, sliding=sliding)
-        )
+        fields = {"sliding": sliding, "diagonal": count}
+        return _output(site, site.graph.add(Convolution, operands, terms.result(), shape, **fields))
 
     n, h, w, c = (image.stride(axis) for axis in range(4))
     (sh, sw), (dh, dw), (height, breadth) = sliding.stride, sliding.dilation, sliding.output
@@ -112,7 +112,7 @@ def _convolution(site: Site) -> View | None:
         [(kernel[0], h * dh), (kernel[1], w * dw), (depth, c)],
     )
     windows = View(image.buffer, image.offset, tuple(map(coalesce, axes)))
-    return _output(site, add_product(site.graph, windows, right, interleaved=True))
+    return _output(site, add_product(site.graph, windows, right, interleaved=True, diagonal=count))
 
 
 def _divisors(site: Site, sliding: Sliding) -> np.ndarray:

@@ -15,7 +15,9 @@ def stored_weight(graph: Graph, right: View) -> View:
     return graph.copy(right) if repeated else right
 
 
-def add_product(graph: Graph, left: View, right: View, *, interleaved: bool = False) -> View:
+def add_product(
+    graph: Graph, left: View, right: View, *, interleaved: bool = False, diagonal: int = 1
+) -> View:
     """`left[group][row][k]` times `right[group][k][column]`."""
     (groups, rows, _), columns = left.shape, right.shape[2]
     # Walk the reduction in the order in which the left side is stored.
@@ -27,7 +29,9 @@ def add_product(graph: Graph, left: View, right: View, *, interleaved: bool = Fa
     interleaved = interleaved and groups > 1
     shape = (rows, groups, columns) if interleaved else (groups, rows, columns)
     operands = [left, stored_weight(graph, right)]
-    return graph.add(Product, operands, terms.result(), shape, interleaved=interleaved)
+    return graph.add(
+        Product, operands, terms.result(), shape, interleaved=interleaved, diagonal=diagonal
+    )
 
 
 def _matmul(site: Site) -> View | None:

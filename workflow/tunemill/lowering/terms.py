@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tunemill.lowering.views import View
-from tunemill.schedules.expression import Expression, Step
+from tunemill.schedules.expression import COSTLY, Expression, Step
 from tunemill.schedules.rows import KEEP
 
 
@@ -22,6 +22,12 @@ class Term:
     def size(self) -> int:
         """Its operations, counting shared ones at each use, as TIR will hold them."""
         return 1 + sum(arg.size for arg in self.args)
+
+    @cached_property
+    def nesting(self) -> int:
+        """The most transcendental functions that lie one inside another."""
+        own = self.op in COSTLY or self.op == "softmax"
+        return own + max((arg.nesting for arg in self.args), default=0)
 
     @cached_property
     def views(self) -> tuple[View, ...]:

@@ -41,6 +41,8 @@ class Product(FusedKernel):
 
     interleaved: bool = False
     """The output is `[row][group][column]`, as of a convolution, not `[group][row][column]`."""
+    diagonal: int = 1
+    """The right side is zero but for this many blocks on its diagonal."""
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -61,7 +63,7 @@ class Product(FusedKernel):
 
     @property
     def flops(self) -> int:
-        return 2 * prod(self.sizes)
+        return 2 * prod(self.sizes) // self.diagonal
 
     def variants(self, cpu: Cpu) -> tuple[str, ...]:
         _, rows, _, columns = self.sizes
