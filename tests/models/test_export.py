@@ -139,6 +139,12 @@ def test_batch_size_and_dtype(export_code, dtype):
     assert verdict(exported, exported.flat_module()).passed
 
 
+def test_float64_model_is_allowed_its_own_sensitivity_and_no_more(export_code):
+    exported = export_code(function_of("1 + torch.rand(200).double() * 1e-8", "(x * x - 1) * 1e8"))
+    assert verdict(exported, lambda x: [(x - 1) * (x + 1) * 1e8]).passed
+    assert verdict(exported, lambda x: [(x * x - 1) * 1.00001e8]).status == "fail_accuracy"
+
+
 @pytest.mark.parametrize(
     ("code", "status", "reason"),
     [

@@ -10,7 +10,7 @@ from tunemill.errors import TunemillError
 from tunemill.models import accuracy
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.exported import Case
-from tunemill.models.variations import candidates
+from tunemill.models.variations import candidates, is_continuous
 
 CASES = 3
 MAX_CASES = 6
@@ -71,11 +71,17 @@ def with_exact_outputs(module: FlatModule, cases: list[Case]) -> list[Case]:
 
 
 def _exact(module: FlatModule, case: Case) -> Tensors:
-    inputs = tuple(each.double() if each.is_floating_point() else each for each in case.inputs)
-    outputs = run(module, inputs)
+    outputs = run(module, tuple(map(_widened, case.inputs)))
     if [output.shape for output in outputs] != [output.shape for output in case.outputs]:
         raise TunemillError("its outputs change shape")
     return outputs
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Nothing is wider than float64. There, a change of the last bit shows what rounding does."""
+    if tensor.dtype == torch.float64 and is_continuous(tensor):
+        return torch.where(tensor == tensor.round(), tensor, tensor.nextafter(2 * tensor))
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _same_types(first: Tensors, second: Tensors) -> bool:

@@ -24,7 +24,7 @@ def candidates(first: Tensors, draw: Callable[[int], Tensors]) -> Iterator[Tenso
         yield (*first[:index], _redrawn(tensor), *first[index + 1 :])
 
 
-def _is_continuous(tensor: torch.Tensor) -> bool:
+def is_continuous(tensor: torch.Tensor) -> bool:
     """Not a mask, a constant, or whole numbers that are stored as floats."""
     if not tensor.is_floating_point() or not tensor.isfinite().all():
         return False
@@ -33,7 +33,7 @@ def _is_continuous(tensor: torch.Tensor) -> bool:
 
 def mirrored(tensor: torch.Tensor) -> torch.Tensor:
     """Continuous values, reflected within their range. Any other tensor as it is."""
-    if not _is_continuous(tensor):
+    if not is_continuous(tensor):
         return tensor
     lowest, highest = tensor.aminmax()
     return -tensor if lowest < 0 < highest else (lowest + highest - tensor).clamp(lowest, highest)
@@ -43,7 +43,7 @@ def _redrawn(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() == 0:
         return tensor
     values = tensor.flatten()
-    if _is_continuous(tensor):
+    if is_continuous(tensor):
         drawn = torch.randn_like(tensor) * tensor.std() + tensor.mean()
         return drawn.clamp(*tensor.aminmax())
     if (values != values[0]).any() or tensor.is_complex():
