@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test lint format slow bench memory opinfo zoo torchbench slurm docs lock
+.PHONY: run setup test lint format slow bench kernels memory opinfo zoo torchbench slurm docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -30,6 +30,9 @@ slow: $(INSTALLED)  ## The tests that take too long for CI
 
 bench: $(INSTALLED)  ## Six models against every peer, from an empty database
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+kernels: $(INSTALLED)  ## Single kernels against the FMA peak, and the cost of a launch
+	$(BIN)/python benchmarks/kernels.py $(ARGS)
 
 memory: $(INSTALLED)  ## A bundle's memory beside ONNX Runtime's
 	$(BIN)/python benchmarks/memory.py $(ARGS)

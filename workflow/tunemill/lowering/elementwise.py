@@ -62,7 +62,7 @@ def _operand(site: Site, index: int) -> Term:
 def _rule(make: Callable[[Site], Term | None]) -> Rule:
     def rule(site: Site) -> View | None:
         term = make(site)
-        return term and add_elementwise(site.graph, term, site.shape)
+        return None if term is None else add_elementwise(site.graph, term, site.shape)
 
     return rule
 

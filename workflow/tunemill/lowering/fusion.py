@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
+from operator import methodcaller
 
 from tunemill.lowering import terms
 from tunemill.lowering.graph import Graph, Node
@@ -192,5 +193,5 @@ def merge_axes(graph: Graph) -> None:
                 groups.append([axis])
         groups = groups or [[]]
         shape = tuple(prod(node.shape[axis] for axis in group) for group in groups)
-        node.map_views(lambda view, groups=groups: view.group(*groups))
+        node.map_views(methodcaller("group", *groups))
         node.fields = node.fields | {"shape": shape}

@@ -1,5 +1,6 @@
 """Rules for convolution and pooling. Their outputs are channels-last, seen as NCHW by strides."""
 
+from collections.abc import Sequence
 from math import gcd
 
 import numpy as np
@@ -11,20 +12,24 @@ from tunemill.lowering.views import View, coalesce
 from tunemill.schedules.convolution import Convolution
 from tunemill.schedules.nest import lanes
 from tunemill.schedules.pointwise import Pointwise
-from tunemill.schedules.sliding import Sliding
+from tunemill.schedules.sliding import Pair, Sliding
 from tunemill.schedules.window import Window
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def _sliding(site: Site, kernel: tuple[int, ...]) -> Sliding:
+def _pair(values: Sequence[int]) -> Pair:
+    return int(values[0]), int(values[1])
+
+
+def _sliding(site: Site, kernel: Sequence[int]) -> Sliding:
     attrs = site.attrs
     return Sliding(
-        kernel=tuple(map(int, kernel)),
-        stride=tuple(map(int, attrs.strides)),
-        dilation=tuple(map(int, attrs.dilation)),
-        before=tuple(map(int, attrs.padding))[:2],
-        output=site.shape[2:],
+        kernel=_pair(kernel),
+        stride=_pair(attrs.strides),
+        dilation=_pair(attrs.dilation),
+        before=_pair(attrs.padding),
+        output=_pair(site.shape[2:]),
     )
 
 
@@ -79,13 +84,13 @@ def _convolution(site: Site) -> View | None:
     weight, groups = site.view(1), int(site.attrs.groups)
     outputs, depth, *kernel = weight.shape
     batch, width = site.shape[0], lanes(site.cpu)
-    sliding = _sliding(site, tuple(kernel))
+    sliding = _sliding(site, kernel)
     depthwise = depth == 1 and outputs == groups > 1
     image = _image(site, channels_last=depthwise or (depth >= width and kernel == [3, 3]))
     image, sliding = _absorb_padding(site, image, sliding)
     if depthwise:
         operands = [image, weight.group([2], [3], [0, 1])]
-        shape = (batch, *sliding.output, outputs)
+        shape = [batch, *sliding.output, outputs]
         out = site.graph.add(
             Window, operands, terms.result(), shape, sliding=sliding, reduction="sum"
         )
@@ -99,10 +104,12 @@ def _convolution(site: Site) -> View | None:
     right = weight.group([0], [1, 2, 3], [4])
     three_by_three = kernel == [3, 3] and groups == 1
     if three_by_three or sliding.pads(*image.shape[1:3]):
-        shape = (batch * sliding.output[0] * sliding.output[1], groups, outputs // groups)
+        shape = [batch * sliding.output[0] * sliding.output[1], groups, outputs // groups]
         operands = [image, stored_weight(site.graph, right)]
-        fields = {"sliding": sliding, "diagonal": count}
-        return _output(site, site.graph.add(Convolution, operands, terms.result(), shape, **fields))
+        out = site.graph.add(
+            Convolution, operands, terms.result(), shape, sliding=sliding, diagonal=count
+        )
+        return _output(site, out)
 
     n, h, w, c = (image.stride(axis) for axis in range(4))
     (sh, sw), (dh, dw), (height, breadth) = sliding.stride, sliding.dilation, sliding.output

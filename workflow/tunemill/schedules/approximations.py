@@ -7,12 +7,13 @@ rounds results below about 2e-38 to zero.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tvm_ffi
 from tvm import DataType, tirx
 from tvm.ir import Call, Op
 
-Vector = tirx.Expr
+Vector: TypeAlias = tirx.Expr
 
 _EXP = (1.0, 0.9999997, 0.4999915, 0.16667636, 0.041897934, 0.008290314)
 _ERF = (

@@ -55,7 +55,6 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         body_pass(insert_prefetches),
         tirx.transform.UnrollLoop(),
         tirx.transform.StmtSimplify(),
-        tirx.transform.RemoveNoOp(),
         body_pass(shorten_vectors),
         body_pass(compare_for_nan),
         tirx.transform.VectorizeLoop(),

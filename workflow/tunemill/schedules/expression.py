@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from tvm import te, tirx
 
 from tunemill.records import Value
 from tunemill.schedules.access import Access
 
-Scalar = tirx.Expr
+Scalar: TypeAlias = tirx.Expr
 
 
 def constant(value: float, like: Scalar) -> Scalar:
