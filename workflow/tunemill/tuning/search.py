@@ -133,7 +133,7 @@ class TaskSearch:
         standing = self.journal.history.standing()
         contenders = [*ranked[:_FINALISTS], *self._best.values()]
         chosen = [each for each in contenders if _steady(each) <= _steady(ranked[0]) * _CONTENDER]
-        chosen += filter(None, [self.yardstick, standing and standing.winner])
+        chosen += filter(None, [self.yardstick, standing.winner if standing else None])
         distinct = {trial.id: trial for trial in chosen if trial.id in self.journal.payloads}
         return list(distinct.values())
 
