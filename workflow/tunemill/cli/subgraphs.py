@@ -118,7 +118,7 @@ def _time(
     target = resolve_target(TargetConfig(threads=threads))
     spec = ModelSpec.model_validate({"model": f"fuser_log:{log}", "graphs": numbers})
     settings = BenchmarkConfig(seconds=seconds)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for entry in expand([spec], base=Path.cwd()):
         print(f"timing graph {entry.ref}", file=sys.stderr)
         with _output_discarded():

@@ -91,7 +91,8 @@ def with_batch_size(draw: Callable[[], Call], batch_size: int | None) -> Call:
 
 
 def signature_of(module: nn.Module, call: Call, result: Any, fills: Mapping[str, int]) -> Signature:
-    parameters, inputs = [], []
+    parameters = []
+    inputs: list[TensorInfo] = []
     declared = inspect.signature(module.forward).parameters
     for name, value in _named_arguments(declared, call).items():
         tree = describe(value, name)
