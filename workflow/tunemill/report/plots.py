@@ -136,7 +136,7 @@ def _ranking(findings: list[Finding], row_inches: float, label: str) -> Axes:
     named = len(findings) <= MOST_NAMED
     axes = _axes(4.8, 1.2 + row_inches * len(findings) if named else 4, label)
     if named:
-        axes.set_yticks(range(len(findings)), [_short(finding.label) for finding in findings])
+        axes.set_yticks(range(len(findings)), [_short(finding.label, 40) for finding in findings])
     else:
         axes.set_ylabel("models, by rank")
     axes.set_ylim(len(findings) - 0.4, -0.6)
@@ -165,8 +165,8 @@ def _intervals(
     axes.xaxis.set_major_locator(LogLocator(subs=steps))
 
 
-def _short(name: str, length: int = 26) -> str:
-    return name if len(name) <= length else f"{name[: length - 9]}…{name[-8:]}"
+def _short(name: str, length: int = 24) -> str:
+    return name if len(name) <= length else f"{name[: length - 1]}…"
 
 
 def _svg(axes: Axes, legend: bool = False) -> str:
