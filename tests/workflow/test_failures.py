@@ -1,0 +1,64 @@
+"""Failures are rows. The tests share one project and run in order."""
+
+import shutil
+
+import pytest
+
+from tunemill.runtime.weights import map_weights, save_weights
+
+
+@pytest.fixture(scope="module")
+def project(new_project):
+    project = new_project()
+    project.configure(
+        models=[project.model(name) for name in ("Hangs", "Small", "Raises", "Crashes")],
+        tuning={"trials": 0},
+        limits={"export_minutes": 0.75},
+    )
+    project.snakemake(passes=False)
+    return project
+
+
+def test_each_model_gets_a_true_row_and_the_report_is_written(project):
+    rows = project.tvm_rows()
+    statuses = {model: row["status"] for model, row in rows.items()}
+    assert statuses == {
+        "small": "pass",
+        "raises": "fail_load",
+        "crashes": "fail_export",
+        "hangs": "timeout",
+    }
+    assert "no luck with <script>$(date)" in rows["raises"]["reason"]
+    assert "SIGABRT" in rows["crashes"]["reason"]
+    assert "0.75 min" in rows["hangs"]["reason"]
+    assert "model.py" in (project.results / "logs" / "export" / "crashes.log").read_text()
+    assert "no luck with <script>" not in (project.results / "report" / "index.html").read_text()
+    assert project.table("trials") == []
+
+
+def test_a_second_run_repeats_the_verdict_and_no_work(project):
+    assert project.jobs_run_by(passes=False) == set()
+
+
+def test_retry_takes_up_only_what_failed(project):
+    output = project.tunemill("run", "--retry-failed", "--dry-run")
+    assert "Stale: export (3): it failed" in output
+    assert "Exporting raises" in output
+    assert "Exporting small" not in output
+
+
+def test_a_removed_model_leaves_the_report_and_expected_failures_do_not_fail_the_run(project):
+    project.configure(models=project.config["models"][1:], expected_failures=["crashes", "r*"])
+    assert project.jobs_run_by() == {"plan", "merge", "report", "verdict"}
+    assert set(project.tvm_rows()) == {"small", "raises", "crashes"}
+
+
+def test_wrong_weights_give_fail_accuracy_no_speedup_and_a_failed_run(project):
+    imported = project.results / "models" / "small" / "import"
+    (segment,) = (path.stem for path in imported.glob("*.weights"))
+    save_weights(imported, segment, [array * 1.01 for array in map_weights(imported, segment)])
+    shutil.rmtree(project.results / "bundles")
+
+    project.snakemake(passes=False)
+    row = project.tvm_rows()["small"]
+    assert (row["status"], row["speedup"]) == ("fail_accuracy", None)

@@ -1,0 +1,117 @@
+"""Runs that are killed, that lose their device, or that meet another run."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def wait_until(condition, process):
+    """Whether the condition came true while the process was running."""
+    while process.poll() is None:
+        if condition():
+            return True
+        time.sleep(0.02)
+    return False
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    """A process, killed with all its children at the end."""
+    process = subprocess.Popen(command, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def trial_lines(project):
+    return [line for lines in project.journaled_trials().values() for line in lines]
+
+
+def test_twenty_kills_lose_no_trial_and_repeat_none(project):
+    project.configure(models=[project.model("Larger")], tuning={"trials_per_task": 40})
+    chance = random.Random(0)
+    paid_for = set()
+    for kill in range(20):
+        with running(project.snakemake_command()) as run:
+            # Most of a miniature run is start-up, so every other kill is aimed at the tuning.
+            if kill % 2 and kill < 14:
+                wait_until(lambda: len(trial_lines(project)) > len(paid_for), run)
+                time.sleep(chance.uniform(0, 0.5))
+            else:
+                time.sleep(chance.uniform(1, 15))
+            assert run.poll() in (None, 0)
+        paid_for.update(trial_lines(project))
+
+    project.snakemake()
+    lines = trial_lines(project)
+    assert paid_for and paid_for <= set(lines)
+    assert len({json.loads(line)[0]["trial"]["id"] for line in lines}) == len(lines)
+    assert len(project.table("trials")) == len(lines)
+    assert project.tvm_rows()["larger"]["status"] == "pass"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rpc_program(name, port, *arguments):
+    address = ["--host=127.0.0.1", f"--port={port}", f"--port-end={port + 1}"]
+    return [sys.executable, "-m", f"tvm.exec.rpc_{name}", *address, *arguments]
+
+
+def test_rpc_device_is_tuned_and_timed_across_a_restart_of_its_server(project, host_target):
+    port = free_port()
+    device = {"host": "127.0.0.1", "port": port, "key": "board"}
+    project.configure(
+        targets=[{"name": "board", "target": host_target.tvm, "rpc": device}],
+        tuning={"trials_per_task": 16},
+    )
+    assert "tracker" in project.tunemill("stage", "resolve", "board", passes=False)
+
+    def server():
+        return running(
+            rpc_program("server", free_port(), f"--tracker=127.0.0.1:{port}", "--key=board")
+        )
+
+    from tunemill.config.target import RpcConfig
+    from tunemill.tuning.rpc import RESTART_SECONDS, connect
+
+    with running(rpc_program("tracker", port)), contextlib.ExitStack() as stack:
+        with server():
+            connect(RpcConfig(**device), patience=RESTART_SECONDS)
+            run = stack.enter_context(running(project.snakemake_command()))
+            assert wait_until(lambda: len(trial_lines(project)) >= 3, run)
+        assert len(trial_lines(project)) < 16
+        with server():
+            assert run.wait() == 0
+
+    statuses = {row["runner"]: row["status"] for row in project.table("results")}
+    assert statuses == {"tvm": "pass", "eager": "skipped"}
+    assert {trial["status"] for trial in project.table("trials")} == {"ok"}
+
+
+def test_two_runs_at_once_take_turns_at_tuning(new_project, tmp_path):
+    projects = [new_project(), new_project()]
+    with contextlib.ExitStack() as stack:
+        for project in projects:
+            project.configure(lock_dir=str(tmp_path), tuning={"trials_per_task": 24})
+        runs = [stack.enter_context(running(each.snakemake_command())) for each in projects]
+        assert [run.wait() for run in runs] == [0, 0]
+    moments = [sorted(trial["measured_at"] for trial in each.table("trials")) for each in projects]
+    first, second = sorted(moments)
+    assert first[-1] < second[0]
