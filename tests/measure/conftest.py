@@ -35,7 +35,9 @@ class Net(nn.Module):
         if self.order == "count":
             with (HERE / "calls").open("a") as file:
                 file.write(".")
-        return {"map": self.conv(image).relu(), "text": self.head(self.words(ids)).sigmoid()}
+        text = self.head(self.words(ids))[:, None]
+        attended = nn.functional.scaled_dot_product_attention(text, text, text)
+        return {"map": self.conv(image).relu(), "text": attended}
 
     def get_example_inputs(self):
         return torch.randn(1, 3, 8, 8), torch.randint(11, (1, 5))

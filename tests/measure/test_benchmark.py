@@ -86,7 +86,8 @@ def test_wrong_answers_get_no_time_and_warmup_is_counted(measure, built, order, 
     order("count")
     measurement, rows = measure(scaled_bundle(built, tmp_path / "wrong", 1.01), warmup=1000)
 
-    assert rows["tvm"].status == "fail_accuracy"
+    assert (rows["tvm"].status, measurement.notes) == ("fail_accuracy", ())
+    assert "aten." not in rows["tvm"].reason  # the weights are wrong, and no operator is
     assert (rows["tvm"].speedup, rows["tvm"].blocks, measurement.kernels) == (None, (), ())
     assert rows["eager"].blocks and rows["eager"].tvm_lead is None
     [saved] = (tmp_path / "out").glob("tvm-*.safetensors")

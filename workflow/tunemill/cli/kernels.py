@@ -13,6 +13,7 @@ from tunemill.errors import TunemillError
 
 if TYPE_CHECKING:
     from tunemill.config.target import RpcConfig
+    from tunemill.measure.kernels.columns import KernelRow
     from tunemill.measure.kernels.table import KernelTable
     from tunemill.target import Target
 
@@ -97,16 +98,20 @@ def _print(tables: list["KernelTable"], as_json: bool) -> None:
         print_rows(rows, as_json)
         return
     for table in tables:
-        rows = [dataclasses.asdict(row) for row in table.rows]
-        for row in rows:
-            del row["task"]
-            more = len(row["modules"]) - _MODULES_SHOWN
-            row["modules"] = [*row["modules"][:_MODULES_SHOWN], *[f"{more} more"] * (more > 0)]
-            row["share"] = f"{row['share']:6.1%}"
+        rows = [_for_people(row) for row in table.rows]
         place = "inside the running model" if table.in_model else "alone"
         dims = "".join(f", {name}={size}" for name, size in table.dims.items())
         total_ms = sum(row.weighted_ms for row in table.rows)
         print_rows(rows, as_json, f"Kernels timed {place}{dims}: {total_ms:.4g} ms in all")
+
+
+def _for_people(row: "KernelRow") -> dict[str, Any]:
+    modules = list(row.modules[:_MODULES_SHOWN])
+    if len(row.modules) > _MODULES_SHOWN:
+        modules.append(f"{len(row.modules) - _MODULES_SHOWN} more")
+    cells = dataclasses.asdict(row) | {"modules": modules, "share": f"{row.share:.1%}"}
+    del cells["task"]
+    return cells
 
 
 def _sizes(
@@ -127,7 +132,7 @@ def _tracker(text: str) -> "RpcConfig":
     match = re.fullmatch(r"(.+):(\d{1,5})/(.+)", text)
     if not match or not 0 < int(match[2]) < 2**16:
         raise TunemillError(f"--rpc {text!r} cannot be read; write --rpc 127.0.0.1:9190/board")
-    return RpcConfig(host=match[1], port=int(match[2]), key=match[3])
+    return RpcConfig.model_validate({"host": match[1], "port": match[2], "key": match[3]})
 
 
 def _resolve(text: str, tracker: "RpcConfig | None") -> "Target":
@@ -137,7 +142,7 @@ def _resolve(text: str, tracker: "RpcConfig | None") -> "Target":
     from tunemill.resolve import resolve_target
 
     try:
-        config = TargetConfig(name="given", target=text, rpc=tracker)
+        config = TargetConfig(name="given", target=text, threads=None, rpc=tracker)
     except ValidationError as error:
         raise TunemillError(f"--target: {error.errors()[0]['msg']}") from None
     return resolve_target(config)

@@ -97,6 +97,11 @@ class Contender:
 
         return time_bundle(self.bundle, Device(self.job.target))
 
+    def wrong_operator(self) -> str | None:
+        from tunemill.frontend.stage import find_wrong_operator
+
+        return find_wrong_operator(self.job.export)
+
     def peak_gflops(self) -> float | None:
         from tunemill.tuning.peak import measure_peak
 

@@ -95,7 +95,7 @@ class Contest:
         try:
             return _exchange(self.seats["tvm"], function)
         except ModelError as error:
-            self.notes.append(f"The {figure} of a model could not be measured: {error}")
+            self.notes.append(f"The {figure} of a model could not be found: {error}")
             return None
 
     def rows(self) -> tuple[RunnerResult, ...]:

@@ -83,11 +83,11 @@ def _serve(connection: Connection) -> None:
     while True:
         function, arguments = connection.recv()
         try:
-            reply = (None, function(contender, *arguments))
+            failure, answer = None, function(contender, *arguments)
         except Exception as error:
-            reply = (failed(job.runner, error, "fail_run"), None)
+            failure, answer = failed(job.runner, error, "fail_run"), None
         sys.stdout.flush()
-        connection.send(reply)
+        connection.send((failure, answer))
 
 
 if __name__ == "__main__":

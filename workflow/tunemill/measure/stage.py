@@ -21,6 +21,7 @@ from tunemill.models.exported import Exported
 from tunemill.quick_import import import_tvm_without_torch
 from tunemill.runtime.bundle import MANIFEST_FILE, Manifest
 from tunemill.target import Target
+from tunemill.text import one_line
 
 # Kernels are sampled between the tuned model's blocks, so that both see the same machine.
 _BLOCKS_PER_PROFILE = 3
@@ -63,6 +64,8 @@ def benchmark(
             extras = _measure_here(contest, jobs, out)
         else:
             extras = _measure_remotely(contest, jobs, rpc, out)
+        if contest.results["tvm"].status == "fail_accuracy":
+            _look_for_wrong_operator(contest, jobs[0])
     with machine.busy_machine():
         Measurement(
             shape=Exported(export).info.shape,
@@ -100,6 +103,17 @@ def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:
             extras.peak_gflops = contest.ask_aside("peak", Contender.peak_gflops)
             contest.close()
     return extras
+
+
+def _look_for_wrong_operator(contest: Contest, job: Job) -> None:
+    """The import stage checks a sample of the operators. A wrong bundle is worth checking all."""
+    with machine.busy_machine():
+        contest.seats["tvm"] = ContenderProcess(job, contest.settings.runner_minutes * 60)
+        fault = contest.ask_aside("wrong operator", Contender.wrong_operator)
+    if fault:
+        row = contest.results["tvm"]
+        reason = one_line(f"{fault}; {row.reason}")
+        contest.results["tvm"] = row.model_copy(update={"reason": reason})
 
 
 def _measure_remotely(contest: Contest, jobs: list[Job], rpc: RpcConfig, out: Path) -> _Extras:

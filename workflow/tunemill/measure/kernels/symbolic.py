@@ -137,7 +137,7 @@ def _kernel(
 
 def _flops(function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...]) -> int:
     """TVM counts them only in loops of known length."""
-    values = {}
+    values: dict[tirx.Var, int] = {}
     for parameter, argument in zip(function.params, arguments, strict=True):
         if isinstance(argument, Argument):
             sizes = zip(parameter.ty.shape, argument.shape, strict=True)

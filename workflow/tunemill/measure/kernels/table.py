@@ -81,7 +81,9 @@ def time_kernels(
     points = _sample(list(symbolic.dimensions(declared)), fixed, sampler, samples)
 
     as_built = target is None and rpc is None and evaluator is None
-    target = target or (manifest.target if manifest else resolve_target(TargetConfig(rpc=rpc)))
+    target = target or (
+        manifest.target if manifest else resolve_target(TargetConfig(threads=None, rpc=rpc))
+    )
     tables = []
     with machine.quiet_machine():
         device = RemoteDevice(target, rpc) if rpc else _this_machine(target)
@@ -140,7 +142,7 @@ def _profile(bundle: Path, manifest: Manifest) -> list[KernelTime] | None:
     ]
     try:
         profiler = Profiler(bundle, inputs, threads=None)
-    except (IndexError, ZeroDivisionError):  # the model's guards refuse the made-up inputs
+    except TunemillError:  # the model's guards refuse the made-up inputs
         return None
     started = time.monotonic()
     profiler.sample(1)
