@@ -134,7 +134,8 @@ class _Stamp:
 
     def __init__(self, weight: torch.Tensor) -> None:
         steps = (slice(None, None, max(1, size // _SAMPLES_PER_AXIS)) for size in weight.shape)
-        self._samples = to_numpy(weight)[(*steps, ...)]
+        index: tuple[Any, ...] = (*steps, ...)
+        self._samples = to_numpy(weight)[index]
         self._state = self._read(weight)
 
     def matches(self, weight: torch.Tensor) -> bool:

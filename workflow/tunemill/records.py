@@ -17,6 +17,11 @@ class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
+def is_empty(value: object) -> bool:
+    """For `Field(exclude_if=...)`: a file that does not use a field stays readable without it."""
+    return not value
+
+
 class Record(Value):
     """A whole file. Raise `VERSION` when its meaning changes, and migrate the older ones."""
 

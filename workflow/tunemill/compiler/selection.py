@@ -27,9 +27,12 @@ class Selected:
         return f"{self.task.name}_{self.task.id[:6]}"
 
 
-def select(task: Task, target: Target, database: Database | None) -> Selected:
+def select(
+    task: Task, target: Target, database: Database | None, default: str | None = None
+) -> Selected:
+    """`default` is the variant to take if the database has no winner."""
     winner = database.best(task, target) if database else None
-    variant = winner.variant if winner else task.variants[0]
+    variant = winner.variant if winner else default or task.variants[0]
     module = workload(task, variant, target)
     if winner:
         scheduled = replay(task, module, winner.record)

@@ -11,12 +11,15 @@ from tunemill.compiler.assembly import assemble
 from tunemill.compiler.kernels import KERNELS_FILE, Argument, CompiledKernel, KernelList
 from tunemill.compiler.linking import link
 from tunemill.compiler.selection import Selected, select
+from tunemill.compiler.sharing import Packings
 from tunemill.frontend.segments import RelaxSegment, tvm_segments
 from tunemill.lowering.graph import Node
 from tunemill.lowering.stage import lower
 from tunemill.records import write_atomically
 from tunemill.resolve import tvm_target
 from tunemill.runtime.bundle import library_file, write_bundle
+from tunemill.runtime.pool import WeightPool
+from tunemill.runtime.program import PROGRAM_FILE, Program
 from tunemill.runtime.weights import save_weights
 from tunemill.schedules.build import pipeline_for
 from tunemill.target import Space, Target
@@ -36,11 +39,18 @@ def compile_bundle(
     """Without a database, every kernel gets its default schedule."""
     records = Database(database) if database else None
     out.mkdir(parents=True, exist_ok=True)
-    kernels = [
-        kernel
-        for segment in tvm_segments(imported)
-        for kernel in _compile_segment(segment, target, records, space, out, executor)
-    ]
+    program = Program.read(imported / PROGRAM_FILE)
+    pool, packings = WeightPool(out) if program.dynamic else None, Packings()
+    kernels = []
+    for segment in tvm_segments(imported):
+        kernels += _compile_segment(segment, target, records, space, out, executor, packings)
+        if pool:
+            pool.add(segment.name)
+    if pool:
+        for step in program.steps:
+            if step.kind != "tvm":
+                pool.add(step.name, source=imported)
+        pool.finish()
     KernelList(kernels=tuple(kernels)).write(out / KERNELS_FILE)
     write_bundle(imported, out, target)
     for kernel in kernels:
@@ -55,12 +65,18 @@ def _compile_segment(
     space: Space,
     out: Path,
     executor: str,
+    packings: Packings,
 ) -> list[CompiledKernel]:
     lowered = lower(segment, target, space)
     callers: dict[str, list[Node]] = defaultdict(list)
     for node, task in lowered.tasks.items():
         callers[task.id].append(node)
-    chosen = {id: select(lowered.tasks[nodes[0]], target, records) for id, nodes in callers.items()}
+    chosen = {}
+    for id, (node, *_) in callers.items():
+        task = lowered.tasks[node]
+        default = None if segment.gives_tasks else packings.preferred(task, node)
+        chosen[id] = select(task, target, records, default)
+        packings.note(task, node, chosen[id].variant)
     module, weights = assemble(lowered.graph, {n: chosen[t.id] for n, t in lowered.tasks.items()})
     save_weights(out, segment.name, weights)
     del weights

@@ -11,19 +11,19 @@ class LimitsConfig(Section):
     Time spent waiting for the machine does not count.
     """
 
-    export_minutes: float = Field(10, gt=0)
+    export_minutes: float = Field(default=10, gt=0)
     """Building the model, downloads included, and exporting it."""
-    import_minutes: float = Field(20, gt=0)
+    import_minutes: float = Field(default=20, gt=0)
     """Converting it to Relax and checking that."""
-    extract_minutes: float = Field(20, gt=0)
+    extract_minutes: float = Field(default=20, gt=0)
     """Finding its kernels."""
-    tune_minutes: float | None = Field(None, gt=0)
+    tune_minutes: float | None = Field(default=None, gt=0)
     """One batch of tasks. Default: none, as each candidate has a limit of its own."""
-    compile_minutes: float = Field(30, gt=0)
+    compile_minutes: float = Field(default=30, gt=0)
     """Building its bundle."""
-    benchmark_minutes: float = Field(60, gt=0)
+    benchmark_minutes: float = Field(default=60, gt=0)
     """Checking and timing it, with all peers."""
-    memory_gb: float | None = Field(None, gt=0)
+    memory_gb: float | None = Field(default=None, gt=0)
     """Memory of a stage's processes together, in GiB. Default: 90% of the machine's."""
 
     def minutes(self, stage: str) -> float | None:

@@ -6,12 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from tunemill.config.base import Name, Section
+from tunemill.config.dynamic import Dimensions, Size, one_or_many
 
 Dtype = Literal["float32", "float64", "float16", "bfloat16"]
-
-MAX_SIZE = 2**20
-"""For a batch, a sequence or the side of an image."""
-Size = Annotated[int, Field(ge=1, le=MAX_SIZE)]
 
 _INTEGER = re.compile(r"[-+]?\d{1,18}")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -30,10 +27,6 @@ def _check_shard(shard: str) -> str:
     return shard
 
 
-def _one_or_many(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
-
-
 def _retyped(value: Any) -> Any:
     """Undo YAML's reading of `1e-5`, and `--config`'s of everything, as text."""
     if isinstance(value, dict):
@@ -49,13 +42,13 @@ def _retyped(value: Any) -> Any:
     return {"true": True, "false": False}.get(value.lower(), value)
 
 
-Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many)]
 
 
 class ModelSpec(Section):
     """A model. A plain string stands for a mapping with only `model`."""
 
-    model: str | None = Field(None, min_length=1, max_length=4096)
+    model: str | None = Field(default=None, min_length=1, max_length=4096)
     """`torchvision:NAME`, `timm:NAME`, `huggingface:ID`, `torchbench:NAME`,
     `path:FILE,class:NAME`, `FILE.pt2`, `list:FILE`, `fuser_log:FILE`, or a bare name."""
     suite: str | None = None
@@ -70,10 +63,10 @@ class ModelSpec(Section):
     """Tokens for a Hugging Face model. Default: 128, or the model's limit if that is lower."""
     image_size: Size | None = None
     """The height and width of a vision model's input. Default: the model's own."""
-    weights: str | None = Field(None, min_length=1)
+    weights: str | None = Field(default=None, min_length=1)
     """`random`, `pretrained` or a checkpoint file. Default: a local file's or folder's own
     weights, else `random`."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """Seeds random weights and example inputs."""
     dtype: Dtype | None = None
     """Casts floating-point weights and inputs. Default: as the source builds the model, which is
@@ -85,7 +78,7 @@ class ModelSpec(Section):
     without a masked-language or pre-training head."""
     depends_on: Texts = ()
     """Data files that a `path:` model reads. A change to one exports the model again."""
-    graphs: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_one_or_many)] = ()
+    graphs: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(one_or_many)] = ()
     """The subgraphs to take from a fuser log, counted from 0. Default: all."""
     include: Texts = ()
     """Of a list or suite, keep the names that match one of these patterns, as in `resnet*`."""
@@ -95,8 +88,8 @@ class ModelSpec(Section):
     """Of a list or suite, keep exactly these names. Default: `TORCHBENCH_ONLY_MODELS`, if set."""
     shard: Annotated[str, AfterValidator(_check_shard)] | None = None
     """Of a list or suite, keep one part: `2/8` is every eighth name, starting at the second."""
-    dynamic: Any = None
-    """Reserved for symbolic dimensions, which are not supported yet."""
+    dynamic: Dimensions = Field(default_factory=dict)
+    """Symbolic dimensions, by name. One bundle then serves every size in their ranges."""
 
     @model_validator(mode="before")
     @classmethod
@@ -109,15 +102,6 @@ class ModelSpec(Section):
         if text is not None and re.search(r"[\x00-\x1f]", text.strip()):
             raise ValueError(f"{text!r} holds a control character; write it on one line")
         return text and text.strip()
-
-    @field_validator("dynamic")
-    @classmethod
-    def _refuse_dynamic(cls, dimensions: Any) -> None:
-        if dimensions:
-            raise ValueError(
-                "symbolic dimensions are not supported yet; "
-                "list the model once for each `batch_size` and `seq_len`, under different names"
-            )
 
     @model_validator(mode="after")
     def _need_a_model(self) -> Self:

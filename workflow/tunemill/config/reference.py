@@ -24,6 +24,8 @@ place. `--config mode=eval 'tuning={minutes: 5}'` overrides single keys. Only `m
 Editors complete and check the file through [config.schema.json](config.schema.json).
 """
 
+_ITEM_MARKS: dict[object, str] = {list: "[]", dict: ".NAME"}
+
 
 def schema_text() -> str:
     schema = Config.model_json_schema()
@@ -53,7 +55,7 @@ def _describe(section: type[Section], prefix: str) -> list[str]:
         meaning = _prose(field.description) + _choices(field)
         lines.append(f"| `{name}` | {'' if inner else _default(field)} | {meaning} |")
         if inner:
-            item = "[]" if get_origin(field.annotation) is list else ""
+            item = _ITEM_MARKS.get(get_origin(field.annotation), "")
             below += _describe(inner, f"{prefix}{name}{item}.")
     return [*lines, "", *below]
 

@@ -27,7 +27,9 @@ class Config(Section):
     """`tune` stops at the database. `eval` starts from it and never tunes."""
     models: list[ModelSpec]
     """What to tune: each a string, or a mapping with `model`."""
-    targets: list[TargetConfig] = Field([TargetConfig()], min_length=1, max_length=MAX_TARGETS)
+    targets: list[TargetConfig] = Field(
+        default=[TargetConfig()], min_length=1, max_length=MAX_TARGETS
+    )
     """What to build for. Default: this machine, named `host`."""
     tuning: TuningConfig = TuningConfig()
     """How long and how to search."""
@@ -35,7 +37,7 @@ class Config(Section):
     """How to check and time."""
     limits: LimitsConfig = LimitsConfig()
     """Time and memory per model and stage."""
-    expected_failures: list[str] = Field([])
+    expected_failures: list[str] = Field(default=[])
     """Names or shell-style patterns of models whose failure does not fail the run."""
     retry_failed: bool = False
     """Run the stages that failed again, though nothing changed. Meant for `--config`."""

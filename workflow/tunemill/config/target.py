@@ -18,13 +18,13 @@ _TRUTH_WORDS = {"true": True, "false": False}
 class RpcConfig(Section):
     """A device behind a TVM RPC tracker. RPC has no authentication: use a network you trust."""
 
-    host: str = Field("127.0.0.1", min_length=1)
+    host: str = Field(default="127.0.0.1", min_length=1)
     """The tracker's address."""
-    port: int = Field(9190, ge=1, le=65535)
+    port: int = Field(default=9190, ge=1, le=65535)
     """The tracker's port."""
     key: str = Field(min_length=1)
     """The key under which the device's server registered."""
-    session_seconds: int = Field(600, ge=1)
+    session_seconds: int = Field(default=600, ge=1)
     """How long one session may hold the device."""
 
 
@@ -36,7 +36,7 @@ class TargetConfig(Section):
     target: str | dict[str, Any] = HOST
     """`host` (the machine that times), a TVM tag, a mapping, or a string such as
     `llvm -mcpu=haswell -num-cores 6`."""
-    threads: int | None = Field(None, ge=1, le=MAX_THREADS)
+    threads: int | None = Field(default=None, ge=1, le=MAX_THREADS)
     """Threads for every runner. Default: the physical cores that the job may use, at most the
     target's `num-cores`; with `rpc`, its `num-cores`."""
     rpc: RpcConfig | None = None

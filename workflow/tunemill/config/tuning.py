@@ -13,11 +13,11 @@ Strategy = Literal["auto", "guided", "evolutionary", "replay-trace", "replay-fun
 class TuningConfig(Section):
     """How much to search, how to choose candidates, and how to time them."""
 
-    trials: int = Field(2000, ge=0, le=10_000_000)
+    trials: int = Field(default=2000, ge=0, le=10_000_000)
     """At most this many candidates are measured per model. 0 builds from default schedules."""
-    trials_per_task: int = Field(64, ge=1, le=1_000_000)
+    trials_per_task: int = Field(default=64, ge=1, le=1_000_000)
     """At most this many candidates are measured per task."""
-    minutes: float | None = Field(None, gt=0, le=1_000_000)
+    minutes: float | None = Field(default=None, gt=0, le=1_000_000)
     """A wall-clock cap per model. It includes start-up and leaves out waits for the machine."""
     space: Space = "auto"
     """`auto` uses tunemill's lowering and design spaces where the target has them. `stock` uses
@@ -25,13 +25,13 @@ class TuningConfig(Section):
     strategy: Strategy = "auto"
     """How candidates are chosen. `auto` is `guided` in tunemill's design spaces and
     `evolutionary` in TVM's."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Seeds the search and the kernels' inputs."""
-    number: int = Field(1, ge=1, le=1_000_000)
+    number: int = Field(default=1, ge=1, le=1_000_000)
     """The least number of calls in one timing sample."""
-    repeat: int = Field(5, ge=1, le=1000)
+    repeat: int = Field(default=5, ge=1, le=1000)
     """Timing samples per candidate. A hopeless candidate is stopped early."""
-    min_repeat_ms: float = Field(2, ge=0, le=60_000)
+    min_repeat_ms: float = Field(default=2, ge=0, le=60_000)
     """One sample takes more than `number` calls if it would be shorter than this."""
     cpu_flush: bool = False
     """Flush a kernel's arguments from every cache before each sample. With `number: 1` and
@@ -39,7 +39,7 @@ class TuningConfig(Section):
     running model."""
     adaptive_training: bool = True
     """Retrain the XGBoost model of `evolutionary` only when its data has grown by a fifth."""
-    timeout_seconds: float = Field(60, gt=0, le=86_400)
+    timeout_seconds: float = Field(default=60, gt=0, le=86_400)
     """A candidate that takes longer to build, or to time, is recorded as `timeout`."""
-    tasks_per_job: int = Field(64, ge=1)
+    tasks_per_job: int = Field(default=64, ge=1)
     """How many tasks one job tunes with the same warm workers. 1 gives a job per task."""

@@ -142,7 +142,8 @@ def _sample(graph: AtenGraph, nodes: Sequence[Node]) -> list[Node]:
     """The cheapest use of each kind of operator, and then the other uses, cheapest first."""
     uses = sorted(_distinct(graph, nodes), key=_work)
     kinds = {_signature(graph, node, exact=False): node for node in reversed(uses)}
-    chosen, work = [], 0.0
+    chosen: list[Node] = []
+    work = 0.0
     for node in dict.fromkeys([*sorted(kinds.values(), key=_work), *uses]):
         if work + _work(node) <= QUICK_WORK and len(chosen) < max(QUICK_OPERATORS, len(kinds)):
             chosen.append(node)

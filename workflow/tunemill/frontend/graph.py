@@ -84,7 +84,7 @@ def trace(program: ExportedProgram, weights: Mapping[int, torch.Tensor] | None =
                 "call eval(), or pass the state in and return it",
             )
     with torch.no_grad():
-        _fold(graph, [node for node in program.graph.nodes if node in live])
+        fold(graph, [node for node in program.graph.nodes if node in live])
     return graph
 
 
@@ -150,7 +150,7 @@ def _ancestors(roots: Iterable[Any]) -> set[Node]:
     return found
 
 
-def _fold(graph: AtenGraph, nodes: list[Node]) -> None:
+def fold(graph: AtenGraph, nodes: list[Node]) -> None:
     """Compute here, once, whatever does not depend on the inputs."""
     for node in nodes:
         example = node.meta.get("val")

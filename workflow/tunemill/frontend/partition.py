@@ -39,7 +39,7 @@ def refusals(graph: AtenGraph) -> dict[Node, str]:
 
 def views_behind(node: Node) -> tuple[list[Node], Node]:
     """The view operators that lead to a value, and the value whose memory it shares."""
-    views = []
+    views: list[Node] = []
     while True:
         producer = node.args[0] if is_item(node) else node
         if not (isinstance(producer.target, torch._ops.OpOverload) and producer.target.is_view):

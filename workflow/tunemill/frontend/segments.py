@@ -23,6 +23,8 @@ class Origins(Record):
 class RelaxSegment:
     folder: Path
     name: str
+    gives_tasks: bool = True
+    """False in the programs that serve a dynamic model between its samples."""
 
     def module(self) -> tvm.IRModule:
         """`main(*inputs, *weights)`: one dataflow block that returns a tuple."""
@@ -53,5 +55,7 @@ class RelaxSegment:
 
 
 def tvm_segments(imported: Path) -> list[RelaxSegment]:
-    steps = Program.read(imported / PROGRAM_FILE).steps
-    return [RelaxSegment(imported, step.name) for step in steps if step.kind == "tvm"]
+    program = Program.read(imported / PROGRAM_FILE)
+    untuned = program.untuned_steps
+    names = (step.name for step in program.steps if step.kind == "tvm")
+    return [RelaxSegment(imported, name, gives_tasks=name not in untuned) for name in names]

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from tunemill.frontend.check import first_fault
+from tunemill.frontend.dynamic.stage import import_dynamic
 from tunemill.frontend.dynamo import import_split_model
 from tunemill.frontend.graph import trace
 from tunemill.frontend.importer import import_graph
@@ -25,7 +26,10 @@ def import_model(export: Path, out: Path) -> None:
     exported = Exported(export)
     signature, refusal = exported.info.signature, exported.info.refusal
     examples = [case.inputs for case in exported.cases()]
-    if refusal is None:
+    if signature.dimensions:
+        first_sample = Exported(exported.samples[0]).cases()[0].inputs
+        program = import_dynamic(exported.program(), signature, first_sample, out)
+    elif refusal is None:
         program = _import_whole(exported.program(), signature, examples[0], out)
     else:
         program = import_split_model(exported.module(), signature, examples, refusal, out)

@@ -66,6 +66,7 @@ def extract(imported: Path, target: Target, space: Space, out: Path) -> None:
     calls = [
         task
         for segment in tvm_segments(imported)
+        if segment.gives_tasks
         for task in lower(segment, target, space).tasks.values()
     ]
     tasks, counts = {task.id: task for task in calls}, Counter(task.id for task in calls)

@@ -95,7 +95,7 @@ class Contender:
         from tunemill.measure.device import Device
         from tunemill.measure.kernels.alone import time_bundle
 
-        return time_bundle(self.bundle, Device(self.job.target))
+        return time_bundle(self.bundle, Device(self.job.target), self.shapes)
 
     def wrong_operator(self) -> str | None:
         from tunemill.frontend.stage import find_wrong_operator
@@ -111,6 +111,10 @@ class Contender:
     def bundle(self) -> Path:
         assert self.job.bundle is not None
         return self.job.bundle
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return Exported(self.job.export).info.signature.input_shapes({})
 
     @cached_property
     def _profiler(self) -> Profiler:
@@ -133,6 +137,11 @@ class Contender:
         tensors = out / f"{runner}-{name.replace(' ', '-')}.safetensors"
         try:
             verdict = accuracy.check(engine.run, exported, metric, save_to=tensors)
+            if self.job.bundle and self.job.whole_export and verdict.status in TIMED_STATUSES:
+                # A bundle that is wrong at any size is wrong, whatever it answers at this one.
+                whole = Exported(self.job.whole_export)
+                elsewhere = accuracy.check(engine.run, whole, metric, save_to=tensors)
+                verdict = elsewhere if elsewhere.status == "fail_accuracy" else verdict
         except Exception as error:
             return failed(runner, error, "fail_run")
         result = RunnerResult(

@@ -1,6 +1,7 @@
 """What the benchmark stage leaves behind for one model, target and machine."""
 
 from datetime import datetime
+from pathlib import Path
 
 from tunemill.errors import Status
 from tunemill.records import Record, Value
@@ -67,3 +68,11 @@ class Measurement(Record):
     notes: tuple[str, ...] = ()
     """What a reader of the report should know about these figures."""
     measured_at: datetime
+
+
+def read_measurements(folder: Path) -> list[Measurement]:
+    """The one of a static model, or one for each sample of a dynamic model."""
+    samples = sorted(
+        folder.glob(f"[0-9]*/{MEASUREMENT_FILE}"), key=lambda file: int(file.parent.name)
+    )
+    return [Measurement.read(file) for file in samples or [folder / MEASUREMENT_FILE]]

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from tunemill import machine
 from tunemill.config.benchmark import BenchmarkConfig
@@ -47,11 +48,35 @@ def benchmark(
     rpc: RpcConfig | None,
     out: Path,
 ) -> None:
-    """Write the measurement, and the tensors of any wrong answer, into the folder `out`."""
-    out.mkdir(parents=True, exist_ok=True)
+    """Write the measurement, and the tensors of any wrong answer, into the folder `out`.
+
+    A model with symbolic dimensions gets a numbered folder there for each sample.
+    """
     bundles = {"tvm": bundle, "tvm_untuned": untuned}
+    samples = Exported(export).samples
+    for index, sample in enumerate(samples):
+        _benchmark(sample, export, bundles, target, settings, rpc, out / str(index))
+    if not samples:
+        _benchmark(export, None, bundles, target, settings, rpc, out)
+
+
+def _benchmark(
+    export: Path,
+    whole_export: Path | None,
+    bundles: dict[str, Any],
+    target: Target,
+    settings: BenchmarkConfig,
+    rpc: RpcConfig | None,
+    out: Path,
+) -> None:
+    out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out) as scratch, closing(Contest(settings)) as contest:
-        common = {"export": export, "target": target, "scratch": Path(scratch)}
+        common = {
+            "export": export,
+            "whole_export": whole_export,
+            "target": target,
+            "scratch": Path(scratch),
+        }
         jobs = []
         for runner in settings.runners:
             if runner in bundles and bundles[runner] is None:
@@ -70,7 +95,7 @@ def benchmark(
         Measurement(
             shape=Exported(export).info.shape,
             threads=extras.threads,
-            fallback_ops=Manifest.read(bundle / MANIFEST_FILE).fallback_ops,
+            fallback_ops=Manifest.read(bundles["tvm"] / MANIFEST_FILE).fallback_ops,
             rows=contest.rows(),
             kernels=tuple(extras.kernels),
             peak_gflops=extras.peak_gflops,
@@ -134,7 +159,9 @@ def _measure_remotely(contest: Contest, jobs: list[Job], rpc: RpcConfig, out: Pa
                 contest.seats[job.runner] = InProcess(Contender(job, remote_settings(device)))
         contest.check(out)
         contest.time()
-        kernels = contest.ask_aside("kernels", lambda tvm: time_bundle(tvm.bundle, device))
+        kernels = contest.ask_aside(
+            "kernels", lambda tvm: time_bundle(tvm.bundle, device, tvm.shapes)
+        )
     if device.unreachable:
         raise device.unreachable
     return _Extras(device.threads, kernels or [])

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from tunemill.models.exported import Case, Exported
+from tunemill.runtime.dimensions import describe_sizes
 from tunemill.runtime.tensors import to_numpy
 
 Metric = Literal["auto", "allclose", "cosine"]
@@ -64,11 +65,15 @@ def check(
             "remove randomness and state from the model's evaluation mode",
         )
     cases = exported.arrays()
-    outputs = [tensor.name for tensor in exported.info.signature.outputs]
+    signature = exported.info.signature
+    outputs = [tensor.name for tensor in signature.outputs]
     verdicts: list[Verdict] = []
     for number, case in enumerate(cases, start=1):
         actual = run(tuple(array.copy() for array in case.inputs))
-        names = [f"{name} on input {number} of {len(cases)}" for name in outputs]
+        which = f"on input {number} of {len(cases)}"
+        if signature.dimensions:
+            which = f"at {describe_sizes(signature.sizes_of([x.shape for x in case.inputs]))}"
+        names = [f"{name} {which}" for name in outputs]
         verdicts.append(compare(actual, case.outputs, case.exact, metric, names))
         if save_to is not None and verdicts[-1].status == "fail_accuracy":
             _save_failure(save_to, case, actual)

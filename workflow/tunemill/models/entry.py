@@ -5,8 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
+from tunemill.config.dynamic import DimensionSpec
 from tunemill.config.model import Dtype
-from tunemill.records import Value
+from tunemill.records import Value, is_empty
 
 RANDOM = "random"
 PRETRAINED = "pretrained"
@@ -33,6 +34,7 @@ class ModelEntry(Value):
     dtype: Dtype | None = None
     config: dict[str, Any] = Field(default_factory=dict)
     architecture: str | None = None
+    dynamic: dict[str, DimensionSpec] = Field(default_factory=dict, exclude_if=is_empty)
 
     @property
     def checkpoint(self) -> Path | None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tunemill.models.entry import ModelEntry
 from tunemill.records import Record
-from tunemill.runtime.structure import Signature
+from tunemill.runtime.dimensions import sample_sizes
+from tunemill.runtime.structure import Signature, TensorInfo
 from tunemill.runtime.tensors import to_numpy, to_torch
 from tunemill.runtime.weights import map_weights, save_weights
 
@@ -19,6 +20,7 @@ INFO_FILE = "export.json"
 PROGRAM_FILE = "program.pt2"
 STATE_FILE = "state.pt"
 CASES_FOLDER = "cases"
+SAMPLES_FOLDER = "samples"
 SHAPES_SHOWN = 3
 
 
@@ -62,6 +64,16 @@ class Exported:
         self.folder = folder
         self.info = ExportInfo.read(folder / INFO_FILE)
 
+    @property
+    def samples(self) -> list[Path]:
+        """For each sample of the symbolic dimensions, the folder of a static export at its sizes.
+
+        This folder's own cases are then at the other sizes that a bundle is checked at.
+        """
+        dimensions = self.info.signature.dimensions
+        count = len(sample_sizes(dimensions)) if dimensions else 0
+        return [self.folder / SAMPLES_FOLDER / str(index) for index in range(count)]
+
     def program(self) -> "ExportedProgram | None":
         """It takes flat inputs and returns flat outputs. None if torch.export refused."""
         import torch
@@ -95,6 +107,27 @@ class Exported:
     def cases(self) -> list[Case]:
         """The cases as torch tensors."""
         return [case.converted(to_torch) for case in self.arrays()]
+
+
+def save_sample(out: Path, index: int, whole: ExportInfo, cases: Sequence[Case]) -> None:
+    """What a static export at the cases' sizes would be, so that peers run as they would there."""
+
+    def sized(infos: Sequence[TensorInfo], tensors: Sequence[Any]) -> tuple[TensorInfo, ...]:
+        pairs = zip(infos, tensors, strict=True)
+        return tuple(info.model_copy(update={"shape": tuple(each.shape)}) for info, each in pairs)
+
+    folder = out / SAMPLES_FOLDER / str(index)
+    signature = Signature(
+        parameters=whole.signature.parameters,
+        returns=whole.signature.returns,
+        inputs=sized(whole.signature.inputs, cases[0].inputs),
+        outputs=sized(whole.signature.outputs, cases[0].outputs),
+    )
+    save_cases(folder, cases)
+    (folder / STATE_FILE).symlink_to(Path("..", "..", STATE_FILE))
+    refusal = "a sample has no program of its own"
+    changes = {"signature": signature, "cases": len(cases), "refusal": refusal}
+    whole.model_copy(update=changes).write(folder / INFO_FILE)
 
 
 def save_cases(out: Path, cases: Sequence[Case]) -> None:

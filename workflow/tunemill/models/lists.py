@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunemill.config.model import MAX_SIZE
+from tunemill.config.dynamic import MAX_SIZE
 from tunemill.errors import TunemillError
 from tunemill.text import one_line, read_text
 

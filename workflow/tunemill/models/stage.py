@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tunemill.errors import ModelError, Status, TunemillError
-from tunemill.models import accuracy, references
+from tunemill.models import accuracy, dynamic, references
 from tunemill.models.build import build, save_state
 from tunemill.models.calls import FlatModule, Tensors, signature_of, take_apart
 from tunemill.models.entry import ModelEntry
@@ -20,7 +20,9 @@ from tunemill.models.exported import (
     Case,
     ExportInfo,
     save_cases,
+    save_sample,
 )
+from tunemill.runtime.structure import Signature
 from tunemill.text import one_line
 
 log = logging.getLogger(__name__)
@@ -52,9 +54,17 @@ def export(entry: ModelEntry, out: Path) -> None:
                 log.warning("dropped example %d, as %s", index, error)
                 return first.inputs
 
-        cases = references.collect(module, first, draw)
+        if entry.dynamic:
+            signature = dynamic.with_dimensions(signature, entry.dynamic, entry.seed)
+            samples, cases = dynamic.collect(module, signature, [first.inputs, draw(1), draw(2)])
+            traced = dynamic.tracing_inputs(first.inputs, signature)
+        else:
+            samples, cases, traced = [], references.collect(module, first, draw), first.inputs
 
-    refusal = _save_program(module, first.inputs, out / PROGRAM_FILE)
+    refusal = _save_program(module, traced, signature, out / PROGRAM_FILE)
+    if refusal and entry.dynamic:
+        reason = f"torch.export cannot keep the dimensions symbolic ({one_line(refusal, 300)})"
+        raise ModelError("fail_export", f"{reason}; change the model, or remove `dynamic`")
     save_cases(out, references.with_exact_outputs(module, cases))
     info = ExportInfo(
         entry=entry,
@@ -64,6 +74,8 @@ def export(entry: ModelEntry, out: Path) -> None:
         repeatable=repeatable,
         torch_version=str(torch.__version__),
     )
+    for index, sample in enumerate(samples):
+        save_sample(out, index, info, references.with_exact_outputs(module, sample))
     info.write(out / INFO_FILE)
 
 
@@ -86,10 +98,15 @@ def _reason(error: BaseException) -> str:
     return one_line(f"{type(error).__name__}: {first_paragraph}")
 
 
-def _save_program(module: FlatModule, inputs: Tensors, file: Path) -> str | None:
+def _save_program(
+    module: FlatModule, inputs: Tensors, signature: Signature, file: Path
+) -> str | None:
     """Returns why torch.export refused, if it did. The import stage then asks TorchDynamo."""
     try:
-        program = torch.export.export(module, references.copied(inputs))
+        if signature.dimensions:
+            program = dynamic.export_program(module, references.copied(inputs), signature)
+        else:
+            program = torch.export.export(module, references.copied(inputs))
         _restore_module_paths(program)
         with file.open("wb") as stream:
             torch.export.save(program, stream)

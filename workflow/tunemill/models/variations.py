@@ -18,10 +18,10 @@ def candidates(first: Tensors, draw: Callable[[int], Tensors]) -> Iterator[Tenso
     yield tuple(map(mirrored, first))
     yield draw(2)
     for _ in range(2):
-        yield tuple(map(_redrawn, first))
-    yield tuple(_redrawn(tensor) if tensor.is_floating_point() else tensor for tensor in first)
+        yield tuple(map(redrawn, first))
+    yield tuple(redrawn(tensor) if tensor.is_floating_point() else tensor for tensor in first)
     for index, tensor in enumerate(first):
-        yield (*first[:index], _redrawn(tensor), *first[index + 1 :])
+        yield (*first[:index], redrawn(tensor), *first[index + 1 :])
 
 
 def is_continuous(tensor: torch.Tensor) -> bool:
@@ -39,7 +39,7 @@ def mirrored(tensor: torch.Tensor) -> torch.Tensor:
     return -tensor if lowest < 0 < highest else (lowest + highest - tensor).clamp(lowest, highest)
 
 
-def _redrawn(tensor: torch.Tensor) -> torch.Tensor:
+def redrawn(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() == 0:
         return tensor
     values = tensor.flatten()

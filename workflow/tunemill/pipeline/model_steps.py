@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunemill import machine
 from tunemill.errors import ModelError
-from tunemill.measure.measurement import MEASUREMENT_FILE, Measurement
+from tunemill.measure.measurement import read_measurements
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
@@ -94,9 +94,9 @@ def benchmark_step(run: Run, model: str, target: str) -> Step:
         )
 
     def check() -> None:
-        tuned = Measurement.read(folder / MEASUREMENT_FILE).rows[0]
-        if tuned.status != "pass":
-            raise ModelError(tuned.status, str(tuned.reason))
+        for measurement in read_measurements(folder):
+            if (tuned := measurement.rows[0]).status != "pass":
+                raise ModelError(tuned.status, str(tuned.reason))
 
     needs = (Job("compile", target=target, model=model),)
     return Step(work, makes=folder, needs=needs, fails_as="fail_run", check=check)

@@ -5,7 +5,7 @@ a model has regressed if it slowed down both on the clock and relative to them.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -13,7 +13,7 @@ from typing import Literal
 from tunemill.errors import TunemillError
 from tunemill.measure import statistics
 from tunemill.measure.measurement import Ratio
-from tunemill.report.tables import read_table
+from tunemill.report.tables import Row, read_table
 from tunemill.text import one_line
 
 Outcome = Literal[
@@ -169,18 +169,29 @@ def _read_results(folder: Path) -> dict[tuple[str, ...], _Result]:
     report = folder if (folder / "results.parquet").is_file() else folder / "report"
     columns = [*_KEY, "runner", "shape", "threads", "status", "reason", "median_ms"]
     results: dict[tuple[str, ...], _Result] = defaultdict(_Result)
-    for row in read_table(report, "results", columns).to_pylist():
-        result = results[tuple(row[column] for column in _KEY)]
+    rows = read_table(report, "results", columns).to_pylist()
+    shapes = Counter(
+        tuple(row[column] for column in _KEY) for row in rows if row["runner"] == "tvm"
+    )
+
+    def key_of(row: Row) -> tuple[str, ...]:
+        """Each sample of a dynamic model is compared as a model of its own."""
+        model, *place = key = tuple(row[column] for column in _KEY)
+        return (f"{model} ({row['shape']})", *place) if shapes[key] > 1 else key
+
+    for row in rows:
+        result = results[key_of(row)]
         if row["runner"] == "tvm":
             result.status, result.reason = row["status"], row["reason"] or ""
             result.shape, result.threads = row["shape"], row["threads"]
         if row["status"] == "pass" and (row["median_ms"] or 0) > 0:
             result.timings[row["runner"]] = _Timing(row["median_ms"])
 
-    samples = read_table(report, "samples", [*_KEY, "runner", "block", "time_ms"]).drop_null()
-    blocks = samples.group_by([*_KEY, "runner", "block"], use_threads=False)
+    block_key = [*_KEY, "shape", "runner", "block"]
+    samples = read_table(report, "samples", [*block_key, "time_ms"]).drop_null()
+    blocks = samples.group_by(block_key, use_threads=False)
     for row in blocks.aggregate([("time_ms", "list")]).to_pylist():
-        timings = results[tuple(row[column] for column in _KEY)].timings
+        timings = results[key_of(row)].timings
         if row["runner"] in timings:
             timings[row["runner"]].blocks.append(row["time_ms_list"])
     return {key: result for key, result in results.items() if result.status}

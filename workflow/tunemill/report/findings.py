@@ -7,11 +7,11 @@ from typing import Literal
 
 from tunemill.measure import statistics
 from tunemill.measure.measurement import (
-    MEASUREMENT_FILE,
     KernelTime,
     Measurement,
     Ratio,
     RunnerResult,
+    read_measurements,
 )
 from tunemill.report.inputs import Failure, Run, Subject
 from tunemill.text import one_line
@@ -26,7 +26,7 @@ NOISY_SPREAD = 0.10
 class Finding:
     subject: Subject
     label: str
-    """The model, with its target and machine where the run has several."""
+    """The model, with its shape, target and machine where the run has several."""
     measurement: Measurement | None
     rows: tuple[RunnerResult, ...]
 
@@ -118,15 +118,21 @@ def read_findings(run: Run) -> list[Finding]:
     findings = []
     for subject in run.subjects:
         places = [subject.target] * several_targets + [subject.machine] * several_machines
-        label = f"{subject.model} ({', '.join(places)})" if places else subject.model
-        findings.append(_read_finding(subject, label))
+        if subject.benchmark is None:
+            findings.append(_failed(subject, _label(subject, places)))
+            continue
+        measurements = read_measurements(subject.benchmark)
+        for measurement in measurements:
+            label = _label(subject, [measurement.shape] * (len(measurements) > 1) + places)
+            findings.append(Finding(subject, label, measurement, measurement.rows))
     return findings
 
 
-def _read_finding(subject: Subject, label: str) -> Finding:
-    if subject.benchmark is not None:
-        measurement = Measurement.read(subject.benchmark / MEASUREMENT_FILE)
-        return Finding(subject, label, measurement, measurement.rows)
+def _label(subject: Subject, details: list[str]) -> str:
+    return f"{subject.model} ({', '.join(details)})" if details else subject.model
+
+
+def _failed(subject: Subject, label: str) -> Finding:
     assert subject.failure is not None
     status, reason = subject.failure.status, one_line(subject.failure.reason)
     row = RunnerResult(runner="tvm", status=status, reason=reason)

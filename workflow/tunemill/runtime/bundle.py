@@ -40,7 +40,7 @@ def write_bundle(imported: Path, out: Path, target: Target) -> None:
     program = Program.read(imported / PROGRAM_FILE)
     carried = [] if program.graph else [imported / MODEL_FILE]
     for step in program.steps:
-        if step.kind != "tvm":
+        if step.kind != "tvm" and not program.dynamic:  # else compile has pooled them
             carried += weight_files(imported, step.name)
         if step.kind == "torch":
             carried.append(code_file(imported, step.name))

@@ -37,7 +37,7 @@ class LoadedGraph:
     def _run_steps(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
         if self._needs_torch and not as_torch:
             return [to_numpy(output) for output in self.run(list(map(to_torch, inputs)), True)]
-        slots = [*inputs, *self._empty_slots]
+        slots: list[Any] = [*inputs, *self._empty_slots]
         for run, reads, writes in self._plan:
             outputs = run([slots[slot] for slot in reads], as_torch)
             for slot, output in zip(writes, outputs, strict=True):

@@ -12,6 +12,7 @@ from tvm.runtime.vm import VirtualMachine
 from tunemill.errors import TunemillError
 from tunemill.instructions import why_not_here
 from tunemill.runtime.bundle import verify_bundle
+from tunemill.runtime.dispatch import Dispatcher
 from tunemill.runtime.graph import LoadedGraph, Run
 from tunemill.runtime.structure import TensorInfo
 from tunemill.runtime.tensors import Array, dtype_name, to_torch
@@ -43,7 +44,10 @@ class Model:
         is_flat = all(each.tree.kind == "tensor" and not each.optional for each in parameters)
         self._flat_arguments = len(parameters) if is_flat else None
         self._run: Run
-        if program.graph:
+        if program.dynamic:
+            runs = [graph.run for graph in self._graphs]
+            self._run = Dispatcher(self.signature, program.dynamic.routes, runs).run
+        elif program.graph:
             self._run = self._graphs[0].run
         else:
             from tunemill.runtime.dynamo import DynamoModel
@@ -73,6 +77,9 @@ class Model:
 
     def _run_any(self, inputs: Sequence[Array]) -> list[Array]:
         values = list(map(_checked, inputs, self.signature.inputs))
+        if not self.signature.dimensions:  # else the dispatcher checks them
+            for value, info in zip(values, self.signature.inputs, strict=True):
+                _check_shape(value, info)
         if all(isinstance(value, np.ndarray) for value in values):
             return self._run(values, False)
         tensors = [to_torch(value) if isinstance(value, np.ndarray) else value for value in values]
@@ -96,9 +103,12 @@ def _checked(value: Any, info: TensorInfo) -> Array:
         raise TunemillError(
             f"the input {info.name} has dtype {dtype_name(value.dtype)}; convert it to {info.dtype}"
         )
+    return value
+
+
+def _check_shape(value: Array, info: TensorInfo) -> None:
     if value.shape != info.shape:
         raise TunemillError(
             f"the input {info.name} has shape {tuple(value.shape)}, and the bundle takes only "
             f"{info.shape}; pad or resize it, or compile a bundle for that shape"
         )
-    return value

@@ -6,7 +6,10 @@ slots and fills others.
 
 from typing import Literal
 
-from tunemill.records import Record, Value
+from pydantic import Field
+
+from tunemill.records import Record, Value, is_empty
+from tunemill.runtime.routes import Routes
 from tunemill.runtime.structure import Signature
 
 PROGRAM_FILE = "program.json"
@@ -61,12 +64,21 @@ class Subgraph(Value):
     """What it returns: each "tensor" stands for the next of the graph's other outputs."""
 
 
+class Dynamic(Value):
+    """The static graphs that serve a model with symbolic dimensions, the samples' first."""
+
+    graphs: tuple[Graph, ...]
+    routes: Routes
+
+
 class Program(Record):
     FORMAT = "tunemill-program"
 
     signature: Signature
     graph: Graph | None
     """None when torch.export refused the model, whose Python code then calls `subgraphs`."""
+    dynamic: Dynamic | None = Field(default=None, exclude_if=is_empty)
+    """With symbolic dimensions. `graph` is then the first sample's."""
     subgraphs: tuple[Subgraph, ...] = ()
     untraceable: tuple[str, ...] = ()
     """The keys of the subgraphs that stay in PyTorch whole."""
@@ -74,6 +86,8 @@ class Program(Record):
 
     @property
     def graphs(self) -> list[Graph]:
+        if self.dynamic:
+            return list(self.dynamic.graphs)
         return [self.graph] if self.graph else [subgraph.graph for subgraph in self.subgraphs]
 
     @property
@@ -81,6 +95,15 @@ class Program(Record):
         return [step for graph in self.graphs for step in graph.steps]
 
     @property
+    def untuned_steps(self) -> set[str]:
+        """The names of the steps that give no tuning tasks: those that only serve between samples."""
+        if not self.dynamic:
+            return set()
+        pairs = zip(self.dynamic.graphs, self.dynamic.routes.capacities, strict=True)
+        return {step.name for graph, each in pairs if not each.is_sample for step in graph.steps}
+
+    @property
     def fallbacks(self) -> list[Fallback]:
-        operators = [fallback for graph in self.graphs for fallback in graph.fallbacks]
+        graphs = [self.graph] if self.graph else self.graphs
+        operators = [fallback for graph in graphs for fallback in graph.fallbacks]
         return [*operators, *self.graph_breaks]

@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from tunemill.errors import TunemillError
-from tunemill.records import Value
+from tunemill.records import Value, is_empty
+from tunemill.runtime.dimensions import Dimension, Sizes
 from tunemill.runtime.nesting import Builder, Flattener, Tree, builder, flattener
 
 OUTPUT = "output"
@@ -37,6 +39,7 @@ class Signature(Value):
     returns: Tree
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    dimensions: tuple[Dimension, ...] = Field(default=(), exclude_if=is_empty)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the order of `inputs`."""
@@ -44,12 +47,55 @@ class Signature(Value):
         if kwargs or len(args) != len(flatteners):
             args = self._in_order(args, kwargs)
         tensors: list[Any] = []
+        left_out = {}
         for parameter, flatten, value in zip(self.parameters, flatteners, args, strict=True):
             if value is None and parameter.fill is not None:
-                info = self.inputs[len(tensors)]
-                value = np.full(info.shape, parameter.fill, info.dtype)
-            tensors += flatten(value)
+                left_out[len(tensors)] = parameter.fill
+                tensors.append(None)
+            else:
+                tensors += flatten(value)
+        if left_out:
+            given = [getattr(tensor, "shape", None) for tensor in tensors]
+            shapes = self.input_shapes(self.sizes_of(given) if self.dimensions else {})
+            for position, fill in left_out.items():
+                tensors[position] = np.full(shapes[position], fill, self.inputs[position].dtype)
         return tensors
+
+    def input_shapes(self, sizes: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+        """With each dimension that `sizes` names in the place of the first example's size."""
+        shapes = [list(info.shape) for info in self.inputs]
+        for dimension in self.dimensions:
+            for position, axis in dimension.axes if dimension.name in sizes else ():
+                shapes[position][axis] = sizes[dimension.name]
+        return list(map(tuple, shapes))
+
+    def sizes_of(self, shapes: Sequence[Sequence[int] | None]) -> Sizes:
+        """The dimensions' sizes in a call. An input whose shape is None has no say."""
+        dimensions = {dimension.name: dimension for dimension in self.dimensions}
+        patterns = self.input_shapes({name: name for name in dimensions})
+        found: dict[str, tuple[int, str]] = {}
+        for info, pattern, shape in zip(self.inputs, patterns, shapes, strict=True):
+            if shape is None:
+                continue
+            pairs = list(zip(pattern, shape, strict=False))
+            fault = f"the input {info.name} has shape {tuple(shape)}"
+            if len(shape) != len(pattern) or any(a != b for a, b in pairs if a not in dimensions):
+                wanted = ", ".join(map(str, pattern))
+                raise TunemillError(f"{fault}, and the bundle takes ({wanted}); reshape it")
+            for name, size in (pair for pair in pairs if pair[0] in dimensions):
+                low, high = dimensions[name].min, dimensions[name].max
+                if not low <= size <= high:
+                    raise TunemillError(
+                        f"{fault}, so {name} is {size}, and the bundle takes {low} to {high}; "
+                        "pad or cut it, or compile a bundle with a wider range"
+                    )
+                first, source = found.setdefault(name, (size, info.name))
+                if size != first:
+                    raise TunemillError(
+                        f"{fault}, so {name} is {size}, but it is {first} in {source}; "
+                        "make them agree"
+                    )
+        return {name: found[name][0] for name in dimensions if name in found}
 
     @cached_property
     def arguments(self) -> Callable[[Sequence[Any]], Arguments]:

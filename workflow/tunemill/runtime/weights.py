@@ -2,23 +2,30 @@
 
 The file is the image of the memory that kernels read, so loading it is one read and no copy.
 safetensors cannot be that, as it allows no padding between tensors.
+The segments of a dynamic model have indices of their own into one shared file.
 """
 
 import contextlib
 import math
 import mmap
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
+from pydantic import Field
 
 from tunemill.errors import TunemillError
-from tunemill.records import Record, Value
+from tunemill.records import Record, Value, is_empty
 
 ALIGNMENT = 64
 """TVM's kernels assume this of every argument."""
 HUGE_PAGE = 2 << 20
+SHARED_FILE = "shared.weights"
+
+_in_use: weakref.WeakValueDictionary[tuple[int, ...], np.ndarray] = weakref.WeakValueDictionary()
+"""The shared files that some loaded segment still reads, by their identity on the disk."""
 
 
 class Placement(Value):
@@ -32,6 +39,7 @@ class WeightIndex(Record):
 
     size: int
     tensors: tuple[Placement, ...]
+    shared: bool = Field(default=False, exclude_if=is_empty)
 
     def views(self, memory: np.ndarray) -> list[np.ndarray]:
         """The tensors inside the bytes of the weights file."""
@@ -44,7 +52,7 @@ class WeightIndex(Record):
 
 
 def weight_files(folder: Path, segment: str) -> tuple[Path, Path]:
-    """The data and its index."""
+    """The data, unless it is in `SHARED_FILE`, and its index."""
     return folder / f"{segment}.weights", folder / f"{segment}.weights.json"
 
 
@@ -73,9 +81,15 @@ def map_weights(folder: Path, segment: str) -> list[np.ndarray]:
 def read_weights(folder: Path, segment: str) -> list[np.ndarray]:
     """The weights, in one arena of huge pages: a model streams them all on every call."""
     data, index = _open(folder, segment)
-    memory = arena(index.size)
-    with data.open("rb") as file:
-        file.readinto(memory.data)
+    status = data.stat()
+    identity = (status.st_dev, status.st_ino, status.st_ctime_ns)
+    if (memory := _in_use.get(identity)) is None:
+        memory = arena(index.size)
+        with data.open("rb") as file:
+            file.readinto(memory.data)
+        if index.shared:
+            # NumPy makes this array, and not the one that it is cut from, the base of its views.
+            memory = _in_use[identity] = np.frombuffer(memory.data, np.uint8)
     return index.views(memory)
 
 
@@ -95,6 +109,7 @@ def arena(size: int) -> np.ndarray:
 def _open(folder: Path, segment: str) -> tuple[Path, WeightIndex]:
     data, index_file = weight_files(folder, segment)
     index = WeightIndex.read(index_file)
+    data = folder / SHARED_FILE if index.shared else data
     if not data.is_file() or data.stat().st_size != index.size:
         raise TunemillError(f"{data} is missing or cut short; delete {folder} and run again")
     return data, index

@@ -11,9 +11,10 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunemill.compiler.kernels import KERNELS_FILE, Argument, CompiledKernel, KernelList
+from tunemill.compiler.kernels import Argument, CompiledKernel
 from tunemill.measure.device import Device
 from tunemill.measure.kernels.in_model import kernel_time
+from tunemill.measure.kernels.listing import InputShapes, kernels_of_call
 from tunemill.measure.measurement import KernelTime
 from tunemill.schedules.build import build_kernel
 
@@ -67,9 +68,9 @@ class Kernel:
         return ranges
 
 
-def bundle_kernels(bundle: Path) -> list[Kernel]:
+def bundle_kernels(bundle: Path, shapes: InputShapes | None = None) -> list[Kernel]:
     """As they were scheduled for the bundle."""
-    kernels = KernelList.read(bundle / KERNELS_FILE).kernels
+    kernels = kernels_of_call(bundle, shapes)
     modules = {
         segment: tvm.ir.load_json((bundle / f"{segment}.tir.json").read_text())
         for segment in {kernel.segment for kernel in kernels}
@@ -77,8 +78,10 @@ def bundle_kernels(bundle: Path) -> list[Kernel]:
     return [Kernel(k, modules[k.segment][k.name], k.arguments) for k in kernels]
 
 
-def time_bundle(bundle: Path, device: Device) -> list[KernelTime]:
-    return [time_alone(kernel, device, Evaluator()) for kernel in bundle_kernels(bundle)]
+def time_bundle(
+    bundle: Path, device: Device, shapes: InputShapes | None = None
+) -> list[KernelTime]:
+    return [time_alone(kernel, device, Evaluator()) for kernel in bundle_kernels(bundle, shapes)]
 
 
 def time_alone(kernel: Kernel, device: Device, evaluator: Evaluator) -> KernelTime:

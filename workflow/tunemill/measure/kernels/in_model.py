@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import tunemill
-from tunemill.compiler.kernels import KERNELS_FILE, CompiledKernel, KernelList
+from tunemill.compiler.kernels import CompiledKernel
+from tunemill.measure.kernels.listing import kernels_of_call
 from tunemill.measure.measurement import KernelTime
 from tunemill.measure.runners.base import private_copies
 
@@ -18,7 +19,7 @@ class Profiler:
     """It loads the bundle for itself, since a VM's instrument hook cannot be taken off again."""
 
     def __init__(self, bundle: Path, inputs: Sequence[np.ndarray], threads: int | None) -> None:
-        self._kernels = KernelList.read(bundle / KERNELS_FILE).kernels
+        self._kernels = kernels_of_call(bundle, [array.shape for array in inputs])
         self._model = tunemill.load(bundle, threads=threads)
         self._inputs = private_copies(inputs)
         self._calls_ns: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -12,7 +12,7 @@ from tunemill.errors import TunemillError
 from tunemill.measure.kernels.alone import Kernel, Scalar
 
 Shapes = dict[str, Sequence[Any]]
-"""The shapes of inputs, by name. An extent is a number or a TVM expression."""
+"""The shapes of inputs, by name. An extent is a number, a name or a TVM expression."""
 
 _SEGMENT = "main"
 
@@ -47,8 +47,9 @@ def solve(declared: Shapes, given: Mapping[str, Sequence[int]]) -> dict[str, int
             raise TunemillError(f"there is no input {name!r}; the inputs are {', '.join(declared)}")
         fits = len(shape) == len(declared[name])
         for extent, size in zip(declared[name], shape, strict=False):
-            if isinstance(extent, tirx.Var):
-                fits &= values.setdefault(extent.name, size) == size
+            if isinstance(extent, tirx.Var | str):
+                dimension = extent if isinstance(extent, str) else extent.name
+                fits &= values.setdefault(dimension, size) == size
             elif isinstance(extent, int | tirx.IntImm):
                 fits &= int(extent) == size
         if not fits:

@@ -67,18 +67,27 @@ def time_kernels(
     """One table per sample of the symbolic dimensions, with the costliest kernel first.
 
     A dimension takes its value from `dims`, else from the inputs' `shapes`, else from `sampler`,
-    else at random. A PrimFunc's scalar parameters come from `scalars`, and are otherwise 1.
+    else at random,
+    in a bundle from its range. A PrimFunc's scalar parameters come from `scalars`, and are otherwise 1.
     A bundle's kernels are timed inside the running model, unless `target`, `rpc` or `evaluator`
     asks for something that only a kernel on its own can give.
     """
     bundle = Path(subject) if isinstance(subject, str | Path) else None
     manifest = verify_bundle(bundle) if bundle else None
     if manifest:
-        declared: symbolic.Shapes = {i.name: i.shape for i in manifest.program.signature.inputs}
+        signature = manifest.program.signature
+        ranges = {each.name: (each.min, each.max) for each in signature.dimensions}
+        patterns = signature.input_shapes({name: name for name in ranges})
+        names = (info.name for info in signature.inputs)
+        declared: symbolic.Shapes = dict(zip(names, patterns, strict=True))
     else:
         declared = symbolic.input_shapes(symbolic.entry_function(subject))
+        ranges = dict.fromkeys(symbolic.dimensions(declared), _RANDOM_SIZES)
     fixed = symbolic.solve(declared, shapes or {}) | dict(dims or {})
-    points = _sample(list(symbolic.dimensions(declared)), fixed, sampler, samples)
+    points = _sample(ranges, fixed, sampler, samples)
+    if manifest:
+        for point in points:
+            signature.sizes_of(signature.input_shapes(point))  # refuses a size out of range
 
     as_built = target is None and rpc is None and evaluator is None
     target = target or (
@@ -89,10 +98,10 @@ def time_kernels(
         device = RemoteDevice(target, rpc) if rpc else _this_machine(target)
         for point in points:
             if bundle:
-                kernels = bundle_kernels(bundle)
+                kernels = bundle_kernels(bundle, signature.input_shapes(point))
             else:
                 kernels = symbolic.kernels_at(subject, point, scalars or {})
-            times = _profile(bundle, manifest) if bundle and manifest and as_built else None
+            times = _profile(bundle, manifest, point) if bundle and manifest and as_built else None
             in_model = times is not None
             if times is None:
                 times = [time_alone(kernel, device, evaluator or Evaluator()) for kernel in kernels]
@@ -101,8 +110,9 @@ def time_kernels(
 
 
 def _sample(
-    names: list[str], fixed: dict[str, int], sampler: Sampler | None, samples: int
+    ranges: dict[str, tuple[int, int]], fixed: dict[str, int], sampler: Sampler | None, samples: int
 ) -> list[dict[str, int]]:
+    names = list(ranges)
     for name, size in fixed.items():
         if name not in names:
             hint = suggest(name, names) if names else "every shape is static, so leave it out"
@@ -110,7 +120,7 @@ def _sample(
         if size < 1:
             raise TunemillError(f"the dimension {name} is {size}; give 1 or more")
     generator = random.Random(0)
-    draw = sampler or (lambda name, sample: generator.randint(*_RANDOM_SIZES))
+    draw = sampler or (lambda name, sample: generator.randint(*ranges[name]))
     return [
         {name: draw(name, sample) for name in names if name not in fixed} | fixed
         for sample in range(samples)
@@ -126,7 +136,7 @@ def _this_machine(target: Target) -> Device:
     return device
 
 
-def _profile(bundle: Path, manifest: Manifest) -> list[KernelTime] | None:
+def _profile(bundle: Path, manifest: Manifest, sizes: dict[str, int]) -> list[KernelTime] | None:
     """None where only whole-model inputs of the user's would do, or the hook sees nothing."""
     program = manifest.program
     if manifest.target.cpu is None or program.graph is None:
@@ -134,11 +144,12 @@ def _profile(bundle: Path, manifest: Manifest) -> list[KernelTime] | None:
     # Zero is an index into anything, but not a divisor; a mask of ones hides nothing.
     divides = any(guard.size is None for guard in program.graph.guards)
     generator = np.random.default_rng(0)
+    shapes = program.signature.input_shapes(sizes)
     inputs = [
-        generator.uniform(*SAFE_REALS, info.shape).astype(info.dtype)
+        generator.uniform(*SAFE_REALS, shape).astype(info.dtype)
         if "float" in info.dtype
-        else np.full(info.shape, divides or "mask" in info.name, info.dtype)
-        for info in program.signature.inputs
+        else np.full(shape, divides or "mask" in info.name, info.dtype)
+        for info, shape in zip(program.signature.inputs, shapes, strict=True)
     ]
     try:
         profiler = Profiler(bundle, inputs, threads=None)

@@ -22,6 +22,8 @@ class Job(Value):
 
     runner: str
     export: Path
+    whole_export: Path | None = None
+    """If `export` is a sample of a dynamic model: that model's, which has the other sizes."""
     bundle: Path | None
     target: Target
     scratch: Path

@@ -1,5 +1,6 @@
 """A bundle on a device behind RPC. The device's own clock times it, without the transfers."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,15 +10,18 @@ from tvm.runtime.vm import VirtualMachine
 from tunemill.errors import ModelError
 from tunemill.measure.device import RemoteDevice
 from tunemill.measure.runners.base import Engine, Job, Settings
+from tunemill.models.exported import Exported
 from tunemill.runtime.bundle import library_file, verify_bundle
+from tunemill.runtime.dispatch import Dispatcher
+from tunemill.runtime.program import Dynamic, Graph
+from tunemill.runtime.structure import Signature
 from tunemill.runtime.weights import map_weights
 
 
 class RemoteEngine(Engine):
-    def __init__(self, job: Job, device: RemoteDevice) -> None:
+    def __init__(self, job: Job, device: RemoteDevice, graph: Graph | None) -> None:
         assert job.bundle is not None
         self._bundle, self._device = job.bundle, device
-        graph = verify_bundle(job.bundle).program.graph
         steps = [step for step in graph.steps if step.kind != "constants"] if graph else []
         if graph is None or [step.kind for step in steps] != ["tvm"]:
             raise ModelError("skipped", "part of the model stays in PyTorch, which RPC cannot run")
@@ -73,5 +77,45 @@ class RemoteEngine(Engine):
         return together
 
 
+class DynamicRemoteEngine(Engine):
+    """Calls are padded here and run there. Only a sample, which needs no padding, is timed."""
+
+    def __init__(
+        self, job: Job, device: RemoteDevice, signature: Signature, dynamic: Dynamic
+    ) -> None:
+        self._engine = functools.partial(RemoteEngine, job, device)
+        self._graphs = dynamic.graphs
+        [piece] = dynamic.routes.pieces(signature.sizes_of(_shapes(job)))
+        self._sample, self._timed = piece.program, self._engine(self._graphs[piece.program])
+        runs = [functools.partial(self._run_program, index) for index in range(len(self._graphs))]
+        self._dispatcher = Dispatcher(signature, dynamic.routes, runs)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> Sequence[Any]:
+        return self._dispatcher.run(inputs, False)
+
+    def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], Any]:
+        return self._timed.bind(inputs)
+
+    def time(self, call: Callable[[], Any], count: int) -> list[float]:
+        return self._timed.time(call, count)
+
+    def _run_program(self, index: int, inputs: Sequence[np.ndarray], as_torch: bool) -> list[Any]:
+        """Each program uploads its weights, so the device keeps only the sample's."""
+        engine = self._timed if index == self._sample else self._engine(self._graphs[index])
+        return list(engine.run(inputs))
+
+
+def _shapes(job: Job) -> list[tuple[int, ...]]:
+    return Exported(job.export).info.signature.input_shapes({})
+
+
+def _engine(job: Job, device: RemoteDevice) -> Engine:
+    assert job.bundle is not None
+    program = verify_bundle(job.bundle).program
+    if program.dynamic:
+        return DynamicRemoteEngine(job, device, program.signature, program.dynamic)
+    return RemoteEngine(job, device, program.graph)
+
+
 def remote_settings(device: RemoteDevice) -> Callable[[Job], Settings]:
-    return lambda job: {"bundle": lambda: RemoteEngine(job, device)}
+    return lambda job: {"bundle": lambda: _engine(job, device)}

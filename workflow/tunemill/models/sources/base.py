@@ -100,6 +100,7 @@ class Source(ABC):
             location=location,
             files=tuple(files),
             weights=weights,
+            dynamic=spec.dynamic,
             **spec.model_dump(include=copied),
         )
 

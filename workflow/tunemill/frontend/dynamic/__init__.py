@@ -1,0 +1,1 @@
+"""Turns one program with symbolic dimensions into the static programs that serve its range."""

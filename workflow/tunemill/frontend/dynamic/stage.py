@@ -1,0 +1,50 @@
+"""The import stage for a model with symbolic dimensions."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from tunemill.frontend.dynamic.plan import Planner
+from tunemill.frontend.dynamic.symbols import Symbols
+from tunemill.frontend.graph import trace
+from tunemill.frontend.importer import import_graph
+from tunemill.runtime.dimensions import describe_sizes
+from tunemill.runtime.pool import WeightPool
+from tunemill.runtime.program import Dynamic, Program
+from tunemill.runtime.routes import Capacity, Routes
+from tunemill.runtime.structure import Signature
+
+log = logging.getLogger(__name__)
+
+
+def import_dynamic(
+    exported: ExportedProgram,
+    signature: Signature,
+    examples: Sequence[torch.Tensor] | None,
+    out: Path,
+) -> Program:
+    """`examples` are at the first sample's sizes. Only that program's operators are checked here:
+    the others differ in size alone, and the accuracy gate checks the padding."""
+    source = trace(exported)
+    symbols = Symbols(source, signature.dimensions)
+    symbols.check_assumptions(source)
+    planner = Planner(source, symbols)
+    pool = WeightPool(out)
+    graphs, capacities = [], []
+    for index, planned in enumerate(planner.programs()):
+        reach = "up to " if planned.padded else ""
+        log.info("program %d serves %s%s", index, reach, describe_sizes(planned.sizes))
+        static = planner.rewrite(planned)
+        checked_on = None if index else examples
+        graph = import_graph(static.graph, static.graph.outputs, checked_on, out, f"p{index}_")
+        for step in graph.steps:
+            pool.add(step.name)
+        graphs.append(graph)
+        capacities.append(Capacity(**vars(planned), scalars=static.scalars, outputs=static.outputs))
+    pool.finish()
+    routes = Routes(capacities=tuple(capacities), split=planner.split)
+    dynamic = Dynamic(graphs=tuple(graphs), routes=routes)
+    return Program(signature=signature, graph=graphs[0], dynamic=dynamic)

@@ -1,0 +1,115 @@
+"""Serves a call of any size from static programs: cut, pad, run, trim and join."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tunemill.runtime.dimensions import Formula, Sizes, evaluate
+from tunemill.runtime.routes import Piece, Routes
+from tunemill.runtime.structure import Signature
+from tunemill.runtime.tensors import Array, to_numpy, to_torch
+
+Run = Callable[[Sequence[Array], bool], list[Array]]
+
+_REMEMBERED_SHAPES = 4096
+
+
+class Dispatcher:
+    """It keeps nothing of one call for another but plans, which never change."""
+
+    def __init__(self, signature: Signature, routes: Routes, programs: Sequence[Run]) -> None:
+        self._signature = signature
+        self._routes = routes
+        self._programs = programs
+        self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(self._make_plan)
+
+    def run(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
+        return self._plan(tuple([value.shape for value in inputs]))(inputs, as_torch)
+
+    def _make_plan(self, shapes: tuple[tuple[int, ...], ...]) -> Run:
+        sizes = self._signature.sizes_of(shapes)
+        pieces = self._routes.pieces(sizes)
+        first = self._routes.capacities[pieces[0].program]
+        if first.sizes == sizes and not first.scalars:
+            return self._programs[pieces[0].program]
+        runs = [
+            _PaddedRun(self._signature, self._routes, piece, self._programs[piece.program])
+            for piece in pieces
+        ]
+        outputs = [[math.prod(_values(axis, sizes)) for axis in each] for each in first.outputs]
+        return _Plan(runs, outputs).run
+
+
+class _Plan:
+    def __init__(self, runs: list["_PaddedRun"], shapes: list[list[int]]) -> None:
+        self._runs = runs
+        self._shapes = shapes
+
+    def run(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
+        arrays = [to_numpy(value) for value in inputs] if as_torch else inputs
+        pieces, start = [], 0
+        for run in self._runs:
+            for _ in range(run.count):
+                pieces.append(run(arrays, start))
+                start += run.rows
+        outputs = list(map(_joined, zip(*pieces, strict=True), self._shapes))
+        return [to_torch(array) for array in outputs] if as_torch else outputs
+
+
+def _joined(parts: Sequence[np.ndarray], shape: list[int]) -> np.ndarray:
+    """An output that lacks the split dimension is whole, and the same, in every piece."""
+    is_whole = parts[0].size == math.prod(shape)
+    return np.ascontiguousarray(parts[0] if is_whole else np.concatenate(parts, 1)).reshape(shape)
+
+
+class _PaddedRun:
+    """Each output comes back as a matrix, whose second axis starts with the split dimension."""
+
+    def __init__(self, signature: Signature, routes: Routes, piece: Piece, program: Run) -> None:
+        capacity = routes.capacities[piece.program]
+        self.count = piece.count
+        self.rows = piece.sizes[routes.split] if routes.split else 0
+        self._program = program
+        self._shapes = signature.input_shapes(capacity.sizes)
+        splits = (each for each in signature.dimensions if each.name == routes.split)
+        self._split_axes = {position: axis for each in splits for position, axis in each.axes}
+        self._scalars = [
+            np.array(evaluate(formula, piece.sizes), dtype) for formula, dtype in capacity.scalars
+        ]
+        self._outputs = []
+        for output in capacity.outputs:
+            factors = [formula for axis in output for formula in axis]
+            true = _values(factors, piece.sizes)
+            outer = true[: factors.index(routes.split)] if routes.split in factors else []
+            self._outputs.append(
+                (_values(factors, capacity.sizes), _corner(true), math.prod(outer))
+            )
+
+    def __call__(self, inputs: Sequence[np.ndarray], start: int) -> list[np.ndarray]:
+        padded = [self._input(position, array, start) for position, array in enumerate(inputs)]
+        arrays = self._program([*padded, *self._scalars], False)
+        return [
+            array.reshape(factors)[true].reshape(outer, -1)
+            for array, (factors, true, outer) in zip(arrays, self._outputs, strict=True)
+        ]
+
+    def _input(self, position: int, array: np.ndarray, start: int) -> np.ndarray:
+        shape = self._shapes[position]
+        if (axis := self._split_axes.get(position)) is not None:
+            # Spare rows repeat the last one: nothing masks them, and zeros might fail a guard.
+            array = array.take(start + np.minimum(np.arange(shape[axis]), self.rows - 1), axis)
+        if array.shape == shape:
+            return array
+        padded = np.zeros(shape, array.dtype)
+        padded[_corner(array.shape)] = array
+        return padded
+
+
+def _corner(shape: Sequence[int]) -> tuple:
+    return (*map(slice, shape), ...)
+
+
+def _values(formulas: Sequence[Formula], sizes: Sizes) -> list[int]:
+    return [evaluate(formula, sizes) for formula in formulas]
