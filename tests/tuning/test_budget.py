@@ -52,8 +52,9 @@ def test_minutes_are_per_model_and_a_shared_task_splits_its_cost(site, product, 
     assert (stops, len(site.trials(task))) == (["minutes"], pytest.approx(trials, abs=1))
 
 
-@pytest.mark.parametrize(("share", "stop"), [(0.5, "trials"), (0.97, "near_peak"), (2, "trials")])
+@pytest.mark.parametrize(("share", "stop"), [(0.5, "trials"), (0.97, "near_peak")])
 def test_a_task_near_the_peak_stops_early(site, product, share, stop):
     task = product(rows=200)
     latency_us = task.flops / (share * 100e3)
     assert simulate(site, {"net": [task]}, lambda *_: latency_us, 100, trials=8) == [stop]
+    assert len(site.trials(task)) >= len(task.variants) + 4

@@ -203,3 +203,22 @@ def test_the_commands_merge_inspect_and_prune(tuned, plain, tmp_path):
     assert "removed 4 records" in run("prune", folder, "--keep", 1)
     with pytest.raises(TunemillError, match="--keep"):
         run("prune", folder)
+
+
+def test_a_winner_that_failed_a_later_check_no_longer_stands(site, product, write_search):
+    task = product()
+    write_search(site, task, [1.0])
+    write_search(site, task, [2.0])
+    journal = site.journal(task)
+    first, second = journal.history.verdicts
+    journal.add_verdict(second.model_copy(update={"rejected": (first.winner.id,)}))
+    site.merge()
+    assert site.verdict(task).winner == second.winner
+
+
+def test_a_run_that_tuned_nothing_leaves_the_target_that_eval_adopts(site, product, write_search):
+    write_search(site, product(), [1.0])
+    site.merge()
+    tuned, site.target = site.target, site.target.model_copy(update={"processor": "another"})
+    site.merge()
+    assert Database(site.database).tuned_target() == tuned

@@ -98,3 +98,23 @@ def test_the_costlier_task_gets_the_larger_share(site):
     tasks = [task_costing(10**9), task_costing(9 * 10**9)]
     batches = site.plan({"net": tasks}, trials=50, tasks_per_job=1).batches
     assert [batch.allowances["net"].trials for batch in batches] == [5, 45]
+
+
+def test_a_model_that_fits_a_job_is_not_cut(site):
+    models = {
+        name: [task_costing(base + n) for n in range(3)] for name, base in (("a", 1), ("b", 9))
+    }
+    batches = site.plan(models, tasks_per_job=4).batches
+    assert [list(batch.allowances) for batch in batches] == [["a"], ["b"]]
+
+
+def test_a_cheap_job_gets_time_to_start(site):
+    tasks = [task_costing(1), task_costing(10**12)]
+    batches = site.plan({"net": tasks}, minutes=1, tasks_per_job=1).batches
+    seconds = [batch.allowances["net"].seconds for batch in batches]
+    assert seconds == pytest.approx([4, 56], abs=0.01)
+
+
+def test_a_search_that_broke_off_is_planned_again(site, product, write_search):
+    write_search(site, product(), [5.0], stop="failed")
+    assert planned(site.plan({"net": [product()]})) == [product().id]

@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import time
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -153,7 +154,7 @@ def test_what_won_in_a_similar_task_is_tried_right_after_the_default(new_site, p
     theirs.tune({"net": [similar]}, trials_per_task=2)
     journal = theirs.journal(similar)
     hinted = theirs.trials(similar)[1]
-    update = {"winner": hinted, "finalists": {hinted.id: 1e-3}}
+    update = {"winner": hinted, "finalists": {hinted.id: 1e-3}, "finished_at": datetime.now(UTC)}
     journal.add_verdict(journal.history.verdicts[0].model_copy(update=update))
     theirs.merge()
 

@@ -4,6 +4,9 @@ from typing import Any
 
 from tunemill.records import Record, Value
 
+WORKLOAD_VERSION = 1
+"""Part of every task's id. Raise it when a family's unscheduled function changes."""
+
 
 class Task(Value):
     """One kernel. Equal kernels have equal ids, in any model and on any machine."""

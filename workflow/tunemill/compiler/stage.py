@@ -12,6 +12,7 @@ from tunemill.compiler.kernels import KERNELS_FILE, Argument, CompiledKernel, Ke
 from tunemill.compiler.linking import link
 from tunemill.compiler.selection import Selected, select
 from tunemill.compiler.sharing import Packings
+from tunemill.errors import ModelError
 from tunemill.frontend.segments import RelaxSegment, tvm_segments
 from tunemill.lowering.graph import Node
 from tunemill.lowering.stage import lower
@@ -23,6 +24,7 @@ from tunemill.runtime.program import PROGRAM_FILE, Program
 from tunemill.runtime.weights import save_weights
 from tunemill.schedules.build import pipeline_for
 from tunemill.target import Space, Target
+from tunemill.tasks import TaskList
 from tunemill.tuning.database import Database
 
 _LOG = logging.getLogger(__name__)
@@ -56,6 +58,17 @@ def compile_bundle(
     for kernel in kernels:
         origin = "tuning record applied" if kernel.tuned else "no record: default schedule"
         _LOG.info("%s (%s, called %dx): %s", kernel.name, kernel.variant, kernel.calls, origin)
+
+
+def check_tasks_compiled(extracted: TaskList, bundle: Path) -> None:
+    """Compile lowers the model again. Had it found other kernels, their records would go unused."""
+    compiled = {kernel.task for kernel in KernelList.read(bundle / KERNELS_FILE).kernels}
+    if lost := [use.task.name for use in extracted.tasks if use.task.id not in compiled]:
+        raise ModelError(
+            "fail_build",
+            f"the extracted task {lost[0]} is no kernel of the bundle, so its tuning would be "
+            "lost; run again with --forcerun extract",
+        )
 
 
 def _compile_segment(

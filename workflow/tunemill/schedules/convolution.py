@@ -16,7 +16,7 @@ from tunemill.schedules.kernel import Choice, Knobs, dimensions
 from tunemill.schedules.nest import PARALLEL_WORK, Nest, lanes
 from tunemill.schedules.product import Product, panel_width
 from tunemill.schedules.sliding import Sliding
-from tunemill.schedules.winograd import TILE_SIZES, Winograd
+from tunemill.schedules.winograd import TILE_SIZES, Winograd, is_winograd
 from tunemill.target import Cpu
 
 _MOST_VARIANTS = 6
@@ -46,7 +46,7 @@ class Convolution(Product):
         return bool(channels) and channels[-1][1] == 1
 
     def _winograd(self, variant: str) -> Winograd | None:
-        if not variant.startswith("winograd"):
+        if not is_winograd(variant):
             return None
         size = int(variant.removeprefix("winograd").partition("_")[0])
         return Winograd(self.operands[0], self.sliding, self.sizes[3], size, panel_width(variant))

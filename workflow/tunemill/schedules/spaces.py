@@ -20,7 +20,7 @@ from tunemill.schedules.product import Product
 from tunemill.schedules.rows import Rows
 from tunemill.schedules.window import Window
 from tunemill.target import Cpu, Target
-from tunemill.tasks import Task
+from tunemill.tasks import WORKLOAD_VERSION, Task
 
 FAMILIES: dict[str, type[Kernel]] = {
     family.FAMILY: family
@@ -36,9 +36,6 @@ FAMILIES: dict[str, type[Kernel]] = {
         Stock,
     )
 }
-
-WORKLOAD_VERSION = 1
-"""Part of every task's id. Raise it when a family's unscheduled function changes."""
 
 
 def task_of(kernel: Kernel, target: Target) -> Task:

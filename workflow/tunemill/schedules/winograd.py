@@ -223,3 +223,7 @@ class Winograd:
             (*unrolled, lane), _ = nest.place(stage, loop)
             nest.unroll(*unrolled)
             nest.sch.vectorize(lane)
+
+
+def is_winograd(variant: str) -> bool:
+    return variant.startswith("winograd")

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from tunemill.config.tuning import TuningConfig
+from tunemill.schedules.winograd import is_winograd
 from tunemill.tuning.history import Stop
 from tunemill.tuning.plan import Allowance
 from tunemill.tuning.search import TaskSearch
@@ -12,9 +13,7 @@ from tunemill.tuning.search import TaskSearch
 # The final takes this many times `repeat` samples of each finalist.
 _FINAL_LENGTH = 3
 
-# Above the upper bound a variant does fewer multiplications than the task's FLOPs say, and the
-# peak tells nothing of how much better it could be.
-_NEAR_PEAK = (0.92, 1.05)
+_NEAR_PEAK = 0.92
 _PATIENCE_NEAR_PEAK = 4
 _FIRST_TRIAL_SECONDS = 0.5
 _CHECK_SECONDS = 0.015
@@ -125,7 +124,10 @@ class Budget:
     def _is_near_peak(self, search: TaskSearch) -> bool:
         if self._peak_gflops is None or search.best is None:
             return False
-        has_tried_all = {trial.variant for trial in search.trials} >= set(search.task.variants)
+        variants = search.task.variants
+        if any(map(is_winograd, variants)):  # then the peak is no bound
+            return False
         share = search.task.flops / search.latency_us / 1e3 / self._peak_gflops
-        is_settled = has_tried_all and search.trials_since_gain >= _PATIENCE_NEAR_PEAK
-        return is_settled and _NEAR_PEAK[0] <= share <= _NEAR_PEAK[1]
+        # The first trials are the variants' defaults, which search no knob.
+        searched = min(search.trials_since_gain, len(search.trials) - len(variants))
+        return searched >= _PATIENCE_NEAR_PEAK and share >= _NEAR_PEAK

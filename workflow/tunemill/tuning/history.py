@@ -92,6 +92,8 @@ class Verdict(Value):
     winner: Trial | None = None
     finalists: dict[str, float] = Field(default_factory=dict)
     """The latency of each trial, in microseconds, when the best were timed again in rotation."""
+    rejected: tuple[str, ...] = ()
+    """The finalists that failed their second check. None of them ever wins."""
     default_us: float | None = None
     """The default schedule's latency in that rotation."""
     failure: str | None = None
@@ -137,20 +139,25 @@ class History:
 
     def standing(self) -> Verdict | None:
         """The verdict that holds: the fastest of the winners that no later search timed again."""
+        rejected = self.rejected()
         unchallenged = [
             verdict
             for index, verdict in enumerate(self.verdicts)
             if verdict.winner
+            and verdict.winner.id not in rejected
             and not any(verdict.winner.id in each.finalists for each in self.verdicts[index + 1 :])
         ]
         if unchallenged:
             return min(unchallenged, key=lambda verdict: verdict.latency_us or math.inf)
         return self.verdicts[-1] if self.verdicts else None
 
+    def rejected(self) -> set[str]:
+        return {trial for verdict in self.verdicts for trial in verdict.rejected}
+
     def is_exhausted(self) -> bool:
         return any(verdict.stop == "exhausted" for verdict in self.verdicts)
 
     def is_finished(self, limits: Limits) -> bool:
         """Whether a search under these limits has nothing to add."""
-        searches = [verdict for verdict in self.verdicts if not verdict.failure]
+        searches = [verdict for verdict in self.verdicts if verdict.stop != "failed"]
         return self.is_exhausted() or any(verdict.limits.covers(limits) for verdict in searches)

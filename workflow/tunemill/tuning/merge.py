@@ -21,12 +21,15 @@ def merge(folder: Path, target: Target, database: Path) -> None:
     """Add this machine's journals to the database, which keeps all that it already has."""
     setup = setup_key(target)
     with _editing(database) as contents:
-        contents.target = target
         _add_setup(contents, target)
         for path in sorted(journal_folder(folder, target).glob(f"*{SUFFIX}")):
             journal = Journal.existing(path)
             if journal is not None:
                 _add_journal(contents, setup, journal)
+        # `mode: eval` adopts this target, so a run that tuned nothing must not hide one that did.
+        tuned = {key for (key, _), history in contents.histories.items() if _winners(history)}
+        if setup in tuned or contents.target is None or setup_key(contents.target) not in tuned:
+            contents.target = target
 
 
 def merge_in(database: Path, sources: Sequence[Path]) -> int:

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from tunemill.config.tuning import TuningConfig
@@ -19,6 +20,9 @@ from tunemill.tuning.results import TaskResult, result_path
 _FLOPS_PER_US = 300e3
 _BYTES_PER_US = 20e3
 _LAUNCH_US = 2.0
+
+_START_UP_SECONDS = 4.0
+"""What any job spends up to its first trial, however cheap its tasks."""
 
 
 class PlannedTask(Value):
@@ -86,7 +90,9 @@ def make_plan(
     }
     limits = Limits.of(settings)
     pending = _pending(models, histories, limits)
-    groups = _group([tasks[task_id] for task_id in pending], settings.tasks_per_job)
+    groups = _group(
+        [[tasks[task_id] for task_id in ids] for ids in pending], settings.tasks_per_job
+    )
     allowances: list[dict[str, Allowance]] = [{} for _ in groups]
     group_of = {each.task.id: index for index, group in enumerate(groups) for each in group}
     for model, task_ids in models.items():
@@ -133,22 +139,29 @@ def _recover(task: Task, target: Target, folder: Path, database: Database) -> Hi
 
 def _pending(
     models: Mapping[str, Sequence[str]], histories: Mapping[str, History], limits: Limits
-) -> list[str]:
-    """The tasks to tune, model by model, so that a model's tasks tend to share a job."""
-    pending: dict[str, None] = {}
-    for task_ids in models.values():
+) -> list[list[str]]:
+    """The tasks to tune, each under the first model that needs it."""
+    first_model: dict[str, str] = {}
+    for model, task_ids in models.items():
         has_work = any(not histories[task_id].is_finished(limits) for task_id in task_ids)
         for task_id in task_ids:
             history = histories[task_id]
             # Another model's budget may have run out before this task got a single trial.
             was_passed_over = not history.trials and not history.is_exhausted()
             if not history.is_finished(limits) or (has_work and was_passed_over):
-                pending[task_id] = None
-    return list(pending)
+                first_model.setdefault(task_id, model)
+    return [list(task_ids) for _, task_ids in groupby(first_model, first_model.__getitem__)]
 
 
-def _group(tasks: Sequence[PlannedTask], size: int) -> list[tuple[PlannedTask, ...]]:
-    return [tuple(tasks[start : start + size]) for start in range(0, len(tasks), size)]
+def _group(by_model: Sequence[Sequence[PlannedTask]], size: int) -> list[tuple[PlannedTask, ...]]:
+    """A model is cut only if it fills a job, since time that one job leaves no other can use."""
+    groups: list[tuple[PlannedTask, ...]] = []
+    for tasks in by_model:
+        if groups and len(groups[-1]) + len(tasks) <= size:
+            groups[-1] += tuple(tasks)
+        else:
+            groups += [tuple(tasks[start : start + size]) for start in range(0, len(tasks), size)]
+    return groups
 
 
 def _divide(
@@ -185,7 +198,9 @@ def _divide(
         seconds = None
         if limits.minutes is not None:
             seconds_left = max(0.0, limits.minutes * 60 - seconds_spent(tasks))
-            seconds = seconds_spent(group) + seconds_left * costs[index] / sum(costs.values())
+            floor = min(_START_UP_SECONDS, seconds_left / len(groups))
+            spare = seconds_left - floor * len(groups)
+            seconds = seconds_spent(group) + floor + spare * costs[index] / sum(costs.values())
         allowances[index] = Allowance(trials=trials_spent(group) + trials[index], seconds=seconds)
     return allowances
 

@@ -45,6 +45,8 @@ class TaskSearch:
         self.in_flight: list[Candidate] = []
         self.seconds = journal.history.charged_seconds()
         self.failure: str | None = None
+        self.rejected: list[str] = []
+        """The finalists that failed their second check in this job."""
         self._unjournaled_seconds = 0.0
         self._precedents = precedents
         self._shared = shared
@@ -126,7 +128,8 @@ class TaskSearch:
 
     def finalists(self) -> list[Trial]:
         """The best trials, each close variant's best, the default, and the winner so far."""
-        recorded = [trial for trial in self.trials if trial.id in self.journal.payloads]
+        eligible = self.journal.payloads.keys() - self.journal.history.rejected()
+        recorded = [trial for trial in self.trials if trial.id in eligible]
         if not recorded:
             return []
         ranked = sorted(recorded, key=_steady)
@@ -134,7 +137,7 @@ class TaskSearch:
         contenders = [*ranked[:_FINALISTS], *self._best.values()]
         chosen = [each for each in contenders if _steady(each) <= _steady(ranked[0]) * _CONTENDER]
         chosen += filter(None, [self.yardstick, standing.winner if standing else None])
-        distinct = {trial.id: trial for trial in chosen if trial.id in self.journal.payloads}
+        distinct = {trial.id: trial for trial in chosen if trial.id in eligible}
         return list(distinct.values())
 
     def is_confirmed(self) -> bool:
@@ -156,6 +159,7 @@ class TaskSearch:
             stop="failed" if failure else stop,
             winner=winner,
             finalists=finalists,
+            rejected=tuple(self.rejected),
             default_us=finalists.get(self.trials[0].id) if is_default else None,
             failure=failure,
             seconds=self._take_seconds(),

@@ -12,6 +12,7 @@ import tvm
 from tunemill.config.target import RpcConfig
 from tunemill.config.tuning import TuningConfig
 from tunemill.resolve import tvm_target
+from tunemill.runtime.threads import default_threads, use_threads
 from tunemill.runtime.weights import map_weights
 from tunemill.schedules import spaces
 from tunemill.target import Target
@@ -68,6 +69,8 @@ class Timer:
         self._arguments: dict[tuple[str, str], _Arguments] = {}
         self._yardsticks: dict[Kernel, Any] = {}
         self._ring = None
+        if remote is None:
+            use_threads(default_threads(target))  # the pool that a bundle gets
         if remote is None and target.cpu is not None and not settings.cpu_flush:
             self._ring = WeightRing(max(planned.working_set for planned in tasks.values()))
 
@@ -147,14 +150,15 @@ class Timer:
         expected = map_weights(self._scratch, kernel.task_id)
         tensors = self._arguments_of(kernel).tensors
         outputs = tensors[-len(expected) :]
+        # Variants store the same elements in the same order, but may group the axes otherwise.
         for tensor, reference in zip(outputs, expected, strict=True):
-            tensor.copyfrom(_spoilt(reference))
+            tensor.copyfrom(_spoilt(reference).reshape(tensor.shape))
         start = time.perf_counter()
         module["main"](*tensors)
         self._device.sync()
         elapsed_us = (time.perf_counter() - start) * 1e6
         for tensor, reference in zip(outputs, expected, strict=True):
-            check_numbers(tensor.numpy(), reference)
+            check_numbers(tensor.numpy().reshape(reference.shape), reference)
         return elapsed_us
 
     def _arguments_of(self, kernel: Kernel) -> _Arguments:
@@ -176,9 +180,11 @@ class Timer:
         inputs = len(spaces.kernel_of(task).inputs)
         tensors = []
         for index, array in enumerate(arrays):
-            is_output = index >= inputs
-            if siblings and (is_output or _holds(siblings[0].tensors[index], array)):
-                tensors.append(siblings[0].tensors[index])
+            shared = siblings[0].tensors[index] if siblings and self._ring else None
+            if shared is not None and index >= inputs:
+                tensors.append(shared._create_view(array.shape))
+            elif shared is not None and _holds(shared, array):
+                tensors.append(shared)
             else:
                 tensors.append(tvm.runtime.tensor(array, self._device))
         return _Arguments(tensors, weights, sum(array.nbytes for array in arrays))

@@ -80,6 +80,8 @@ class Tuner:
                 kernels[trial.id] = kernel
             except CandidateError as error:
                 search.failure = f"its best schedules failed a second check: {error.message}"
+                if error.status == "wrong":
+                    search.rejected.append(trial.id)
         latencies = self._rotate(search, kernels) if kernels else {}
         self._charge([search])
         return latencies
@@ -158,7 +160,7 @@ class Tuner:
             self._references[search].result()
             beside = self._kernel(search, yardstick) if yardstick else None
         except CandidateError as error:
-            if not self._was_cut_short(search, error):
+            if not self._was_cut_short(search, error, _UNSCHEDULED_SLOWDOWN):
                 search.failure = f"the kernel to compare with did not run: {error.message}"
             search.abandon(candidate)
             return
@@ -179,9 +181,9 @@ class Tuner:
             self._charge([search])
             search.add_timing(candidate, kernel, timing, yardstick)
 
-    def _was_cut_short(self, search: TaskSearch, error: CandidateError) -> bool:
+    def _was_cut_short(self, search: TaskSearch, error: CandidateError, patience: int = 1) -> bool:
         """A step that `minutes` ended before its own time limit says nothing of the kernel."""
-        if error.waited is None or error.waited >= self._settings.timeout_seconds:
+        if error.waited is None or error.waited >= self._settings.timeout_seconds * patience:
             return False
         self._budget.run_out_of_time(search)
         return True
