@@ -7,10 +7,9 @@ from torch import nn
 from torch.nn import functional
 
 from tunemill.errors import ModelError
-from tunemill.frontend.dynamic.plan import Planner
-from tunemill.frontend.dynamic.symbols import Symbols
-from tunemill.frontend.graph import trace
+from tunemill.frontend.dynamic.stage import planner_of
 from tunemill.frontend.partition import refusals
+from tunemill.models.probes import probe_sizes
 from tunemill.runtime.dispatch import Dispatcher
 from tunemill.runtime.routes import Capacity, Routes
 
@@ -21,14 +20,11 @@ TABLE = torch.randn(20, 4)
 
 
 def plan(exported):
-    graph = trace(exported.program)
-    symbols = Symbols(graph, exported.signature.dimensions)
-    symbols.check_assumptions(graph)
-    return Planner(graph, symbols)
+    return planner_of(exported.program, exported.signature)
 
 
 def in_pytorch(graph):
-    """The runtime pads with zeros. These tests' inputs have no others, and NaN is harder to hide."""
+    """The runtime pads with zeros. These inputs have no others, and NaN is harder to hide."""
 
     def run(inputs, as_torch):
         tensors = [torch.from_numpy(np.array(array)) for array in inputs]
@@ -149,7 +145,7 @@ def test_an_unsafe_operator_gets_a_program_for_each_size_of_a_narrow_range(trace
 
 
 def test_an_unsafe_operator_is_named_when_the_range_is_wide(traced):
-    exported = traced(Sorts(), EXAMPLE, length=LENGTH | {"max": 100})
+    exported = traced(Sorts(), EXAMPLE, batch=BATCH | {"max": 64}, length=LENGTH | {"max": 100})
     with pytest.raises(
         ModelError, match=r"length cannot be dynamic, as aten.sort in module .*ranker"
     ):
@@ -162,3 +158,28 @@ def test_code_that_holds_only_at_some_sizes_is_refused(traced):
 
     with pytest.raises(ModelError, match="not so at length=4"):
         plan(traced(by_parity, EXAMPLE, length=LENGTH))
+
+
+@pytest.mark.parametrize(
+    ("model", "longest"), [(nn.Linear(4, 4096), 256), (nn.Linear(4, 4), 14), (Sorts(), 30)]
+)
+def test_the_accuracy_gate_reaches_every_program_of_a_length(traced, model, longest):
+    batch, length = BATCH | {"samples": [1]}, LENGTH | {"max": longest}
+    exported = traced(lambda x: model(x).cumsum(1), EXAMPLE, batch=batch, length=length)
+    planner = plan(exported)
+    programs = planner.programs()
+    capacities = [Capacity(**vars(each), scalars=(), outputs=()) for each in programs]
+    routes = Routes(capacities=capacities, split=planner.split)
+    probes = probe_sizes(exported.signature.dimensions)
+    reached = {piece.program for sizes in probes for piece in routes.pieces(sizes)}
+    assert reached >= {
+        index
+        for index, each in enumerate(programs)
+        if each.sizes["batch"] == 1 and not each.is_sample
+    }
+
+
+def test_two_long_dimensions_fit_one_bundle(traced):
+    sides = {name: {"axes": {"x": axis}, "max": 512} for axis, name in enumerate("hw", start=1)}
+    planner = plan(traced(lambda x: x.softmax(1).softmax(2), EXAMPLE, **sides))
+    assert 16 < len(planner.programs()) <= 128

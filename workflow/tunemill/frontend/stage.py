@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tunemill.frontend.check import first_fault
-from tunemill.frontend.dynamic.stage import import_dynamic
+from tunemill.frontend.dynamic.stage import import_dynamic, planner_of
 from tunemill.frontend.dynamo import import_split_model
 from tunemill.frontend.graph import trace
 from tunemill.frontend.importer import import_graph
@@ -61,7 +61,12 @@ def find_wrong_operator(export: Path) -> str | None:
     program = exported.program()
     if program is None:
         return None
-    graph = trace(program)
+    if exported.samples:
+        planner = planner_of(program, exported.info.signature)
+        graph = planner.rewrite(planner.programs()[0]).graph
+        exported = Exported(exported.samples[0])
+    else:
+        graph = trace(program)
     return first_fault(graph, refusals(graph), exported.cases()[0].inputs, quick=False)
 
 

@@ -1,9 +1,8 @@
-"""A model's symbolic dimensions: where they lie, and inputs at any size of them."""
+"""A model's symbolic dimensions: where they lie, and the export that keeps them symbolic."""
 
-import functools
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,16 +13,15 @@ from torch.overrides import TorchFunctionMode
 from tunemill.config.base import suggest
 from tunemill.config.dynamic import DimensionSpec, samples_to_draw
 from tunemill.errors import TunemillError
-from tunemill.models import references
 from tunemill.models.calls import FlatModule, Tensors
-from tunemill.models.exported import Case
-from tunemill.models.variations import redrawn
-from tunemill.runtime.dimensions import Dimension, Sizes, describe_sizes, sample_sizes
+from tunemill.models.probes import resized
+from tunemill.runtime.dimensions import Dimension
 from tunemill.runtime.structure import Signature
-from tunemill.text import one_line
 
 _LEAST_TRACED = 3
 """torch.export reasons as if no size were below 2, and takes a range of one size for a constant."""
+_MOST_COMBINATIONS = 64
+_COARSEST_RATIO = 8
 
 
 def with_dimensions(
@@ -44,8 +42,22 @@ def with_dimensions(
         dimensions.append(
             Dimension(name=name, min=spec.min, max=spec.max, samples=distinct, axes=axes)
         )
+    dimensions = _with_few_rungs(dimensions)
     # A fresh one, as a copy would keep the cached properties.
-    return Signature.model_validate(dict(signature) | {"dimensions": tuple(dimensions)})
+    fields = {name: getattr(signature, name) for name in Signature.model_fields}
+    return Signature.model_validate(fields | {"dimensions": tuple(dimensions)})
+
+
+def _with_few_rungs(dimensions: list[Dimension]) -> list[Dimension]:
+    """Each combination of rungs is a program. A leading axis is mostly cut, and needs none."""
+    while True:
+        inner = [each for each in dimensions if all(axis for _, axis in each.axes)]
+        if math.prod(len(each.rungs) for each in inner) <= _MOST_COMBINATIONS:
+            return dimensions
+        ratio = dimensions[0].rung_ratio * 1.1
+        if ratio > _COARSEST_RATIO:  # the samples are rungs at any ratio; import says what to do
+            return dimensions
+        dimensions = [each.model_copy(update={"rung_ratio": ratio}) for each in dimensions]
 
 
 def _axes(signature: Signature, name: str, spec: DimensionSpec) -> tuple[tuple[int, int], ...]:
@@ -86,64 +98,12 @@ def _draw(spec: DimensionSpec, count: int, seed: str) -> list[int]:
     return [spec.min + math.floor((i + generator.random()) * width / count) for i in range(count)]
 
 
-def probe_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:
-    """Where to check besides the samples: the ends, and the most padded size under each rung."""
-    lowest = {dimension.name: dimension.samples[0] for dimension in dimensions}
-    lines = {dimension.name: _probes(dimension) for dimension in dimensions}
-    along = [lowest | {name: size} for name, sizes in lines.items() for size in sizes]
-    across = [dict(zip(lines, sizes, strict=True)) for sizes in zip(*lines.values(), strict=False)]
-    probes = {tuple(sizes.values()): sizes for sizes in [*along, *across]}
-    return [sizes for sizes in probes.values() if sizes not in sample_sizes(dimensions)] or [lowest]
-
-
-def _probes(dimension: Dimension) -> list[int]:
-    starts = [dimension.min, *(rung + 1 for rung in dimension.rungs[:-1])]
-    padded = {size + (size in dimension.samples and size < dimension.max) for size in starts}
-    return sorted({dimension.min, *padded, dimension.max})
-
-
-def resized(inputs: Tensors, signature: Signature, sizes: Sizes) -> Tensors:
-    """Evenly spaced picks, which keep the form of a padded mask. Stretched data is drawn anew."""
-    results = []
-    for tensor, shape in zip(inputs, signature.input_shapes(sizes), strict=True):
-        grows = any(new > old for new, old in zip(shape, tensor.shape, strict=True))
-        for axis, size in enumerate(shape):
-            picks = torch.linspace(0, tensor.shape[axis] - 1, size, dtype=torch.float64)
-            tensor = tensor.index_select(axis, picks.round().long())
-        results.append(redrawn(tensor) if grows and len(tensor.unique()) > 2 else tensor.clone())
-    return tuple(results)
-
-
-def collect(
-    module: FlatModule, signature: Signature, examples: Sequence[Tensors]
-) -> tuple[list[list[Case]], list[Case]]:
-    """The cases at each sample, and one at each of the other sizes to check."""
-
-    def inputs_at(sizes: Sizes, index: int) -> Tensors:
-        return resized(examples[index % len(examples)], signature, sizes)
-
-    def case_at(sizes: Sizes, index: int) -> Case:
-        inputs = inputs_at(sizes, index)
-        try:
-            return Case(inputs, references.run(module, inputs))
-        except Exception as error:  # the model's own code, which may raise anything
-            raise TunemillError(
-                f"the model fails at {describe_sizes(sizes)} ({one_line(repr(error), 200)}); narrow "
-                "the range, or list under `axes` every input that has the dimension"
-            ) from error
-
-    samples = [
-        references.collect(module, case_at(sizes, 0), functools.partial(inputs_at, sizes))
-        for sizes in sample_sizes(signature.dimensions)
-    ]
-    probes = probe_sizes(signature.dimensions)
-    return samples, [case_at(sizes, index) for index, sizes in enumerate(probes)]
-
-
 def tracing_inputs(example: Tensors, signature: Signature) -> Tensors:
     """Away from the low end, where a derived size may be 1 and so pass for a constant."""
     middles = {each.name: (each.min + each.max) // 2 for each in signature.dimensions}
-    return resized(example, signature, {n: max(size, _LEAST_TRACED) for n, size in middles.items()})
+    return resized(
+        [example], signature, {n: max(size, _LEAST_TRACED) for n, size in middles.items()}
+    )
 
 
 def export_program(module: FlatModule, inputs: Tensors, signature: Signature) -> ExportedProgram:

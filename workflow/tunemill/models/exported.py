@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunemill.models.entry import ModelEntry
 from tunemill.records import Record
-from tunemill.runtime.dimensions import sample_sizes
+from tunemill.runtime.dimensions import describe_sizes, sample_sizes
 from tunemill.runtime.structure import Signature, TensorInfo
 from tunemill.runtime.tensors import to_numpy, to_torch
 from tunemill.runtime.weights import map_weights, save_weights
@@ -49,6 +49,8 @@ class ExportInfo(Record):
     repeatable: bool
     """Whether PyTorch itself gives one answer for one input."""
     torch_version: str
+    sizes: str = ""
+    """Tells a dynamic model's samples apart, where their shapes as shown would not."""
 
     @property
     def shape(self) -> str:
@@ -56,7 +58,7 @@ class ExportInfo(Record):
         sizes = ("x".join(map(str, tensor.shape)) or "scalar" for tensor in self.signature.inputs)
         distinct = list(dict.fromkeys(sizes))
         shown = distinct[:SHAPES_SHOWN] + ["..."] * (len(distinct) > SHAPES_SHOWN)
-        return " ".join(shown) or "none"
+        return " ".join([*shown, *[f"at {self.sizes}"] * bool(self.sizes)]) or "none"
 
 
 class Exported:
@@ -109,25 +111,33 @@ class Exported:
         return [case.converted(to_torch) for case in self.arrays()]
 
 
-def save_sample(out: Path, index: int, whole: ExportInfo, cases: Sequence[Case]) -> None:
-    """What a static export at the cases' sizes would be, so that peers run as they would there."""
+def save_samples(out: Path, whole: ExportInfo, samples: Sequence[Sequence[Case]]) -> None:
+    """What a static export at each sample would be, so that peers run as they would there."""
+    infos = [_sample_info(whole, cases) for cases in samples]
+    are_alike = len({info.shape for info in infos}) < len(infos)
+    all_sizes = sample_sizes(whole.signature.dimensions)
+    for index, (info, cases) in enumerate(zip(infos, samples, strict=True)):
+        folder = out / SAMPLES_FOLDER / str(index)
+        save_cases(folder, cases)
+        (folder / STATE_FILE).symlink_to(Path("..", "..", STATE_FILE))
+        sizes = describe_sizes(all_sizes[index]) if are_alike else ""
+        info.model_copy(update={"sizes": sizes}).write(folder / INFO_FILE)
 
+
+def _sample_info(whole: ExportInfo, cases: Sequence[Case]) -> ExportInfo:
     def sized(infos: Sequence[TensorInfo], tensors: Sequence[Any]) -> tuple[TensorInfo, ...]:
         pairs = zip(infos, tensors, strict=True)
         return tuple(info.model_copy(update={"shape": tuple(each.shape)}) for info, each in pairs)
 
-    folder = out / SAMPLES_FOLDER / str(index)
     signature = Signature(
         parameters=whole.signature.parameters,
         returns=whole.signature.returns,
         inputs=sized(whole.signature.inputs, cases[0].inputs),
         outputs=sized(whole.signature.outputs, cases[0].outputs),
     )
-    save_cases(folder, cases)
-    (folder / STATE_FILE).symlink_to(Path("..", "..", STATE_FILE))
     refusal = "a sample has no program of its own"
     changes = {"signature": signature, "cases": len(cases), "refusal": refusal}
-    whole.model_copy(update=changes).write(folder / INFO_FILE)
+    return whole.model_copy(update=changes)
 
 
 def save_cases(out: Path, cases: Sequence[Case]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tunemill.errors import ModelError, Status, TunemillError
-from tunemill.models import accuracy, dynamic, references
+from tunemill.models import accuracy, dynamic, probes, references
 from tunemill.models.build import build, save_state
 from tunemill.models.calls import FlatModule, Tensors, signature_of, take_apart
 from tunemill.models.entry import ModelEntry
@@ -20,7 +20,7 @@ from tunemill.models.exported import (
     Case,
     ExportInfo,
     save_cases,
-    save_sample,
+    save_samples,
 )
 from tunemill.runtime.structure import Signature
 from tunemill.text import one_line
@@ -56,7 +56,7 @@ def export(entry: ModelEntry, out: Path) -> None:
 
         if entry.dynamic:
             signature = dynamic.with_dimensions(signature, entry.dynamic, entry.seed)
-            samples, cases = dynamic.collect(module, signature, [first.inputs, draw(1), draw(2)])
+            samples, cases = probes.collect(module, signature, [first.inputs, draw(1), draw(2)])
             traced = dynamic.tracing_inputs(first.inputs, signature)
         else:
             samples, cases, traced = [], references.collect(module, first, draw), first.inputs
@@ -74,8 +74,7 @@ def export(entry: ModelEntry, out: Path) -> None:
         repeatable=repeatable,
         torch_version=str(torch.__version__),
     )
-    for index, sample in enumerate(samples):
-        save_sample(out, index, info, references.with_exact_outputs(module, sample))
+    save_samples(out, info, [references.with_exact_outputs(module, cases) for cases in samples])
     info.write(out / INFO_FILE)
 
 

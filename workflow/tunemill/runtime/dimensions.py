@@ -31,7 +31,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 
-_RUNG_RATIO = 1.35
+MAX_EXACT_SIZES = 32
+"""A dimension that cannot be padded gets a program for each size, if it has no more than this."""
+PIECE_GROWTH = 4
+"""Along a dimension that calls are cut on, each program holds this many times the last's rows."""
+
 _FIXED_COST = 8
 """In positions. Reading the weights takes the same time at any size, so low rungs are wider."""
 _NEAR = 0.93
@@ -45,6 +49,7 @@ class Dimension(Value):
     samples: tuple[int, ...]
     axes: tuple[tuple[int, int], ...]
     """Where it appears: an input's position among the flat inputs, and that input's axis."""
+    rung_ratio: float = 1.35
 
     @property
     def rungs(self) -> list[int]:
@@ -52,7 +57,7 @@ class Dimension(Value):
         programs there use tuned kernels."""
         rungs = [self.max]
         while True:
-            ideal = (rungs[-1] + _FIXED_COST) / _RUNG_RATIO - _FIXED_COST
+            ideal = (rungs[-1] + _FIXED_COST) / self.rung_ratio - _FIXED_COST
             step = 4 if ideal < 32 else 8 if ideal < 512 else 32
             near = [size for size in self.samples if _NEAR * ideal <= size < rungs[-1]]
             lower = max(near, default=step * round(ideal / step))

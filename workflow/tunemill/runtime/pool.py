@@ -25,7 +25,7 @@ class WeightPool:
         (folder / SHARED_FILE).write_bytes(b"")
 
     def add(self, segment: str, source: Path | None = None) -> None:
-        """Copy in the weights that the segment has in `source`, or move in those that it has here."""
+        """Copy in the segment's weights from `source`, or move in those that it has here."""
         placements = []
         with (self._folder / SHARED_FILE).open("ab") as file:
             for array in map_weights(source or self._folder, segment):

@@ -96,7 +96,7 @@ class Program(Record):
 
     @property
     def untuned_steps(self) -> set[str]:
-        """The names of the steps that give no tuning tasks: those that only serve between samples."""
+        """The steps that give no tuning tasks: those that only serve between samples."""
         if not self.dynamic:
             return set()
         pairs = zip(self.dynamic.graphs, self.dynamic.routes.capacities, strict=True)
@@ -104,6 +104,9 @@ class Program(Record):
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        graphs = [self.graph] if self.graph else self.graphs
+        """Of a dynamic model's programs, only one runs: the one with the most counts."""
+        graphs = self.graphs
+        if self.dynamic:
+            graphs = [max(graphs, key=lambda graph: len(graph.fallbacks))]
         operators = [fallback for graph in graphs for fallback in graph.fallbacks]
         return [*operators, *self.graph_breaks]

@@ -24,7 +24,8 @@ def joined(factors: Iterable[Any]) -> Axis:
     """Adjacent fixed factors become one, so that equal axes compare equal."""
     axis: list[Any] = []
     for symbolic, run in itertools.groupby((f for f in factors if f != 1), is_symbolic):
-        axis += run if symbolic else [math.prod(run)]
+        adjacent = list(run)
+        axis += adjacent if symbolic else [math.prod(adjacent)]
     return tuple(axis)
 
 
@@ -64,13 +65,15 @@ def dimensions_of(axes: Iterable[Axis]) -> set[str]:
 
 def require_fixed(*axes: Axis) -> None:
     if any(map(is_padded, axes)):
-        raise Unpaddable("works along a dynamic axis in a way that padding would change")
+        reason = "works along a dynamic axis in a way that padding would change"
+        raise Unpaddable(reason, dimensions_of(axes))
 
 
 def require_plain(axis: Axis) -> None:
     """For operators that count positions along the axis."""
     if is_padded(axis[1:]):
-        raise Unpaddable("counts positions along an axis into which a dynamic one was flattened")
+        reason = "counts positions along an axis into which a dynamic one was flattened"
+        raise Unpaddable(reason, dimensions_of([axis[1:]]))
 
 
 def broadcast(*layouts: Layout) -> Layout:

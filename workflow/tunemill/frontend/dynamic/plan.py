@@ -12,17 +12,20 @@ from tunemill.errors import ModelError
 from tunemill.frontend.dynamic.rewrite import Refusal, Rewritten, rewrite
 from tunemill.frontend.dynamic.symbols import Symbols, substituted
 from tunemill.frontend.graph import AtenGraph, aten, is_item
-from tunemill.runtime.dimensions import Sizes, combinations, sample_sizes
+from tunemill.runtime.dimensions import (
+    MAX_EXACT_SIZES,
+    PIECE_GROWTH,
+    Sizes,
+    combinations,
+    sample_sizes,
+)
 
 MAX_PROGRAMS = 128
-MAX_EXACT_SIZES = 32
-"""A dimension that cannot be padded gets a program for each size, if it has no more than this."""
 
 # The costs of things other than a multiplication in a product, counted in those.
 _WEIGHT_COST = 16
 _ELEMENT_COST = 8
 _CALL_COST = 4e6
-_PIECE_GROWTH = 4
 _WORTH_A_PROGRAM = 0.8
 """A larger piece gets a program if it costs at most this much of the same rows in smaller ones."""
 
@@ -112,7 +115,7 @@ class Planner:
         """Small pieces spend their time on reading the weights, which more rows would share."""
         found = []
         while self.split and (rows := sizes[self.split]) < self._dimensions[self.split].max:
-            more = min(rows * _PIECE_GROWTH, self._dimensions[self.split].max)
+            more = min(rows * PIECE_GROWTH, self._dimensions[self.split].max)
             larger = sizes | {self.split: more}
             if self._cost(larger) / more > _WORTH_A_PROGRAM * self._cost(sizes) / rows:
                 break

@@ -80,7 +80,8 @@ class _Rewriter:
             try:
                 self.values[node] = self._rewritten(node)
             except Unpaddable as error:
-                raise Refusal(node, str(error), self._dimensions_of(node) or self.padded) from None
+                blamed = error.dimensions or self._dimensions_of(node) or self.padded
+                raise Refusal(node, str(error), blamed) from None
 
         outputs = [self.values[node] for node in self.source.outputs]
         emitter.mixed |= names_in(output.counts for output in outputs)
@@ -107,6 +108,8 @@ class _Rewriter:
         if is_item(node) and isinstance(args[0], list):
             return self._item(node, *args)
         if node.target is aten.as_strided.default and not is_static(node.args[0].meta["val"]):
+            if _moves_nothing(node):
+                return args[0]
             reason = f"{describe(node)} reads raw storage, which dynamic dimensions do not allow"
             raise ModelError("fail_import", reason)
 
@@ -170,3 +173,14 @@ class _Rewriter:
             return like(value, [self.emitter.padded_size(size) for size in self._shape(value)])
 
         return tree_map(sized, node.meta.get("val"))
+
+
+def _moves_nothing(strided: Node) -> bool:
+    """As in PyTorch's global pooling, which changes only the strides of axes of size one."""
+
+    def placement(tensor: torch.Tensor) -> list[str]:
+        axes = zip(map(str, tensor.shape), map(str, tensor.stride()), strict=True)
+        steps = [size if size == "1" else f"{size} by {stride}" for size, stride in axes]
+        return [*steps, str(tensor.storage_offset())]
+
+    return placement(strided.meta["val"]) == placement(strided.args[0].meta["val"])

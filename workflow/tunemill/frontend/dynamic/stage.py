@@ -20,6 +20,13 @@ from tunemill.runtime.structure import Signature
 log = logging.getLogger(__name__)
 
 
+def planner_of(exported: ExportedProgram, signature: Signature) -> Planner:
+    source = trace(exported)
+    symbols = Symbols(source, signature.dimensions)
+    symbols.check_assumptions(source)
+    return Planner(source, symbols)
+
+
 def import_dynamic(
     exported: ExportedProgram,
     signature: Signature,
@@ -28,10 +35,7 @@ def import_dynamic(
 ) -> Program:
     """`examples` are at the first sample's sizes. Only that program's operators are checked here:
     the others differ in size alone, and the accuracy gate checks the padding."""
-    source = trace(exported)
-    symbols = Symbols(source, signature.dimensions)
-    symbols.check_assumptions(source)
-    planner = Planner(source, symbols)
+    planner = planner_of(exported, signature)
     pool = WeightPool(out)
     graphs, capacities = [], []
     for index, planned in enumerate(planner.programs()):

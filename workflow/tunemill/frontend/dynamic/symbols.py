@@ -37,6 +37,11 @@ _OPERATIONS = {
 class Unpaddable(Exception):
     """Padding would, or might, change an operator's answer. The message says why."""
 
+    def __init__(self, reason: str, dimensions: Iterable[str] = ()) -> None:
+        super().__init__(reason)
+        self.dimensions = set(dimensions)
+        """The ones to blame, if fewer than all those of the operands."""
+
 
 class Symbols:
     """Gives PyTorch's symbols the dimensions' names."""

@@ -8,7 +8,7 @@ import torch
 from tunemill.frontend.dynamic.emitter import Padded
 from tunemill.frontend.dynamic.layouts import broadcast, length, require_fixed
 from tunemill.frontend.dynamic.rules.registry import Call, pads
-from tunemill.frontend.dynamic.symbols import Unpaddable, is_symbolic
+from tunemill.frontend.dynamic.symbols import Unpaddable, is_symbolic, names_in
 from tunemill.frontend.graph import aten
 
 _DIVISIONS = (aten.div, aten.remainder, aten.fmod)
@@ -38,7 +38,7 @@ def pointwise(call: Call, *args: Any) -> Padded:
 
 @pads(aten.alias.default, aten.clone.default)
 def identity(call: Call, x: Padded) -> Padded:
-    return x
+    return replace(x, node=call.copy())
 
 
 @pads(aten._native_batch_norm_legit_no_training.default)
@@ -84,6 +84,8 @@ def arange(call: Call, start: Any, end: Any, step: Any) -> Padded:
 def _number(call: Call, size: Any) -> Padded:
     """In a type that leaves the result's type as a Python number would."""
     if call.dtype.is_floating_point:
+        if call.dtype.itemsize < 4:
+            raise Unpaddable(f"would round the size {size} to half precision", names_in([size]))
         dtype = call.dtype
     else:
         dtype = torch.int64 if size.is_integer else torch.float64
