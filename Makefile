@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test lint format slow bench kernels memory opinfo zoo torchbench slurm docs lock
+.PHONY: run setup test lint format slow bench dynamic kernels memory merge opinfo zoo torchbench slurm docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -17,6 +17,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/snakefmt --check $(SNAKEFILES)
+	$(BIN)/snakemake --lint
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
@@ -31,11 +32,18 @@ slow: $(INSTALLED)  ## The tests that take too long for CI
 bench: $(INSTALLED)  ## Six models against every peer, from an empty database
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
+dynamic: $(INSTALLED)  ## A dynamic bundle against static ones and ONNX Runtime
+	$(BIN)/snakemake --cores 8 --configfile benchmarks/dynamic.yaml
+	$(BIN)/python benchmarks/dynamic.py $(ARGS)
+
 kernels: $(INSTALLED)  ## Single kernels against the FMA peak, and the cost of a launch
 	$(BIN)/python benchmarks/kernels.py $(ARGS)
 
 memory: $(INSTALLED)  ## A bundle's memory beside ONNX Runtime's
 	$(BIN)/python benchmarks/memory.py $(ARGS)
+
+merge: $(INSTALLED)  ## Time and memory of merging 100,000 records, made from `make run`'s
+	$(BIN)/python benchmarks/merge.py results/database/host
 
 opinfo: $(INSTALLED)  ## The importer against PyTorch's OpInfo samples
 	$(BIN)/python tests/frontend/opinfo.py $(ARGS)

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -48,9 +48,9 @@ def main(
             empty(results)
         status = run(settings, results)
     report = Layout(results).report
-    print_models(read_rows(report, "results"))
+    is_complete = print_models(read_rows(report, "results"))
     print_kernels(read_rows(report, "kernels"))
-    raise typer.Exit(status)
+    raise typer.Exit(status or int(not is_complete))
 
 
 def select(models: list[Any], names: list[str]) -> list[Any]:
@@ -77,17 +77,20 @@ def run(settings: dict[str, Any], results: Path) -> int:
 
 
 def read_rows(report: Path, table: str) -> dict[str, list[Row]]:
-    """By model, and by target where there are several."""
+    """By model, and by shape and target where there are several."""
     rows = read_table(report, table, SCHEMAS[table].names).to_pylist()
     several = len({row["target"] for row in rows}) > 1
+    shapes = Counter(model for model, _ in {(row["model"], row["shape"]) for row in rows})
     groups = defaultdict(list)
     for row in rows:
-        groups[f"{row['model']} on {row['target']}" if several else row["model"]].append(row)
+        shape = f" at {row['shape']}" * (shapes[row["model"]] > 1)
+        groups[row["model"] + shape + f" on {row['target']}" * several].append(row)
     return groups
 
 
-def print_models(models: dict[str, list[Row]]) -> None:
-    table, leads, left_out = [], [], []
+def print_models(models: dict[str, list[Row]]) -> bool:
+    """Returns whether every runner passed. One that did not might have been the fastest."""
+    table, leads = [], []
     for model, rows in models.items():
         times = {row["runner"]: row["median_ms"] for row in rows if row["status"] == "pass"}
         peers = {runner: time for runner, time in times.items() if not runner.startswith("tvm")}
@@ -96,8 +99,6 @@ def print_models(models: dict[str, list[Row]]) -> None:
             fastest = min(peers, key=peers.__getitem__)
             leads.append(peers[fastest] / times["tvm"])
             line |= {"fastest peer": fastest, "tvm against it": formats.times(leads[-1])}
-        else:
-            left_out.append(model)
         table.append(line)
     print_table(table, "\nMedian latency, ms")
     if leads:
@@ -105,8 +106,15 @@ def print_models(models: dict[str, list[Row]]) -> None:
             f"Against the fastest peer: geometric mean {formats.times(geometric_mean(leads))}, "
             f"lowest {formats.times(min(leads))}."
         )
+    left_out = [
+        f"{row['runner']} on {model}"
+        for model, rows in models.items()
+        for row in rows
+        if row["status"] != "pass"
+    ]
     if left_out:
-        print(f"Left out: {', '.join(left_out)}.")
+        print(f"Left out, as they did not pass: {', '.join(left_out)}.")
+    return not left_out
 
 
 def print_kernels(models: dict[str, list[Row]]) -> None:

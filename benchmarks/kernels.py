@@ -19,6 +19,7 @@ from tunemill.lowering.stage import extract
 from tunemill.report import formats
 from tunemill.report.terminal import print_table
 from tunemill.resolve import resolve_target
+from tunemill.runtime.threads import use_threads
 from tunemill.schedules.build import build_kernel
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.schedules.spaces import design_space, example_arguments, workload
@@ -33,6 +34,7 @@ def main(target: str = "host") -> None:
     """TARGET must run here, as "llvm -mcpu=haswell" does on any recent x86 machine."""
     resolved = resolve_target(TargetConfig(target=target))
     machine.set_threads(resolved.threads)
+    use_threads(resolved.threads)
     convolution = nn.Sequential(nn.Conv2d(128, 128, 1), nn.Conv2d(128, 128, 3, padding=1))
     tasks = [
         largest_task(nn.Linear(768, 768), torch.randn(128, 768), resolved),

@@ -24,7 +24,7 @@ class Results:
         self.subjects, self.trials = [], []
         self.generator = np.random.default_rng(seed)
 
-    def timed(self, model, noise=0.01, tasks=("conv", "dense"), **latency_ms):
+    def timed(self, model, noise=0.01, tasks=("conv", "dense"), shape="1x3x8x8", **latency_ms):
         """A runner's latency may also be a status, such as "fail_accuracy"."""
         contest = Contest(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
         for runner, latency in latency_ms.items():
@@ -50,7 +50,7 @@ class Results:
         ]
         folder = self.root / "benchmarks" / str(len(self.subjects))
         Measurement(
-            shape="1x3x8x8",
+            shape=shape,
             threads=2,
             fallback_ops=0,
             rows=contest.rows(),

@@ -65,6 +65,26 @@ def test_a_slowdown_that_the_peers_share_is_the_machines(run):
     assert outcomes(old, new, absolute=True) == {"net": "slower"}
 
 
+def test_peers_that_share_only_part_of_a_slowdown_do_not_excuse_it(run):
+    old, new = run("old", noise=0.01, net=(10, 30)), run("new", 1, noise=0.01, net=(12, 33))
+    assert outcomes(old, new) == {"net": "slower"}
+
+
+def test_a_dynamic_model_is_compared_sample_by_sample(run, new_results):
+    def sampled(name, **latencies):
+        results = new_results(name)
+        for shape, latency in latencies.items():
+            results.timed("net", shape=shape, tvm=latency, eager=30)
+        write_tables(read_findings(results.run()), [], results.root, results.report)
+        return results.root
+
+    one, two, failed = sampled("one", a=5), sampled("two", a=5, b=9), run("failed", net=None)
+    assert outcomes(one, two) == {"net (a)": "unchanged", "net (b)": "new"}
+    assert outcomes(two, one) == {"net (a)": "unchanged", "net (b)": "vanished"}
+    assert set(outcomes(failed, two).values()) == {"mended"}
+    assert set(outcomes(two, failed).values()) == {"stopped passing"}
+
+
 def test_a_slowdown_within_the_noise_passes(run):
     old, new = run("old", noise=0.5, net=(10, 30)), run("new", noise=0.5, net=(11.5, 30))
     [change] = compare_runs(old, new, threshold=0.1).changes

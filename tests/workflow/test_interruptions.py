@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -44,21 +45,27 @@ def test_twenty_kills_lose_no_trial_and_repeat_none(project):
     project.configure(models=[project.model("Larger")], tuning={"trials_per_task": 40})
     chance = random.Random(0)
     paid_for = set()
-    for kill in range(20):
+    kills = 0
+    while kills < 20:
         with running(project.snakemake_command()) as run:
             # Most of a miniature run is start-up, so every other kill is aimed at the tuning.
-            if kill % 2 and kill < 14:
+            if kills % 2 and kills < 14:
                 wait_until(lambda: len(trial_lines(project)) > len(paid_for), run)
                 time.sleep(chance.uniform(0, 0.5))
             else:
-                time.sleep(chance.uniform(1, 15))
+                time.sleep(chance.uniform(1, 10))
             assert run.poll() in (None, 0)
+            if run.poll() is None:
+                kills += 1
+            else:  # too late: give the next run work again
+                shutil.rmtree(project.results / "bundles")
         paid_for.update(trial_lines(project))
 
     project.snakemake()
     lines = trial_lines(project)
     assert paid_for and paid_for <= set(lines)
-    assert len({json.loads(line)[0]["trial"]["id"] for line in lines}) == len(lines)
+    for journaled in project.journaled_trials().values():
+        assert len({json.loads(line)[0]["trial"]["code"] for line in journaled}) == len(journaled)
     assert len(project.table("trials")) == len(lines)
     assert project.tvm_rows()["larger"]["status"] == "pass"
 
@@ -74,11 +81,11 @@ def rpc_program(name, port, *arguments):
     return [sys.executable, "-m", f"tvm.exec.rpc_{name}", *address, *arguments]
 
 
-def test_rpc_device_is_tuned_and_timed_across_a_restart_of_its_server(project, host_target):
+def test_rpc_device_is_tuned_and_timed_across_a_restart_of_its_server(project):
     port = free_port()
     device = {"host": "127.0.0.1", "port": port, "key": "board"}
     project.configure(
-        targets=[{"name": "board", "target": host_target.tvm, "rpc": device}],
+        targets=[{"name": "board", "target": "host", "rpc": device}],
         tuning={"trials_per_task": 16},
     )
     assert "tracker" in project.tunemill("stage", "resolve", "board", passes=False)

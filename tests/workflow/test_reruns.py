@@ -4,6 +4,7 @@ The tests share the project and run in order. The later ones stop before the ben
 keeps them quick.
 """
 
+import os
 import shutil
 
 import numpy as np
@@ -11,6 +12,10 @@ import pytest
 import safetensors.numpy
 
 import tunemill
+from tunemill.outcome import Outcome
+from tunemill.pipeline.jobs import Job
+from tunemill.pipeline.run import Run
+from tunemill.pipeline.stale import why_stale
 
 TUNE_ONLY = ("--config", "mode=tune")
 PLANNING = {"plan", "merge", "verdict"}
@@ -73,6 +78,19 @@ def test_benchmark_setting_reruns_the_benchmark_and_report_alone(project):
     assert sum(row["runner"] == "tvm" for row in project.table("samples")) == 8
 
 
+def test_an_installed_or_upgraded_peer_makes_the_benchmark_stale(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    run = Run.read(project.results / "run.json")
+    job = Job("benchmark", run.machine, "host", "small")
+    assert why_stale(run, job) is None
+    saved = job.outcome(run).read_bytes(), job.outcome(run).stat().st_mtime_ns
+    outcome = Outcome.read(job.outcome(run))
+    outcome.model_copy(update={"peers": {"openvino": None}}).write(job.outcome(run))
+    assert "peer" in why_stale(run, job)
+    job.outcome(run).write_bytes(saved[0])
+    os.utime(job.outcome(run), ns=(saved[1], saved[1]))
+
+
 def test_new_weights_recompile_and_tune_nothing(project):
     trials = project.journaled_trials()
     project.weights = set_weights(project, seed=2)
@@ -101,15 +119,15 @@ def test_deleted_journals_are_rebuilt_from_the_database(project):
 def test_deleted_library_is_compiled_again(project):
     library = next((project.results / "bundles" / "host" / "small").glob("*.so"))
     library.unlink()
-    assert project.jobs_run_by("--until", "compile") == {"compile small"}
+    assert project.jobs_run_by() == back_stages("small")
     assert_bundle_computes(project, project.weights)
 
 
 def test_new_model_tunes_only_what_is_new_and_leaves_the_other_alone(project):
     before = project.trial_counts()
     project.configure(models=[*project.config["models"], project.model("Larger")])
-    expected = front_stages("larger") | {"plan", "tune", "merge", "compile larger"}
-    assert project.jobs_run_by("--omit-from", "benchmark_model") == expected
+    expected = front_stages("larger") | PLANNING | {"tune"} | back_stages("larger")
+    assert project.jobs_run_by() == expected
     added = dict(project.trial_counts().items() - before.items())
     assert list(added.values()) == [3]
     assert not added.keys() & before.keys()

@@ -84,4 +84,4 @@ def test_a_misspelt_target_is_refused(target, message):
 
 def test_host_cannot_describe_a_remote_device():
     with pytest.raises(TunemillError, match="describe the device"):
-        resolve("host", rpc={"key": "board"})
+        resolve("host", rpc={"host": "192.0.2.1", "key": "board"})

@@ -13,4 +13,4 @@ rule benchmark_model:
     message:
         "Checking and timing {wildcards.model} on {wildcards.target}"
     shell:
-        "{TUNEMILL} stage benchmark {wildcards.model:q} {wildcards.target:q} {RUN_OPTION}"
+        "tunemill stage benchmark {wildcards.model:q} {wildcards.target:q}"

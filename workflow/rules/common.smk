@@ -1,14 +1,12 @@
-import shlex
-
 from tunemill.pipeline import launch
 from tunemill.pipeline.jobs import Job, for_each_pair, jobs
 from tunemill.pipeline.tuning_steps import planned_batches
 
 RUN = launch.start_run(workflow)
 LAYOUT = RUN.layout
-TUNEMILL = launch.tunemill_command(workflow)
-RUN_OPTION = shlex.quote(f"--run={LAYOUT.run}")
 ONE_CORE = launch.one_core(workflow)
+
+shell.prefix(launch.shell_prefix(workflow, RUN))
 
 
 wildcard_constraints:
@@ -23,6 +21,10 @@ def outcomes(some_jobs):
 
 def timing_threads(wildcards):
     return launch.timing_threads(workflow, RUN, wildcards.target)
+
+
+def batches(wildcards):
+    return [checkpoints.plan.get().output[0], *outcomes(planned_batches(RUN))]
 
 
 def merged(wildcards):

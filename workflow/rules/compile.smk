@@ -13,7 +13,7 @@ rule compile:
     message:
         "Compiling {wildcards.model} for {wildcards.target}"
     shell:
-        "{TUNEMILL} stage compile {wildcards.model:q} {wildcards.target:q} {RUN_OPTION}"
+        "tunemill stage compile {wildcards.model:q} {wildcards.target:q}"
 
 
 rule compile_untuned:
@@ -29,4 +29,4 @@ rule compile_untuned:
     message:
         "Compiling {wildcards.model} for {wildcards.target} from default schedules"
     shell:
-        "{TUNEMILL} stage compile {wildcards.model:q} {wildcards.target:q} --untuned {RUN_OPTION}"
+        "tunemill stage compile {wildcards.model:q} {wildcards.target:q} --untuned"

@@ -9,4 +9,4 @@ rule export:
     message:
         "Exporting {wildcards.model}"
     shell:
-        "{TUNEMILL} stage export {wildcards.model:q} {RUN_OPTION}"
+        "tunemill stage export {wildcards.model:q}"

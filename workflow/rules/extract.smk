@@ -12,4 +12,4 @@ rule extract:
     message:
         "Extracting the tasks of {wildcards.model} for {wildcards.target}"
     shell:
-        "{TUNEMILL} stage extract {wildcards.model:q} {wildcards.target:q} {RUN_OPTION}"
+        "tunemill stage extract {wildcards.model:q} {wildcards.target:q}"

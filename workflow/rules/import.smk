@@ -11,4 +11,4 @@ rule import_model:
     message:
         "Importing {wildcards.model} into Relax"
     shell:
-        "{TUNEMILL} stage import {wildcards.model:q} {RUN_OPTION}"
+        "tunemill stage import {wildcards.model:q}"

@@ -13,4 +13,4 @@ rule write_report:
     message:
         "Writing the report"
     shell:
-        "{TUNEMILL} stage report {RUN_OPTION}"
+        "tunemill stage report"

@@ -11,4 +11,4 @@ rule resolve:
     message:
         "Resolving target {wildcards.target}"
     shell:
-        "{TUNEMILL} stage resolve {wildcards.target:q} {RUN_OPTION}"
+        "tunemill stage resolve {wildcards.target:q}"

@@ -1,10 +1,6 @@
 # Journals and the database are no rule's output: Snakemake deletes those when a job starts.
 
 
-def batches(wildcards):
-    return [checkpoints.plan.get().output[0], *outcomes(planned_batches(RUN))]
-
-
 checkpoint plan:
     input:
         tasks=outcomes(for_each_pair(RUN, "extract")),
@@ -18,7 +14,7 @@ checkpoint plan:
     message:
         "Planning the tuning"
     shell:
-        "{TUNEMILL} stage plan {RUN_OPTION}"
+        "tunemill stage plan"
 
 
 rule tune:
@@ -34,7 +30,7 @@ rule tune:
     message:
         "Tuning batch {wildcards.batch} for {wildcards.target}"
     shell:
-        "{TUNEMILL} stage tune {wildcards.batch} {wildcards.target:q} {RUN_OPTION}"
+        "tunemill stage tune {wildcards.batch} {wildcards.target:q}"
 
 
 checkpoint merge:
@@ -50,4 +46,4 @@ checkpoint merge:
     message:
         "Merging the trials into the database"
     shell:
-        "{TUNEMILL} stage merge {RUN_OPTION}"
+        "tunemill stage merge"

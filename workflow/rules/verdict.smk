@@ -13,4 +13,4 @@ rule verdict:
     message:
         "Checking that every model passed"
     shell:
-        "{TUNEMILL} stage verdict {RUN_OPTION}"
+        "tunemill stage verdict"

@@ -29,6 +29,10 @@ class Outcome(Record):
     """The size of each file that the job left, by its path in the results folder."""
     limits: str = ""
     """The time and memory it was allowed. Under other limits, a failure is tried again."""
+    peers: dict[str, str | None] = Field(default_factory=dict)
+    """A benchmark's peers' versions. They are no part of `key`, which other machines check."""
+    records: str = ""
+    """A digest of the tuning records in the bundle that a benchmark timed."""
     seconds: float = 0
     peak_memory_mb: int = 0
     finished_at: datetime = Field(default_factory=lambda: datetime.now(UTC))

@@ -38,18 +38,28 @@ def tvm_target(target: Target) -> tvm.target.Target:
     return device if device.host is not None else device.with_host(device)
 
 
-def _resolve(config: TargetConfig) -> Target:
+def threads_for(config: TargetConfig) -> int:
+    cores = _described(config).get("num-cores", machine.physical_cores())
+    if not isinstance(cores, int) or cores < 1:
+        raise TunemillError(f"num-cores is {cores!r}; give a positive whole number")
+    return config.threads or (cores if config.rpc else min(cores, machine.physical_cores()))
+
+
+def _described(config: TargetConfig) -> dict[str, Any]:
     given = {key: typed_option(value) for key, value in config.description().items()}
     if given.get("kind") == HOST:
-        if config.rpc is not None:
+        if config.rpc is not None and not config.rpc.is_loopback:
             raise TunemillError(
                 "`host` is this machine, not the device behind rpc; describe the device, as in "
                 "'llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores 4'"
             )
         given["kind"] = "llvm"
-    given = _expand_tag(given)
-    local = config.rpc is None
-    threads = config.threads or _default_threads(given, local)
+    return _expand_tag(given)
+
+
+def _resolve(config: TargetConfig) -> Target:
+    given, threads = _described(config), threads_for(config)
+    local = config.rpc is None or config.description().get("kind") == HOST
     if given["kind"] == "llvm":
         description = host = _complete_cpu(given | {"num-cores": threads}, local)
     else:
@@ -65,13 +75,6 @@ def _resolve(config: TargetConfig) -> Target:
         processor=_processor(config, description),
         tvm_version=tvm.__version__,
     )
-
-
-def _default_threads(given: dict[str, Any], local: bool) -> int:
-    cores = given.get("num-cores", machine.physical_cores())
-    if not isinstance(cores, int) or cores < 1:
-        raise TunemillError(f"num-cores is {cores!r}; give a positive whole number")
-    return min(cores, machine.physical_cores()) if local else cores
 
 
 def _as_mapping(target: str | dict[str, Any]) -> dict[str, Any]:

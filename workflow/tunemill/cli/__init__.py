@@ -1,6 +1,8 @@
 """The `tunemill` command. Commands import their stages when they run, so that it starts quickly."""
 
 import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -14,6 +16,7 @@ from tunemill.cli.overhead import overhead
 from tunemill.cli.run import run
 from tunemill.cli.subgraphs import ListOptionsCommand, subgraphs
 from tunemill.errors import TunemillError
+from tunemill.machine import use_lock_folder
 from tunemill.text import one_line
 
 app = typer.Typer(
@@ -50,8 +53,13 @@ def _options(
     version: bool = typer.Option(
         False, "--version", callback=_print_version, is_eager=True, help="Print the version."
     ),
+    lock_dir: Annotated[
+        Path | None,
+        typer.Option(help="For kernels, overhead and subgraphs: the config's `lock_dir`, if set."),
+    ] = None,
 ) -> None:
-    pass
+    if lock_dir is not None:
+        use_lock_folder(lock_dir)
 
 
 def main() -> None:

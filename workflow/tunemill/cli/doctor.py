@@ -74,6 +74,9 @@ def _checks(configfile: Path | None) -> Iterator[Check]:
 
         yield "config", check_config
         targets = loaded[0].targets if loaded else targets
+        if loaded and loaded[0].mode == "eval":
+            for target in targets:
+                yield f"database of {target.name}", partial(_database, loaded[0], target.name)
     for target in targets:
         yield f"target {target.name}", partial(_target, target)
         yield f"compiler for {target.name}", partial(_compiler, target)
@@ -106,6 +109,13 @@ def _models(config: "Config") -> str:
     if "openvino" in config.benchmark.against and installed_version("openvino") is None:
         raise TunemillError("benchmark.against lists openvino; install the `peers` extra")
     return f"mode {config.mode}; models: {one_line(', '.join(Run.start(config).models), 100)}"
+
+
+def _database(config: "Config", target: str) -> str:
+    from tunemill.pipeline.run import Run
+    from tunemill.pipeline.tuning_steps import resolve
+
+    return f"tuned on {resolve(Run.start(config), target).processor}, and usable here"
 
 
 def _resolved(config: "TargetConfig") -> "Target":

@@ -30,6 +30,9 @@ def kernels(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=AxB", help="Give an input's shape.")
     ] = None,
+    scalar: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=X", help="Give a PrimFunc's scalar argument.")
+    ] = None,
     samples: Annotated[
         int, typer.Option(min=1, max=1000, help="How many tables; free dimensions are redrawn.")
     ] = 1,
@@ -63,6 +66,7 @@ def kernels(
     order = Order.parse(sort)
     dims = {name: sizes[0] for name, sizes in _sizes(dim, r"\d+", "--dim", "seq=128").items()}
     shapes = _sizes(shape, r"\d+(?:[x,]\d+)*", "--shape", "x=1x128")
+    scalars = dict(map(_scalar, scalar or []))
     tracker = _tracker(rpc) if rpc else None
     import_tvm_without_torch()
     from tunemill.measure.kernels.alone import Evaluator
@@ -80,11 +84,14 @@ def kernels(
         samples=samples,
         dims=dims,
         shapes=shapes,
+        scalars=scalars,
     )
     tables = [dataclasses.replace(table, rows=order.sort(table.rows)) for table in tables]
     _print(tables, as_json)
     if scripts:
-        written = write_scripts(tables[0].kernels, tables[0].target, evaluator, scripts)
+        every = (kernel for table in tables for kernel in table.kernels)
+        distinct = {(kernel.facts.name, kernel.arguments): kernel for kernel in every}
+        written = write_scripts([*distinct.values()], tables[0].target, evaluator, scripts)
         print(f"Wrote {len(written)} scripts to {scripts}", file=sys.stderr)
 
 
@@ -124,6 +131,14 @@ def _sizes(
             raise TunemillError(f"{option} {item!r} cannot be read; write {option} {example}")
         found[match[1]] = [int(size) for size in re.findall(r"\d+", match[2])]
     return found
+
+
+def _scalar(item: str) -> tuple[str, float]:
+    name, _, number = item.partition("=")
+    try:
+        return name, int(number) if number.lstrip("-").isdecimal() else float(number)
+    except ValueError:
+        raise TunemillError(f"--scalar {item!r} cannot be read; write --scalar scale=0.5") from None
 
 
 def _tracker(text: str) -> "RpcConfig":

@@ -17,6 +17,12 @@ from pydantic import (
 MAX_NAME_BYTES = 120
 NAME_PATTERN = r"\w[\w.+-]*"
 
+RELAY_IS_GONE = (
+    "TVM removed Relay and the graph executor in 0.20; set benchmark.executor to `bytecode` or "
+    "`compiled`, the two modes of the Relax VM"
+)
+_RELAY_KEYS = ("backend", "relay", "ir", "graph_executor")
+
 
 class Section(BaseModel):
     """A mapping in the config. The docstring under a field is its entry in the reference.
@@ -37,6 +43,8 @@ class Section(BaseModel):
         if isinstance(given, dict):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in given:
+                if key in _RELAY_KEYS:
+                    raise ValueError(f"unknown key {key!r}; {RELAY_IS_GONE}")
                 if key not in known:
                     raise ValueError(f"unknown key {key!r}; {suggest(str(key), known)}")
         return given

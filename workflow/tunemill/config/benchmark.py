@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from tunemill.config.base import Section
+from tunemill.config.base import RELAY_IS_GONE, Section
 
 Peer = Literal["eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm_untuned"]
 
@@ -35,10 +35,7 @@ class BenchmarkConfig(Section):
     @classmethod
     def _explain_removed_executors(cls, value: Any) -> Any:
         if isinstance(value, str) and value.lower() in _REMOVED_EXECUTORS:
-            raise ValueError(
-                "TVM removed Relay and the graph executor in 0.20; use `bytecode` or `compiled`, "
-                "the two modes of the Relax VM"
-            )
+            raise ValueError(RELAY_IS_GONE)
         return value
 
     @property

@@ -34,11 +34,17 @@ def schema_text() -> str:
     schema["properties"]["models"]["items"] = model
     for section in (schema, *schema["$defs"].values()):
         for field in section.get("properties", {}).values():
-            if field.get("type") == "array" and "enum" not in field["items"]:
-                field["anyOf"] = [{"type": field.pop("type"), "items": field["items"]}]
-                field["anyOf"].append(field.pop("items"))
+            _allow_one_item(field)
     schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
     return json.dumps(schema, indent=1) + "\n"
+
+
+def _allow_one_item(field: dict[str, Any]) -> None:
+    if field.get("type") == "array" and "enum" not in field["items"]:
+        field["anyOf"] = [{"type": field.pop("type"), "items": field["items"]}]
+        field["anyOf"].append(field.pop("items"))
+    elif isinstance(values := field.get("additionalProperties"), dict):
+        _allow_one_item(values)
 
 
 def page_text() -> str:

@@ -27,6 +27,11 @@ class RpcConfig(Section):
     session_seconds: int = Field(default=600, ge=1)
     """How long one session may hold the device."""
 
+    @property
+    def is_loopback(self) -> bool:
+        """Then the device may be this very machine."""
+        return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
 
 class TargetConfig(Section):
     """What to build for, and where to time it."""

@@ -100,7 +100,7 @@ class Contender:
     def wrong_operator(self) -> str | None:
         from tunemill.frontend.stage import find_wrong_operator
 
-        return find_wrong_operator(self.job.export)
+        return find_wrong_operator(self.job.whole_export or self.job.export)
 
     def peak_gflops(self) -> float | None:
         from tunemill.tuning.peak import measure_peak

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtr, stdtrit  # scipy.stats.t, without its half second to import
 
 from tunemill.measure.measurement import Ratio
 
@@ -56,9 +56,9 @@ def with_interval(value: float, log_error: float, blocks: int) -> Ratio:
     if blocks < 2:
         return Ratio(value=value, low=None, high=None, p_value=None)
     # Two blocks can give errors that overflow `exp`; no interval needs to be wider than this.
-    margin = math.exp(min(stats.t.ppf((1 + CONFIDENCE) / 2, blocks - 1) * log_error, 50))
+    margin = math.exp(min(stdtrit(blocks - 1, (1 + CONFIDENCE) / 2) * log_error, 50))
     score = abs(math.log(value)) / max(log_error, 1e-12)
-    p_value = float(2 * stats.t.sf(score, blocks - 1))
+    p_value = float(2 * stdtr(blocks - 1, -score))
     return Ratio(value=value, low=value / margin, high=value * margin, p_value=p_value)
 
 

@@ -16,7 +16,7 @@ from tunemill.errors import Status, TunemillError
 from tunemill.outcome import Failure, Outcome, list_files
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run, digest
-from tunemill.pipeline.stale import limits_of
+from tunemill.pipeline.stale import limits_of, peers_of
 from tunemill.pipeline.supervisor import Ending, supervise
 from tunemill.text import MEBIBYTE
 
@@ -40,6 +40,8 @@ class Step:
     """The row's status after an exception or a crash. None: the job itself fails."""
     check: Callable[[], None] | None = None
     """Judges what was made. Unlike a failure of the work, one here leaves it in place."""
+    records: Callable[[], str] = str
+    """Gives `Outcome.records`."""
     echo: bool = False
 
 
@@ -81,6 +83,8 @@ def _work(run: Run, job: Job, step: Step, staging: Path) -> Outcome:
         failure=_failure(run, job, step, ending),
         files=list_files(run.layout.root, *filter(None, (step.makes, *step.updates))),
         limits=limits_of(run, job),
+        peers=peers_of(run, job),
+        records=step.records(),
         seconds=round(ending.seconds, 2),
         peak_memory_mb=ending.peak_bytes // MEBIBYTE,
     )

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunemill.models.sources import SUITES
 from tunemill.pipeline.run import Run, digest
+from tunemill.tasks import WORKLOAD_VERSION
 
 # Raise a stage's version when a change of code changes its results: older ones are then redone.
 STAGE_VERSIONS = {
@@ -95,7 +97,9 @@ def _resolve_settings(run: Run, job: Job) -> Any:
 
 def _export_settings(run: Run, job: Job) -> Any:
     model = run.models[str(job.model)]
-    return [model.model_dump(mode="json"), run.versions["torch"]]
+    suite = SUITES.get(model.entry.source)
+    packages = ["torch", suite.package] if suite and suite.package else ["torch"]
+    return [model.model_dump(mode="json"), [run.versions[name] for name in packages]]
 
 
 def _plan_settings(run: Run, job: Job) -> Any:
@@ -119,7 +123,7 @@ _SETTINGS: dict[str, Callable[[Run, Job], Any]] = {
     "resolve": _resolve_settings,
     "export": _export_settings,
     "import": lambda run, job: run.versions["apache-tvm"],
-    "extract": lambda run, job: run.config.tuning.space,
+    "extract": lambda run, job: [run.config.tuning.space, WORKLOAD_VERSION],
     "plan": _plan_settings,
     "tune": lambda run, job: None,
     "merge": lambda run, job: None,

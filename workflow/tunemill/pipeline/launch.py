@@ -39,8 +39,15 @@ def start_run(workflow: Any) -> Run:
     return run
 
 
-def tunemill_command(workflow: Any) -> str:
-    """The command that rules call. It needs no activated environment."""
+def shell_prefix(workflow: Any, run: Run) -> str:
+    """Defines the `tunemill` that rules call, which needs no activated environment. As `params`,
+    these paths would make every job stale when the project or its environment moves."""
+    option = shlex.quote(f"--run={run.layout.run}")
+    prefix = f'set -euo pipefail; tunemill() {{ {_command(workflow)} "$@" {option}; }}; '
+    return prefix.replace("{", "{{").replace("}", "}}")  # Snakemake formats it
+
+
+def _command(workflow: Any) -> str:
     methods = {method.name for method in workflow.deployment_settings.deployment_method}
     if "CONDA" not in methods:
         return f"{shlex.quote(sys.executable)} -P -m tunemill"

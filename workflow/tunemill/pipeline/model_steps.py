@@ -3,6 +3,7 @@
 Stages are imported inside the work, which is to say in the child: most of them load torch or TVM.
 """
 
+from functools import partial
 from pathlib import Path
 
 from tunemill import machine
@@ -13,6 +14,8 @@ from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
 from tunemill.quick_import import import_tvm_without_torch
 from tunemill.target import Target
+from tunemill.tasks import TaskList
+from tunemill.tuning.database import Database
 
 
 def export_step(run: Run, model: str) -> Step:
@@ -58,12 +61,13 @@ def compile_step(run: Run, model: str, target: str, untuned: bool) -> Step:
     @machine.busy_machine()
     def work(out: Path) -> None:
         import_tvm_without_torch()
-        from tunemill.compiler.stage import compile_bundle
+        from tunemill.compiler.stage import check_tasks_compiled, compile_bundle
 
         out.mkdir()
         resolved = Target.read(layout.target(target))
         space, executor = config.tuning.space, config.benchmark.executor
         compile_bundle(layout.imported(model), resolved, database, space, out, executor)
+        check_tasks_compiled(TaskList.read(layout.tasks(target, model)), out)
 
     needs = [Job("extract", target=target, model=model)]
     if run.tunes and not untuned:
@@ -99,4 +103,15 @@ def benchmark_step(run: Run, model: str, target: str) -> Step:
                 raise ModelError(tuned.status, str(tuned.reason))
 
     needs = (Job("compile", target=target, model=model),)
-    return Step(work, makes=folder, needs=needs, fails_as="fail_run", check=check)
+    records = partial(records_in_use, run, model, target)
+    return Step(work, makes=folder, needs=needs, fails_as="fail_run", check=check, records=records)
+
+
+def records_in_use(run: Run, model: str, target: str) -> str:
+    """A digest of the winners that the model's bundle is built from. Empty for none."""
+    tasks = run.layout.tasks(target, model)
+    if not run.uses_database or not tasks.exists():
+        return ""
+    task_ids = (use.task.id for use in TaskList.read(tasks).tasks)
+    resolved = Target.read(run.layout.target(target))
+    return Database(run.layout.database(target)).fingerprint(task_ids, resolved)

@@ -7,6 +7,7 @@ from tunemill.errors import TunemillError
 from tunemill.outcome import Outcome
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job, benchmarks_elsewhere, for_each_pair
+from tunemill.pipeline.model_steps import records_in_use
 from tunemill.pipeline.run import Run
 from tunemill.report import inputs
 from tunemill.target import Target
@@ -52,11 +53,14 @@ def verdict_step(run: Run) -> Step:
 def _report_inputs(run: Run) -> inputs.Run:
     targets = {name: Target.read(run.layout.target(name)) for name in run.targets}
     benchmarks = for_each_pair(run, "benchmark", run.machine)
-    outdated = set()
+    outdated, otherwise_tuned = set(), set()
     for job in benchmarks_elsewhere(run):
         outcome = Outcome.read(job.outcome(run))
         if outcome.key == job.key(run) and outcome.is_intact(run.layout.root):
             benchmarks.append(job)
+            ours = records_in_use(run, str(job.model), str(job.target))
+            if outcome.failure is None and outcome.records != ours:
+                otherwise_tuned.add(job.machine)
         else:
             outdated.add(job.machine)
     subjects = [_subject(run, job, targets[str(job.target)]) for job in benchmarks]
@@ -64,6 +68,10 @@ def _report_inputs(run: Run) -> inputs.Run:
     notes = [
         f"Results from {name} that were measured with other weights or settings are left out."
         for name in sorted(map(str, outdated))
+    ]
+    notes += [
+        f"Results from {name} were built from other tuning records than this folder's."
+        for name in sorted(map(str, otherwise_tuned))
     ]
     if not run.tunes:
         notes += _missing_from_database(subjects, histories)

@@ -15,9 +15,15 @@ from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
 from tunemill.models.entries import expand
 from tunemill.models.entry import ModelEntry
+from tunemill.models.sources import SUITES
 from tunemill.paths import Layout
 from tunemill.records import Record, Value
 from tunemill.tuning.database import Database
+
+_VERSIONED = (
+    *("apache-tvm", "torch", "onnxruntime", "openvino"),
+    *filter(None, (suite.package for suite in SUITES.values())),
+)
 
 
 class Model(Value):
@@ -56,7 +62,7 @@ class Run(Record):
             models={entry.name: _fingerprinted(entry) for entry in entries},
             machine=config.machine or machine.machine_name(),
             hardware=f"{machine.physical_cores()} cores of {machine.processor_name()}",
-            versions={name: installed_version(name) for name in ("apache-tvm", "torch")},
+            versions={name: installed_version(name) for name in _VERSIONED},
             databases=databases,
         )
 

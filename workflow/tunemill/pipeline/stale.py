@@ -33,6 +33,8 @@ def why_stale(run: Run, job: Job) -> str | None:
         return "its settings or sources changed"
     if not outcome.is_intact(run.layout.root):
         return "a file that it wrote is gone or changed"
+    if outcome.peers and outcome.peers != peers_of(run, job):
+        return "a peer was installed or upgraded"
     return _why_retry(run, job, outcome)
 
 
@@ -47,6 +49,12 @@ def _why_retry(run: Run, job: Job, outcome: Outcome) -> str | None:
 def limits_of(run: Run, job: Job) -> str:
     limits = run.config.limits
     return f"minutes={limits.minutes(job.stage)} memory_gb={limits.memory_gb}"
+
+
+def peers_of(run: Run, job: Job) -> dict[str, str | None]:
+    """The peers that are packages of their own. A new torch exports the model again anyway."""
+    runners = run.config.benchmark.against if job.stage == "benchmark" else ()
+    return {runner: run.versions[runner] for runner in runners if runner in run.versions}
 
 
 def _why_tune_again(run: Run) -> str | None:

@@ -24,10 +24,7 @@ def resolve_step(run: Run, target: str) -> Step:
 
     @machine.busy_machine()
     def work(out: Path) -> None:
-        import_tvm_without_torch()
-        from tunemill.resolve import resolve_target
-
-        resolved = resolve_target(config) if run.tunes else _adopted_target(run, target)
+        resolved = resolve(run, target)
         if config.rpc is not None:
             from tunemill.tuning.rpc import connect
 
@@ -37,16 +34,21 @@ def resolve_step(run: Run, target: str) -> Step:
     return Step(work, makes=run.layout.target(target))
 
 
-def _adopted_target(run: Run, target: str) -> Target:
-    """The target that was tuned for, since any other would have different tasks."""
+def resolve(run: Run, target: str) -> Target:
+    """In `eval` mode it is the target that was tuned for: any other would have other tasks."""
+    import_tvm_without_torch()
+    from tunemill.resolve import resolve_target, threads_for
+
     config = run.targets[target]
+    if run.tunes:
+        return resolve_target(config)
     database = Database(run.layout.database(target))
     database.check_usable()
     tuned = database.tuned_target().model_copy(update={"name": target})
     if config.rpc is None:
         check_runs_here(tuned)
-    own_threads = machine.physical_cores() if config.rpc is None else tuned.threads
-    return tuned.model_copy(update={"threads": config.threads or own_threads})
+    threads = threads_for(config) if config.rpc is None else config.threads or tuned.threads
+    return tuned.model_copy(update={"threads": threads})
 
 
 def plan_step(run: Run) -> Step:
@@ -90,8 +92,14 @@ def tune_step(run: Run, target: str, batch_id: str) -> Step:
                 f"target {target} {obstacle}, so it cannot be tuned here; give it an `rpc` "
                 "device, or set tuning.trials to 0 to only build it"
             )
+        if rpc is None and resolved.cpu and resolved.processor != machine.processor_name():
+            raise TunemillError(
+                f"target {target} was resolved on {resolved.processor}, and this job runs on "
+                f"{machine.processor_name()}; tune on like nodes, or pass --forcerun resolve"
+            )
         machine.set_threads(resolved.threads)
-        with machine.quiet_machine() if rpc is None else machine.busy_machine():
+        times_here = rpc is None or rpc.is_loopback
+        with machine.quiet_machine() if times_here else machine.busy_machine():
             started = time.monotonic()
             import_tvm_without_torch()
             from tunemill.tuning.stage import tune

@@ -5,15 +5,16 @@ a model has regressed if it slowed down both on the clock and relative to them.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from tunemill.errors import TunemillError
 from tunemill.measure import statistics
 from tunemill.measure.measurement import Ratio
-from tunemill.report.tables import Row, read_table
+from tunemill.report.tables import read_table
 from tunemill.text import one_line
 
 Outcome = Literal[
@@ -32,7 +33,7 @@ class _Timing:
 
 @dataclass
 class _Result:
-    """One model on one target and machine, in one run."""
+    """One model at one shape, on one target and machine, in one run."""
 
     status: str = ""
     reason: str = ""
@@ -77,56 +78,79 @@ def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False)
     for key in after:
         if key not in before:
             spare[key[:2]].append(key)
-    changes, notes = [], []
-    for key, result in before.items():
+    pairs, notes = [], []
+    for key, results in before.items():
         model, target, machine = key
-        if key in after:
-            partner = key
-        elif spare[model, target]:
+        partner = key
+        if key not in after and spare[model, target]:
             partner = spare[model, target].pop(0)
             notes.append(
                 f"The machines differ ({machine}, then {partner[2]}), so times are not alike."
                 + ("" if absolute else " Speed is judged against the peers, where there are any.")
             )
-        else:
-            changes.append(Change(model, target, "vanished", old_ms=_tvm_ms(result)))
-            continue
-        pair = _Pair(model, target, result, after[partner], same_machine=partner == key)
-        changes.append(pair.judge(threshold, absolute))
-    for keys in spare.values():
-        changes += [Change(key[0], key[1], "new", new_ms=_tvm_ms(after[key])) for key in keys]
+        pairs += _pair_shapes(model, target, results, after.get(partner, []), partner == key)
+    for key in chain.from_iterable(spare.values()):
+        pairs += _pair_shapes(key[0], key[1], [], after[key], same_machine=True)
+    changes = [pair.judge(threshold, absolute) for pair in pairs]
     return Comparison(changes, list(dict.fromkeys(notes)))
+
+
+def _pair_shapes(
+    model: str, target: str, old: list[_Result], new: list[_Result], same_machine: bool
+) -> list["_Pair"]:
+    """A dynamic model has a result for each sample, unless it failed before its benchmark."""
+    if len(old) == len(new) == 1:
+        return [_Pair(model, target, old[0], new[0], same_machine)]
+    sides = [{result.shape: result for result in results} for results in (old, new)]
+    shapes = [shape for shape in sides[0] | sides[1] if shape is not None]
+    return [
+        _Pair(
+            f"{model} ({shape})" if len(shapes) > 1 else model,
+            target,
+            sides[0].get(shape, sides[0].get(None)),
+            sides[1].get(shape, sides[1].get(None)),
+            same_machine,
+        )
+        for shape in shapes or (None,)
+    ]
 
 
 @dataclass(frozen=True)
 class _Pair:
     model: str
     target: str
-    old: _Result
-    new: _Result
+    old: _Result | None
+    new: _Result | None
     same_machine: bool
 
     def judge(self, threshold: float, absolute: bool) -> Change:
-        old_ms, new_ms = _tvm_ms(self.old), _tvm_ms(self.new)
+        old, new = self.old, self.new
+        old_ms, new_ms = _tvm_ms(old), _tvm_ms(new)
+        if old is None or new is None:
+            return Change(self.model, self.target, "vanished" if old else "new", old_ms, new_ms)
         if old_ms is None or new_ms is None:
             outcome: Outcome = "stopped passing" if old_ms else "mended"
             outcome = outcome if old_ms or new_ms else "still failing"
-            note = "" if new_ms else one_line(f"{self.new.status}: {self.new.reason}")
+            note = "" if new_ms else one_line(f"{new.status}: {new.reason}")
             return Change(self.model, self.target, outcome, old_ms, new_ms, note=note)
 
-        clock = self._ratio(new_ms / old_ms)
-        drift = None if absolute else self._drift()
-        evidence = [clock] if self.same_machine or drift is None else []
-        if drift is not None:
-            evidence.append(self._ratio(clock.value / drift))
+        clock = _ratio(old, new, peers=[])
+        # tvm_untuned is no control: a fault in the compiler would slow it down as well.
+        shared = (name for name in old.timings if name in new.timings)
+        peers = [] if absolute else [name for name in shared if not name.startswith("tvm")]
+        relative = _ratio(old, new, peers)
+        if self.same_machine:  # the peers excuse a change only by sharing most of it
+            evidence = [(clock, threshold), (relative, threshold / 2)]
+        else:
+            evidence = [(relative, threshold)]
         notes = [
-            f"{name} changed from {getattr(self.old, name)} to {getattr(self.new, name)}"
+            f"{name} changed from {getattr(old, name)} to {getattr(new, name)}"
             for name in ("shape", "threads")
-            if getattr(self.old, name) != getattr(self.new, name)
+            if getattr(old, name) != getattr(new, name)
         ]
-        if all(_is_slower(ratio, threshold) for ratio in evidence):
+        if all(_is_slower(*each) for each in evidence):
             outcome = "slower"
-        elif all(_is_faster(ratio, threshold) for ratio in evidence):
+        elif all(_is_faster(*each) for each in evidence):
             outcome = "faster"
         else:
             outcome = "unchanged"
@@ -134,23 +158,25 @@ class _Pair:
                 notes.append("the peers slowed down too")
             elif clock.value > 1 + threshold:
                 notes.append("within the noise")
+        drift = clock.value / relative.value if peers else None
         bounds = (clock.value, clock.low, clock.high)
         return Change(
             self.model, self.target, outcome, old_ms, new_ms, *bounds, drift, "; ".join(notes)
         )
 
-    def _ratio(self, value: float) -> Ratio:
-        samples = [self.old.timings["tvm"].blocks, self.new.timings["tvm"].blocks]
-        blocks = min(map(len, samples))
-        error = math.hypot(*map(statistics.log_median_error, samples)) if blocks else 0.0
-        return statistics.with_interval(value, error, blocks)
 
-    def _drift(self) -> float | None:
-        old, new = self.old.timings, self.new.timings
-        # tvm_untuned is no control: a fault in the compiler would slow it down as well.
-        peers = [runner for runner in old if runner in new and not runner.startswith("tvm")]
-        ratios = [new[runner].median_ms / old[runner].median_ms for runner in peers]
-        return statistics.geometric_mean(ratios) if ratios else None
+def _ratio(old: _Result, new: _Result, peers: list[str]) -> Ratio:
+    """The tuned model's new latency over its old one, divided by the same for the peers."""
+    weights = {"tvm": 1.0} | {peer: -1 / len(peers) for peer in peers}
+    value, errors, blocks = 1.0, [], []
+    for runner, weight in weights.items():
+        before, after = old.timings[runner], new.timings[runner]
+        value *= (after.median_ms / before.median_ms) ** weight
+        for timing in (before, after):
+            blocks.append(len(timing.blocks))
+            if timing.blocks:
+                errors.append(weight * statistics.log_median_error(timing.blocks))
+    return statistics.with_interval(value, math.hypot(*errors), min(blocks))
 
 
 def _is_slower(ratio: Ratio, threshold: float) -> bool:
@@ -161,37 +187,32 @@ def _is_faster(ratio: Ratio, threshold: float) -> bool:
     return ratio.value < 1 / (1 + threshold) and (ratio.high is None or ratio.high < 1)
 
 
-def _tvm_ms(result: _Result) -> float | None:
-    return result.timings["tvm"].median_ms if "tvm" in result.timings else None
+def _tvm_ms(result: _Result | None) -> float | None:
+    return result.timings["tvm"].median_ms if result and "tvm" in result.timings else None
 
 
-def _read_results(folder: Path) -> dict[tuple[str, ...], _Result]:
+def _read_results(folder: Path) -> dict[tuple[str, ...], list[_Result]]:
+    """By model, target and machine, one for each shape."""
     report = folder if (folder / "results.parquet").is_file() else folder / "report"
-    columns = [*_KEY, "runner", "shape", "threads", "status", "reason", "median_ms"]
+    place = [*_KEY, "shape"]
+    columns = [*place, "runner", "threads", "status", "reason", "median_ms"]
     results: dict[tuple[str, ...], _Result] = defaultdict(_Result)
-    rows = read_table(report, "results", columns).to_pylist()
-    shapes = Counter(
-        tuple(row[column] for column in _KEY) for row in rows if row["runner"] == "tvm"
-    )
-
-    def key_of(row: Row) -> tuple[str, ...]:
-        """Each sample of a dynamic model is compared as a model of its own."""
-        model, *place = key = tuple(row[column] for column in _KEY)
-        return (f"{model} ({row['shape']})", *place) if shapes[key] > 1 else key
-
-    for row in rows:
-        result = results[key_of(row)]
+    for row in read_table(report, "results", columns).to_pylist():
+        result = results[tuple(row[column] for column in place)]
         if row["runner"] == "tvm":
             result.status, result.reason = row["status"], row["reason"] or ""
             result.shape, result.threads = row["shape"], row["threads"]
         if row["status"] == "pass" and (row["median_ms"] or 0) > 0:
             result.timings[row["runner"]] = _Timing(row["median_ms"])
 
-    block_key = [*_KEY, "shape", "runner", "block"]
-    samples = read_table(report, "samples", [*block_key, "time_ms"]).drop_null()
-    blocks = samples.group_by(block_key, use_threads=False)
+    samples = read_table(report, "samples", [*place, "runner", "block", "time_ms"]).drop_null()
+    blocks = samples.group_by([*place, "runner", "block"], use_threads=False)
     for row in blocks.aggregate([("time_ms", "list")]).to_pylist():
-        timings = results[key_of(row)].timings
+        timings = results[tuple(row[column] for column in place)].timings
         if row["runner"] in timings:
             timings[row["runner"]].blocks.append(row["time_ms_list"])
-    return {key: result for key, result in results.items() if result.status}
+    grouped = defaultdict(list)
+    for key, result in results.items():
+        if result.status:
+            grouped[key[: len(_KEY)]].append(result)
+    return dict(grouped)

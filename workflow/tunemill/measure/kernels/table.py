@@ -1,5 +1,6 @@
 """Kernel tables for a bundle, a Relax module or one PrimFunc."""
 
+import contextlib
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -67,10 +68,9 @@ def time_kernels(
     """One table per sample of the symbolic dimensions, with the costliest kernel first.
 
     A dimension takes its value from `dims`, else from the inputs' `shapes`, else from `sampler`,
-    else at random,
-    in a bundle from its range. A PrimFunc's scalar parameters come from `scalars`, and are otherwise 1.
-    A bundle's kernels are timed inside the running model, unless `target`, `rpc` or `evaluator`
-    asks for something that only a kernel on its own can give.
+    else at random, in a bundle from its range. A PrimFunc's scalar parameters come from `scalars`,
+    and are otherwise 1. A bundle's kernels are timed inside the running model, unless `target`,
+    `rpc` or `evaluator` asks for something that only a kernel on its own can give.
     """
     bundle = Path(subject) if isinstance(subject, str | Path) else None
     manifest = verify_bundle(bundle) if bundle else None
@@ -142,18 +142,19 @@ def _profile(bundle: Path, manifest: Manifest, sizes: dict[str, int]) -> list[Ke
     if manifest.target.cpu is None or program.graph is None:
         return None
     # Zero is an index into anything, but not a divisor; a mask of ones hides nothing.
-    divides = any(guard.size is None for guard in program.graph.guards)
     generator = np.random.default_rng(0)
     shapes = program.signature.input_shapes(sizes)
-    inputs = [
-        generator.uniform(*SAFE_REALS, shape).astype(info.dtype)
-        if "float" in info.dtype
-        else np.full(shape, divides or "mask" in info.name, info.dtype)
-        for info, shape in zip(program.signature.inputs, shapes, strict=True)
-    ]
-    try:
-        profiler = Profiler(bundle, inputs, threads=None)
-    except TunemillError:  # the model's guards refuse the made-up inputs
+    for integer in (0, 1):
+        inputs = [
+            generator.uniform(*SAFE_REALS, shape).astype(info.dtype)
+            if "float" in info.dtype
+            else np.full(shape, integer or "mask" in info.name, info.dtype)
+            for info, shape in zip(program.signature.inputs, shapes, strict=True)
+        ]
+        with contextlib.suppress(TunemillError):  # the model's guards refuse the made-up inputs
+            profiler = Profiler(bundle, inputs, threads=None)
+            break
+    else:
         return None
     started = time.monotonic()
     profiler.sample(1)
