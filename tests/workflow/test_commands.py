@@ -75,3 +75,11 @@ def test_a_stage_by_hand_says_what_it_lacks(project):
     assert "export/small.json is missing" in project.tunemill(
         "stage", "import", "small", passes=False
     )
+
+
+def test_a_stage_starts_without_numpy_so_that_tuning_can_size_its_threads():
+    code = (
+        "import sys, tunemill.cli, tunemill.pipeline.steps, tunemill.pipeline.execute; "
+        "sys.exit('numpy' in sys.modules)"
+    )
+    assert subprocess.call([sys.executable, "-c", code]) == 0

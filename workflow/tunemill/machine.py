@@ -64,6 +64,12 @@ def set_threads(threads: int) -> None:
     os.environ.update(thread_environment(threads))
 
 
+def keep_blas_serial() -> None:
+    """Call this before importing NumPy in a job that computes between its timings. OpenBLAS's
+    idle threads spin, and a kernel that shares a core with one takes 4 ms, whatever its size."""
+    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+
+
 class _Waits(ctypes.Structure):
     _fields_ = (("total", ctypes.c_double), ("since", ctypes.c_double))
 

@@ -98,6 +98,7 @@ def tune_step(run: Run, target: str, batch_id: str) -> Step:
                 f"{machine.processor_name()}; tune on like nodes, or pass --forcerun resolve"
             )
         machine.set_threads(resolved.threads)
+        machine.keep_blas_serial()
         times_here = rpc is None or rpc.is_loopback
         with machine.quiet_machine() if times_here else machine.busy_machine():
             started = time.monotonic()
