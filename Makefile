@@ -11,7 +11,7 @@ run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 setup: $(INSTALLED)  ## Create .venv from the pinned versions, with every extra
 
 test: lint  ## Everything that CI runs
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -67,5 +67,5 @@ lock: $(INSTALLED)  ## Pin what .venv holds now
 $(INSTALLED): pyproject.toml envs/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tunemill needs Python 3.11 or later; run make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint envs/constraints.txt --editable '.[all,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint envs/constraints.txt --editable '.[all,dev]'
 	touch $@

@@ -12,7 +12,7 @@ def test_starting_the_command_or_reading_the_workflow_loads_nothing_heavy():
 import sys, tunemill.cli
 assert not {"numpy", "pyarrow", "torch", "tvm"} & sys.modules.keys()
 import tunemill.pipeline.launch, tunemill.pipeline.steps
-assert not {"torch", "tvm"} & sys.modules.keys()
+assert not {"numpy", "torch", "tvm"} & sys.modules.keys()  # or tuning could not size BLAS's pool
 from tunemill.quick_import import import_tvm_without_torch
 import_tvm_without_torch()
 assert "tvm" in sys.modules and "torch" not in sys.modules
@@ -75,11 +75,3 @@ def test_a_stage_by_hand_says_what_it_lacks(project):
     assert "export/small.json is missing" in project.tunemill(
         "stage", "import", "small", passes=False
     )
-
-
-def test_a_stage_starts_without_numpy_so_that_tuning_can_size_its_threads():
-    code = (
-        "import sys, tunemill.cli, tunemill.pipeline.steps, tunemill.pipeline.execute; "
-        "sys.exit('numpy' in sys.modules)"
-    )
-    assert subprocess.call([sys.executable, "-c", code]) == 0
