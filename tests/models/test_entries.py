@@ -225,3 +225,10 @@ def test_damaged_catalogue_is_written_again(tmp_path, monkeypatch):
     file.write_text('{"format": "tunemill-cat')
     assert "BertModel" in catalogue.listing(SUITES["huggingface"], Folders(tmp_path)).names
     assert "BertModel" in file.read_text()
+
+
+def test_a_list_may_have_fences_and_excels_separator_line(entries, tmp_path):
+    (tmp_path / "models.csv").write_text("```csv\nsep=;\nmodel;batch size\ntimm:resnet18;4\n```\n")
+    assert [(each.name, each.batch_size) for each in entries("list:models.csv")] == [
+        ("resnet18", 4)
+    ]

@@ -137,3 +137,16 @@ def test_the_schema_refuses_an_unknown_key():
         jsonschema.validate(
             yaml.safe_load(MODELS + "tuning: {trails: 3}"), json.loads(reference.schema_text())
         )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "```yaml\nmodels:\n  - model: timm:resnet18\n    seed: 3\n```\n",
+        "models:\n\u00a0\u00a0-\u00a0model:\u00a0timm:resnet18\n    seed:\u00a03\n",
+        "models:\n  - model: timm:resnet18\n\tseed: 3\n",
+    ],
+)
+def test_a_config_copied_from_a_page_or_with_wide_tabs_reads(load, saved):
+    (model,) = load(saved).models
+    assert (model.model, model.seed) == ("timm:resnet18", 3)

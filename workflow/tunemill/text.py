@@ -1,6 +1,7 @@
 """Text files, read as people save them."""
 
 import codecs
+import re
 from pathlib import Path
 
 from tunemill.errors import TunemillError
@@ -44,3 +45,8 @@ def one_line(text: str, max_length: int = 500) -> str:
     printable = "".join(char if char.isprintable() else " " for char in text[: 20 * max_length])
     line = " ".join(printable.split())
     return line if len(line) <= max_length else line[: max_length - 3] + "..."
+
+
+def without_fences(text: str) -> str:
+    """Blanks the Markdown fences that come along when an example is copied."""
+    return re.sub(r"^```\w*[ \t]*$", "", text, flags=re.MULTILINE)

@@ -1,5 +1,6 @@
 """YAML (or JSON) as people save it, read within limits."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,21 +8,23 @@ from typing import Any
 import yaml
 
 from tunemill.errors import TunemillError
-from tunemill.text import MEBIBYTE, one_line, read_text
+from tunemill.text import MEBIBYTE, one_line, read_text, without_fences
 
 MAX_BYTES = 2 * MEBIBYTE
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
+_SPACING = re.compile(r"(^|[:,-])[ \u00a0]+", re.MULTILINE)
+"""Where YAML needs plain spaces, and text copied from a page may have no-break ones."""
+
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    # YAML forbids tabs as indentation. At two columns each, they line up under a list's dash.
-    text = read_text(path, MAX_BYTES).expandtabs(2)
+    text = without_fences(read_text(path, MAX_BYTES))
+    text = _SPACING.sub(lambda match: match[0].replace("\u00a0", " "), text)
     try:
-        _check_structure(text)
-        content = yaml.load(text, Loader=_Loader)
+        content = _parse(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise TunemillError(f"{path}{line}: {one_line(str(error.problem))}") from None
@@ -32,6 +35,18 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise TunemillError(f"{path} must hold keys at its top level, starting with `models:`")
     return content
+
+
+def _parse(text: str) -> Any:
+    """YAML forbids tabs as indentation. The narrowest width at which they line up is taken."""
+    errors = []
+    for expanded in dict.fromkeys(map(text.expandtabs, (2, 4, 8))):
+        try:
+            _check_structure(expanded)
+            return yaml.load(expanded, Loader=_Loader)
+        except (yaml.parser.ParserError, yaml.scanner.ScannerError) as error:
+            errors.append(error)
+    raise errors[0]
 
 
 @dataclass

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunemill.config.dynamic import MAX_SIZE
 from tunemill.errors import TunemillError
-from tunemill.text import one_line, read_text
+from tunemill.text import one_line, read_text, without_fences
 
 MAX_LINE_LENGTH = 4096
 SUITE_OF_FILE = {
@@ -20,7 +20,8 @@ SUITE_OF_FILE = {
 _SEPARATORS = " \t\u00a0,;"
 _COMMENT = re.compile(r"(^|\s)#.*")
 _HEADER = re.compile(
-    r"(model|name|model[ _-]?name)s?([\s,;]+(batch[ _-]?sizes?|batch|bs|size))?", re.IGNORECASE
+    r"(model|name|model[ _-]?name)s?([\s,;]+(batch[ _-]?sizes?|batch|bs|size))?|sep=.?",
+    re.IGNORECASE,
 )
 
 
@@ -39,7 +40,7 @@ def suite_of(file: Path) -> str | None:
 
 def read_list(file: Path) -> list[Listed]:
     models: list[Listed] = []
-    for number, line in enumerate(read_text(file).split("\n"), start=1):
+    for number, line in enumerate(without_fences(read_text(file)).split("\n"), start=1):
         if len(line) > MAX_LINE_LENGTH:
             raise TunemillError(
                 f"{file}, line {number}: longer than {MAX_LINE_LENGTH} characters; "
