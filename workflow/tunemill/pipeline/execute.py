@@ -66,6 +66,8 @@ def _work(run: Run, job: Job, step: Step, staging: Path) -> Outcome:
         budget = os.environ.get("OMP_NUM_THREADS", "")
         cores = machine.physical_cores()
         machine.set_threads(min(int(budget), cores) if budget.isdecimal() else cores)
+        if job.stage != "benchmark":  # beside other jobs, spinning threads only take their time
+            os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         logging.getLogger("tunemill").addHandler(logging.StreamHandler())
         logging.getLogger("tunemill").setLevel(logging.INFO)
         step.work(staging)
