@@ -30,20 +30,20 @@ slow: $(INSTALLED)  ## The tests that take too long for CI
 	$(BIN)/pytest -m slow $(ARGS)
 
 bench: $(INSTALLED)  ## Six models against every peer, from an empty database
-	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(BIN)/python -P benchmarks/bench.py $(ARGS)
 
 dynamic: $(INSTALLED)  ## A dynamic bundle against static ones and ONNX Runtime
 	$(BIN)/snakemake --cores 8 --configfile benchmarks/dynamic.yaml
-	$(BIN)/python benchmarks/dynamic.py $(ARGS)
+	$(BIN)/python -P benchmarks/dynamic.py $(ARGS)
 
 kernels: $(INSTALLED)  ## Single kernels against the FMA peak, and the cost of a launch
-	$(BIN)/python benchmarks/kernels.py $(ARGS)
+	$(BIN)/python -P benchmarks/kernels.py $(ARGS)
 
 memory: $(INSTALLED)  ## A bundle's memory beside ONNX Runtime's
-	$(BIN)/python benchmarks/memory.py $(ARGS)
+	$(BIN)/python -P benchmarks/memory.py $(ARGS)
 
 merge: $(INSTALLED)  ## Time and memory of merging 100,000 records, made from `make run`'s
-	$(BIN)/python benchmarks/merge.py results/database/host
+	$(BIN)/python -P benchmarks/merge.py results/database/host
 
 opinfo: $(INSTALLED)  ## The importer against PyTorch's OpInfo samples
 	$(BIN)/python tests/frontend/opinfo.py $(ARGS)
