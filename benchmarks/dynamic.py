@@ -21,7 +21,7 @@ from tunemill.paths import Layout
 from tunemill.pipeline.run import Run
 from tunemill.target import Target
 
-LENGTHS = [2, 7, 16, 17, 40, 77, 78, 100, 128, 129, 185, 255]
+LENGTHS = [2, 7, 16, 17, 49, 77, 78, 128, 145, 209]
 
 
 def main(

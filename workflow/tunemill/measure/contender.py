@@ -52,6 +52,7 @@ class Contender:
         self.job = job
         self._find_settings = find_settings
         self._candidates: list[_Candidate] = []
+        self._peaks: list[float] = []
 
     def prepare(self, metric: accuracy.Metric, out: Path) -> RunnerResult:
         """Build and check every setting. The result is a right one's, else the first failure."""
@@ -103,9 +104,12 @@ class Contender:
         return find_wrong_operator(self.job.whole_export or self.job.export)
 
     def peak_gflops(self) -> float | None:
+        """The highest of all calls so far: one alone may fall into a slow spell of the machine."""
         from tunemill.tuning.peak import measure_peak
 
-        return measure_peak(self.job.target) if self.job.target.cpu else None
+        if self.job.target.cpu:
+            self._peaks.append(measure_peak(self.job.target))
+        return max(self._peaks, default=None)
 
     @property
     def bundle(self) -> Path:

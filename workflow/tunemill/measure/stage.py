@@ -117,6 +117,7 @@ def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:
     def sample_kernels(runner: str, count: int) -> None:
         if runner == "tvm" and next(turns) % _BLOCKS_PER_PROFILE == 0:
             contest.ask("tvm", Contender.sample_kernels, min(count, _MOST_PROFILED_CALLS))
+            contest.ask("tvm", Contender.peak_gflops)
 
     with machine.busy_machine():
         for job in jobs:

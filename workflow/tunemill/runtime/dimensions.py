@@ -49,7 +49,7 @@ class Dimension(Value):
     samples: tuple[int, ...]
     axes: tuple[tuple[int, int], ...]
     """Where it appears: an input's position among the flat inputs, and that input's axis."""
-    rung_ratio: float = 1.35
+    rung_ratio: float = 1.2
 
     @property
     def rungs(self) -> list[int]:
