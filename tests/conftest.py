@@ -51,3 +51,8 @@ def board(tmp_path_factory):
         yield board
         board.server.terminate()
         board.tracker.terminate()
+
+
+def pytest_collection_modifyitems(items):
+    """The workflow's files take longest, so they start first and no worker is left idle."""
+    items.sort(key=lambda item: item.path.parent.name != "workflow")

@@ -65,7 +65,7 @@ class Project:
 
     def __init__(self, folder):
         self.folder = folder
-        self.results = folder / "my résults'$(id)"
+        self.results = folder / "my résults"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "model.py").write_text(MODEL_SOURCE)
         self.config = {}

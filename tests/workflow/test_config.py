@@ -84,6 +84,7 @@ def test_overrides_merge_into_mappings_replace_lists_and_may_be_text(load):
         (MODELS + "targets: [{target: llvm haswell}]", "'haswell' is not an option"),
         (MODELS + "targets: [{rpc: {port: 9190}}]", "targets[0].rpc.key is missing"),
         (MODELS + "results: a{b}", "without braces"),
+        (MODELS + "results: a$(id)", "cannot be the results folder"),
         ("models: [{model: resnet18, name: =1+1}]", "cannot be a name"),
         ("models: [{model: resnet18, name: $(reboot)}]", "cannot be a name"),
         (MODELS + MODELS, "line 2: the key 'models' is given twice"),

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import tunemill
 from tunemill.report.compare import compare_runs
@@ -12,6 +13,7 @@ class Pooled(Small):
 """
 
 
+@pytest.mark.slow
 def test_a_dynamic_model_is_tuned_checked_and_timed_at_each_sample(project):
     with (project.folder / "model.py").open("a") as source:
         source.write(POOLED)

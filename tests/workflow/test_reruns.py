@@ -1,6 +1,6 @@
 """One project's life: a miniature run of every stage, then one change at a time.
 
-The tests share the project and run in order. The later ones stop before the benchmark, which
+The tests share the project and run in order. The last ones stop before the benchmark, which
 keeps them quick.
 """
 
@@ -91,6 +91,7 @@ def test_an_installed_or_upgraded_peer_makes_the_benchmark_stale(project, monkey
     os.utime(job.outcome(run), ns=(saved[1], saved[1]))
 
 
+@pytest.mark.slow
 def test_new_weights_recompile_and_tune_nothing(project):
     trials = project.journaled_trials()
     project.weights = set_weights(project, seed=2)
@@ -116,6 +117,7 @@ def test_deleted_journals_are_rebuilt_from_the_database(project):
     assert project.trial_counts() == counts
 
 
+@pytest.mark.slow
 def test_deleted_library_is_compiled_again(project):
     library = next((project.results / "bundles" / "host" / "small").glob("*.so"))
     library.unlink()
@@ -123,6 +125,7 @@ def test_deleted_library_is_compiled_again(project):
     assert_bundle_computes(project, project.weights)
 
 
+@pytest.mark.slow
 def test_new_model_tunes_only_what_is_new_and_leaves_the_other_alone(project):
     before = project.trial_counts()
     project.configure(models=[*project.config["models"], project.model("Larger")])
@@ -133,6 +136,7 @@ def test_new_model_tunes_only_what_is_new_and_leaves_the_other_alone(project):
     assert not added.keys() & before.keys()
 
 
+@pytest.mark.slow
 def test_larger_budget_adds_trials_to_the_old_ones(project):
     before = project.journaled_trials()
     project.configure(tuning={"trials_per_task": 5})
@@ -142,6 +146,7 @@ def test_larger_budget_adds_trials_to_the_old_ones(project):
     assert all(after[task][:3] == trials for task, trials in before.items())
 
 
+@pytest.mark.slow
 def test_smaller_budget_adds_none(project):
     trials = project.journaled_trials()
     project.configure(tuning={"trials_per_task": 2})
@@ -149,6 +154,7 @@ def test_smaller_budget_adds_none(project):
     assert project.journaled_trials() == trials
 
 
+@pytest.mark.slow
 def test_edited_model_file_is_noticed(project):
     trials = project.journaled_trials()
     project.configure(models=project.config["models"][:1])

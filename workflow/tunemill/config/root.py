@@ -78,10 +78,11 @@ class Config(Section):
         if not isinstance(given, str | Path):
             return given
         text = str(given)
-        if not text.strip() or not text.isprintable() or "{" in text or "}" in text:
+        # Snakemake formats paths, and leaves them in double quotes in a cluster job's script.
+        if not text.strip() or not text.isprintable() or set(text) & set('{}$`"\\'):
             raise ValueError(
-                f"{text!r} cannot be the results folder; give a path without braces or control "
-                "characters"
+                f"{text!r} cannot be the results folder; give a path without braces, control "
+                "characters, $, backticks, backslashes or double quotes"
             )
         return os.path.normpath(Path(text).expanduser())
 
