@@ -67,5 +67,5 @@ lock: $(INSTALLED)  ## Pin what .venv holds now
 $(INSTALLED): pyproject.toml envs/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tunemill needs Python 3.11 or later; run make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint envs/constraints.txt --editable '.[all,dev]'
+	$(BIN)/pip install --quiet --constraint envs/constraints.txt --editable '.[all,dev]'
 	touch $@
