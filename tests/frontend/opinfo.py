@@ -13,6 +13,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
@@ -24,6 +25,7 @@ from tunemill.frontend.check import difference
 from tunemill.frontend.converters import CONVERTERS
 from tunemill.frontend.stage import import_module
 from tunemill.resolve import resolve_target
+from tunemill.runtime.tensors import to_torch
 
 CONVERTED, FALLBACK, REFUSED, WRONG = "converted", "left to PyTorch", "refused", "wrong"
 DTYPES = ("float32", "int64", "bool", "bfloat16", "float64", "uint8")
@@ -131,7 +133,8 @@ def _judge_together(samples, target):
             expected = model(*(tensor.clone() for tensor in inputs))
             program = import_module(model, inputs, imported, check=False)
             compile_bundle(imported, target, None, "auto", bundle)
-            actual = tunemill.load(bundle)(*inputs)
+            # Without a tensor among the inputs, a bundle answers in NumPy.
+            actual = pytree.tree_map_only(np.ndarray, to_torch, tunemill.load(bundle)(*inputs))
         except Exception as error:  # Loud, so not wrong. Halving finds the sample at fault.
             if len(samples) == 1:
                 yield Outcome(samples[0].label, REFUSED, f"{type(error).__name__}: {error}"[:300])
