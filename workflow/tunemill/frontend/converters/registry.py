@@ -91,8 +91,16 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     for operator in CONVERTERS:
         if operator in table:
             table.pop(operator)
-    table.update(get_decompositions([aten.grid_sampler_2d, aten.addmv]))
+    table.update(get_decompositions([aten.addmv]))
+    table[aten.grid_sampler_2d.default] = _sample_grid
     return table
+
+
+def _sample_grid(image: torch.Tensor, *args: Any) -> Any:
+    """In half precision, the decomposition rounds the coordinates unlike PyTorch's kernel."""
+    if image.dtype.itemsize < 4:
+        return NotImplemented
+    return get_decompositions([aten.grid_sampler_2d])[aten.grid_sampler_2d.default](image, *args)
 
 
 def per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
