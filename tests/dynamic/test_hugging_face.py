@@ -4,12 +4,17 @@ import torch
 
 import tunemill
 from tunemill.compiler.stage import compile_bundle
+from tunemill.config.dynamic import DimensionSpec
 from tunemill.config.model import ModelSpec
 from tunemill.frontend.stage import find_wrong_operator, import_model
 from tunemill.models import accuracy
+from tunemill.models.dynamic import with_dimensions
 from tunemill.models.entries import expand
 from tunemill.models.exported import Exported
+from tunemill.models.sources.huggingface_inputs import FILLS
 from tunemill.models.stage import export
+from tunemill.runtime.nesting import Tree
+from tunemill.runtime.structure import Parameter, Signature, TensorInfo
 
 TINY_BERT = {
     "model": "huggingface:BertModel",
@@ -40,3 +45,31 @@ def test_the_masks_follow_the_tokens_and_differ_within_a_batch(host_target, tmp_
     assert any(len(mask.unique(dim=0)) > 1 for mask in masks)
     assert model(torch.ones(2, 7, dtype=torch.int64)).last_hidden_state.shape == (2, 7, 16)
     assert find_wrong_operator(exported) is None
+
+
+def signature_with(specs, **shapes):
+    tensor = Tree(kind="tensor")
+    signature = Signature(
+        parameters=[
+            Parameter(name=name, tree=tensor, by_keyword=True, fill=FILLS.get(name))
+            for name in shapes
+        ],
+        returns=tensor,
+        inputs=[TensorInfo(name=name, shape=each, dtype="int64") for name, each in shapes.items()],
+        outputs=(),
+    )
+    specs = {name: DimensionSpec(axes=axes, max=256, samples=[8]) for name, axes in specs.items()}
+    return with_dimensions(signature, specs, seed=0)
+
+
+def test_the_mask_follows_the_encoders_tokens_and_not_the_decoders():
+    shapes = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids"), (1, 8))
+    specs = {"source": {"input_ids": 1}, "target": {"decoder_input_ids": 1}}
+    source, target = signature_with(specs, **shapes).dimensions
+    assert (source.axes, target.axes) == (((0, 1), (1, 1)), ((2, 1),))
+
+
+def test_two_long_leading_axes_share_the_budget_of_programs():
+    specs = {name: {name: 0} for name in "ab"}
+    first, second = signature_with(specs, a=(8,), b=(8,)).dimensions
+    assert len(first.rungs) * len(second.rungs) <= 64

@@ -1,4 +1,4 @@
-"""Runs the importer on PyTorch's own OpInfo samples, and fails if any answer is wrong.
+"""Runs the importer on PyTorch's own OpInfo samples, and fails on a wrong answer or a crash.
 
 The import stage's own check is off, so that a faulty converter shows here and is not just caught.
 """
@@ -21,13 +21,15 @@ from torch.utils import _pytree as pytree
 import tunemill
 from tunemill.compiler.stage import compile_bundle
 from tunemill.config.target import TargetConfig
+from tunemill.errors import ModelError
 from tunemill.frontend.check import difference
 from tunemill.frontend.converters import CONVERTERS
 from tunemill.frontend.stage import import_module
 from tunemill.resolve import resolve_target
 from tunemill.runtime.tensors import to_torch
 
-CONVERTED, FALLBACK, REFUSED, WRONG = "converted", "left to PyTorch", "refused", "wrong"
+KINDS = ("converted", "left to PyTorch", "refused", "crashed", "wrong")
+CONVERTED, FALLBACK, REFUSED, CRASHED, WRONG = KINDS
 DTYPES = ("float32", "int64", "bool", "bfloat16", "float64", "uint8")
 BATCH = 24
 
@@ -65,7 +67,7 @@ class Sample(torch.nn.Module):
 
     def __init__(self, info, sample, as_weights):
         super().__init__()
-        self.operator = info.op
+        self.name, self.operator = info.name, info.op
         self.label = f"{info.full_name}: {sample.summary()}"
         self.leaves, self.spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
         places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)]
@@ -129,15 +131,18 @@ def _judge_together(samples, target):
     inputs = [tensor for sample in samples for tensor in sample.inputs]
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         imported, bundle = Path(folder, "imported"), Path(folder, "bundle")
+        expected = None
         try:
             expected = model(*(tensor.clone() for tensor in inputs))
             program = import_module(model, inputs, imported, check=False)
             compile_bundle(imported, target, None, "auto", bundle)
             # Without a tensor among the inputs, a bundle answers in NumPy.
             actual = pytree.tree_map_only(np.ndarray, to_torch, tunemill.load(bundle)(*inputs))
-        except Exception as error:  # Loud, so not wrong. Halving finds the sample at fault.
+        except Exception as error:  # Halving finds the sample at fault.
             if len(samples) == 1:
-                yield Outcome(samples[0].label, REFUSED, f"{type(error).__name__}: {error}"[:300])
+                is_invalid = expected is None  # PyTorch itself raises
+                kind = REFUSED if is_invalid or isinstance(error, ModelError) else CRASHED
+                yield Outcome(samples[0].label, kind, f"{type(error).__name__}: {error}"[:300])
                 return
             yield from _judge_together(samples[: len(samples) // 2], target)
             yield from _judge_together(samples[len(samples) // 2 :], target)
@@ -166,22 +171,21 @@ def main():
     logging.disable(logging.ERROR)
 
     target = resolve_target(TargetConfig())
-    infos = [info for info in operators() if not options.names or info.name in options.names]
-    wrong = 0
+    faults = 0
     for dtype in options.dtypes:
         rng = random.Random(options.seed)
-        samples = list(draw_samples(infos, getattr(torch, dtype), rng, options.limit))
+        # All are drawn, so that an operator gets the same samples alone as in the whole run.
+        drawn = draw_samples(operators(), getattr(torch, dtype), rng, options.limit)
+        samples = [each for each in drawn if not options.names or each.name in options.names]
         counts = Counter()
         for outcome in judge(samples, target):
             counts[outcome.kind] += 1
-            if outcome.kind in (WRONG, REFUSED) or (options.verbose and outcome.detail):
+            if outcome.detail and (options.verbose or outcome.kind != FALLBACK):
                 print(f"{outcome.kind}: {outcome.sample}\n    {outcome.detail}", flush=True)
-        totals = ", ".join(
-            f"{counts[kind]} {kind}" for kind in (CONVERTED, FALLBACK, REFUSED, WRONG)
-        )
+        totals = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
         print(f"{dtype}, {len(samples)} samples: {totals}", flush=True)
-        wrong += counts[WRONG]
-    return 1 if wrong else 0
+        faults += counts[WRONG] + counts[CRASHED]
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":

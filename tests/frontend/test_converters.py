@@ -137,7 +137,10 @@ GROUPS = {
         IMAGE[0, 0],
         {
             "float64": lambda x: functional.gelu(functional.linear(x.double(), SQUARE.double())),
+            "float64_norm": lambda x: functional.layer_norm(x.double(), (9,), SQUARE[0].double()),
+            "reduction_with_a_unit_axis": lambda x: x.double().reshape(7, 1, 9).amax((0, 1)),
             "bfloat16": lambda x: functional.linear(x.bfloat16(), SQUARE.bfloat16()),
+            "bfloat16_fill": lambda x: x.bfloat16().amax().repeat(2, 20),
             "float16": lambda x: functional.layer_norm(x.half(), (9,)),
             "rounds_to_half": lambda x: x - x.half().float(),
             "rounds_to_bfloat16": lambda x: x - x.bfloat16().float(),
@@ -195,5 +198,5 @@ def test_a_seeded_slice_of_opinfo_has_no_wrong_answer(host_target):
         infos = rng.sample(opinfo["operators"](), count)
         samples += opinfo["draw_samples"](infos, dtype, rng, limit=1)
     outcomes = list(opinfo["judge"](samples, host_target))
-    assert [each for each in outcomes if each.kind == opinfo["WRONG"]] == []
-    assert sum(each.kind == opinfo["CONVERTED"] for each in outcomes) > 0.7 * len(samples)
+    assert [each for each in outcomes if each.kind in ("wrong", "crashed")] == []
+    assert sum(each.kind == "converted" for each in outcomes) > 0.7 * len(samples)

@@ -9,10 +9,14 @@ import torch
 from torch import nn
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.errors import TunemillError
-from tunemill.frontend.stage import import_model
+from tunemill.errors import ModelError, TunemillError
+from tunemill.frontend.converters import CONVERTERS
+from tunemill.frontend.converters.registry import Converter
+from tunemill.frontend.stage import find_wrong_operator, import_model
 from tunemill.models.exported import Exported
 from tunemill.paths import Layout
+from tunemill.runtime.program import PROGRAM_FILE, Program
+from tunemill.schedules.expression import OPERATORS
 from tunemill.tasks import TaskList
 
 GATED = """
@@ -78,6 +82,21 @@ def test_a_model_that_branches_on_data_runs_without_its_source(exported, host_ta
     subprocess.run([sys.executable, "-c", CALL_ELSEWHERE, *arguments], check=True)
 
 
+def test_a_wrong_converter_in_a_subgraph_is_named_with_its_module(exported, monkeypatch, tmp_path):
+    export = exported(GATED)
+    monkeypatch.setitem(CONVERTERS, torch.ops.aten.tanh.default, Converter(lambda call, x: x))
+    with pytest.raises(ModelError, match=r"aten\.tanh in module layers\.0 gives wrong"):
+        import_model(export, tmp_path / "imported")
+    assert "aten.tanh in module layers.0" in find_wrong_operator(export)
+
+
+def test_operators_between_subgraphs_are_counted(exported, tmp_path):
+    code = GATED.replace("def squash", "@torch.compiler.disable\ndef squash")
+    import_model(exported(code), tmp_path)
+    left = [each.operator for each in Program.read(tmp_path / PROGRAM_FILE).fallbacks]
+    assert (left.count("aten.tanh"), left.count("aten.linear")) == (2, 0)
+
+
 def through_backend(model, results, **options):
     return torch.compile(model, backend="tunemill", options={"results": results, **options})
 
@@ -134,6 +153,20 @@ def test_writes_and_views_hold_across_a_graph_break(tmp_path):
     with pytest.warns(UserWarning, match="stays in PyTorch: its arguments share memory"):
         torch.testing.assert_close(through_backend(function, tmp_path)(ours), function(theirs))
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:.*no tuning record")
+def test_the_backend_checks_what_it_has_compiled(tmp_path, monkeypatch):
+    def noisy(x):
+        return x.tanh() + torch.rand_like(x)
+
+    x = torch.randn(2, 3)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*whole subgraph")
+        through_backend(noisy, tmp_path)(x)
+    monkeypatch.setitem(OPERATORS, "tanh", lambda x: x)
+    with pytest.warns(UserWarning, match="stays in PyTorch: once compiled, its output 0 is off"):
+        torch.testing.assert_close(through_backend(lambda x: x.tanh(), tmp_path)(x), x.tanh())
 
 
 def test_a_misspelt_option_is_refused(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from tvm import relax
+from tvm import relax, te, tirx
 
 from tunemill.errors import ModelError
 from tunemill.frontend import check
@@ -12,6 +12,7 @@ from tunemill.frontend.converters import CONVERTERS
 from tunemill.frontend.converters.registry import Converter
 from tunemill.frontend.segments import tvm_segments
 from tunemill.frontend.stage import find_wrong_operator, import_model
+from tunemill.models.exported import Exported
 
 aten = torch.ops.aten
 
@@ -54,6 +55,52 @@ def test_a_fault_outside_the_sample_is_found_by_the_full_search(exported, monkey
     )
     import_model(export, tmp_path / "imported")
     assert "aten.tanh in module body.1" in find_wrong_operator(export)
+
+
+def test_the_full_search_tries_every_input(exported, monkeypatch):
+    export = exported(NESTED.replace("nn.Linear(6, 40), nn.Tanh()", "nn.Tanh(), nn.Linear(6, 40)"))
+    seen = Exported(export).cases()[0].inputs[0]
+
+    def right_only_on_the_first(call, x):
+        if x.shape != seen.shape:
+            return x.apply(relax.op.tanh)
+        return call.builder.constant(seen.tanh()) + x - x
+
+    plant(monkeypatch, aten.tanh.default, right_only_on_the_first)
+    assert "aten.tanh in module body.0" in find_wrong_operator(export)
+
+
+def unbuildable(call, x):
+    def definition(data):
+        return te.compute(data.shape, lambda *i: tirx.call_pure_extern("float32", "no", data(*i)))
+
+    return call.builder.compute("unbuildable", definition, x)
+
+
+@pytest.mark.parametrize(
+    ("converter", "reason"),
+    [
+        (unbuildable, "does not build in TVM"),
+        (lambda call, x: x.apply(relax.op.nn.max_pool2d), "Relax refuses it"),
+    ],
+)
+def test_an_operator_that_tvm_cannot_take_stays_in_pytorch(
+    converter, reason, imported, compiled, monkeypatch
+):
+    plant(monkeypatch, aten.tanh.default, converter)
+    x = torch.randn(3, 6)
+    folder, program = imported(lambda x: (x.tanh()[:2] * 2).tanh() + 1, x, check=True)
+    assert [reason in each.reason for each in program.fallbacks] == [True, True]
+    torch.testing.assert_close(compiled(folder)(x), (x.tanh()[:2] * 2).tanh() + 1)
+
+
+def test_a_kernel_gets_the_traced_dtype_from_an_operator_that_gives_another(imported, compiled):
+    def normalized(x, mean, variance):
+        return nn.functional.instance_norm(x, mean, variance), mean * 2
+
+    inputs = [torch.rand(shape).bfloat16() for shape in ((3, 2, 4), (2,), (2,))]
+    model = compiled(imported(normalized, *inputs)[0])
+    torch.testing.assert_close(model(*inputs), normalized(*inputs))
 
 
 def test_the_check_sees_faults_in_tiny_outputs_and_beside_masks():

@@ -103,6 +103,33 @@ def test_a_relax_module_is_sampled_by_the_users_function(built):
     assert rows["tir_exp"].arguments == ("float32[26,16]", "13", "float32[26,16]")
 
 
+def test_a_flushed_kernel_may_have_scalar_arguments():
+    flushed = Evaluator(repeat=1, cpu_flush=True)
+    [table] = time_kernels(two_layers(), target="llvm", evaluator=flushed, dims={"seq": 3})
+    assert ("float32[6,16]", "float32[6,16]") in [row.arguments for row in table.rows]
+    [table] = time_kernels(scaled_rows(), evaluator=flushed, scalars={"scale": 0.5})
+    assert len(table.rows[0].arguments) == 3
+    with pytest.raises(TunemillError, match="did you mean 'scale'"):
+        time_kernels(scaled_rows(), scalars={"scal": 0.5})
+
+
+def test_kernels_are_counted_through_calls_between_relax_functions():
+    builder = relax.BlockBuilder()
+    inner, x = (
+        relax.Var("x", relax.TensorType((tvm.tirx.Var(name, "int64"), 4), "float32"))
+        for name in ("rows", "seq")
+    )
+    with builder.function("layer", [inner]):
+        layer = builder.emit_func_output(builder.emit(relax.op.exp(inner)))
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(layer(builder.emit(layer(x)))))
+    [kernel] = kernels_at(builder.get(), {"seq": 5}, {})
+    assert (kernel.facts.calls, kernel.arguments[0].shape) == (2, (5, 4))
+
+    only = tvm.IRModule({"forward": two_layers()["main"], "unused": scaled_rows()})
+    assert len(kernels_at(only, {"seq": 5}, {})) == 3
+
+
 def test_a_saved_primfunc_takes_a_shape_or_a_dim(tmp_path):
     saved = tmp_path / "kernel.json"
     saved.write_text(tvm.ir.save_json(scaled_rows()))
@@ -129,6 +156,8 @@ def test_made_up_indices_stay_in_range_and_divisors_are_not_zero():
         (["--dim", "seq=7"], "no symbolic dimension 'seq'; every shape is static"),
         (["--dim", "seq"], "write --dim seq=128"),
         (["--shape", "ids=1x6"], r"cannot be \(1, 6\); its shape is 1x5"),
+        (["--scalar", "scale=2"], "no scalar 'scale'; only a PrimFunc"),
+        (["--cpu-flush", "--number", "3"], "times single calls"),
         (["--sort", "gflop"], "did you mean 'gflops'"),
         (["--rpc", "board"], "write --rpc 127.0.0.1:9190/board"),
         (["--target", "llvm -mcpu=haswel"], "did you mean 'haswell'"),

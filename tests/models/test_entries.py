@@ -165,7 +165,7 @@ def test_lists_as_people_save_them(tmp_path, seed):
     lines = rng.choice([[], [f"Model{separator}Batch size"], ["# mine", "name"]])
     for model, batch_size in clean:
         cell = rng.choice([model, f'"{model}"'])
-        ending = rng.choice(["", " ", ",,", "\t", "  # 4, a note"])
+        ending = rng.choice(["", " ", ",,", "\t", "  # 4, a note", ",# a cell"])
         lines.append(cell + (f"{separator}{batch_size}" if batch_size else "") + ending)
         lines += rng.choice([[], [""], [",,,"], ["\t"], ['"",""'], ["#alexnet"]])
     text = rng.choice(["\n", "\r\n", "\r"]).join(lines)

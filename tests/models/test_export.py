@@ -9,7 +9,7 @@ import torch
 import yaml
 from torch import nn
 
-from tunemill.errors import ModelError
+from tunemill.errors import ModelError, TunemillError
 from tunemill.models.accuracy import check
 from tunemill.runtime.tensors import to_torch
 
@@ -217,3 +217,31 @@ def test_the_manual_s_model(export, tmp_path):
     (tmp_path / "ranker.py").write_text(code)
     exported = export(*yaml.safe_load(config)["models"])
     assert verdict(exported, exported.program().module()).passed
+
+
+def test_an_input_keeps_its_position_after_one_that_the_example_left_out(export_code):
+    signature = export_code("""
+        class Net(nn.Module):
+            def forward(self, x, scale=None, bias=None, unused=3):
+                return x * (1 if scale is None else scale) + bias
+
+            def get_example_inputs(self):
+                return {"x": torch.randn(3), "bias": torch.randn(3)}
+    """).info.signature
+    x, other = torch.ones(3), torch.zeros(3)
+    assert signature.bind((x, None, other), {})[1] is other
+    assert list(signature.arguments([x, other])[1]) == ["x", "bias"]
+    with pytest.raises(TunemillError, match="scale must be None"):
+        signature.bind((x, other), {"bias": other})
+
+
+def test_a_python_number_that_follows_the_input_is_refused(export_code):
+    with pytest.raises(ModelError, match=r"result changes with the input \(output\[1\]"):
+        export_code("""
+            class Net(nn.Module):
+                def forward(self, x):
+                    return x * 2, int(x.argmax())
+
+                def get_example_inputs(self):
+                    return (torch.randn(100),)
+        """)

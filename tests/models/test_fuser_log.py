@@ -66,6 +66,12 @@ def test_module_and_function_agree_on_recorded_strides(log):
     assert sorted(strides) == [(1, 4), (8, 1)]
 
 
+def test_another_fusers_prefix_and_stray_bytes_change_no_graph(log, tmp_path):
+    content = log.read_bytes().replace(b"tensorexpr_fuser.cpp", b"graph_fuser.cpp")
+    (tmp_path / "other.log").write_bytes(content.replace(b"unrelated", b"caf\xe9 \0 \xe2\x96"))
+    assert read_graphs(tmp_path / "other.log") == read_graphs(log)
+
+
 def test_printed_constants_keep_their_values(log):
     x = torch.randn(1, 2, 3, 3)
     expected = (x - torch.tensor([1.0, -2.0]).reshape(2, 1, 1)).tanh()

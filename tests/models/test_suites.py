@@ -90,7 +90,21 @@ def test_local_folder_keeps_its_weights(entries, tmp_path):
     assert [file.name for file in entry.files] == ["config.json", "model.safetensors"]
     loaded = build(entry)
     torch.testing.assert_close(answers(loaded, 1)[0], saved(**loaded.example(1).kwargs).logits)
-    assert type(build(*entries("huggingface:my bert")).module) is BertModel
+    encoder = build(*entries("huggingface:my bert")).module
+    assert (type(encoder), encoder.pooler) == (BertModel, None)
+    untrained = {"model": "huggingface:my bert", "architecture": "BertForTokenClassification"}
+    with pytest.raises(TunemillError, match=r"has no weight classifier\.bias"):
+        build(*entries(untrained))
+
+
+def test_a_weight_that_only_training_reads_may_be_missing(entries, tmp_path):
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    saved = Wav2Vec2Model(Wav2Vec2Config(**LAYERS, conv_dim=[8] * 7)).eval()
+    del saved.masked_spec_embed
+    saved.save_pretrained(tmp_path / "speech")
+    loaded = build(*entries("huggingface:speech"))
+    torch.testing.assert_close(answers(loaded, 0)[0], saved(**loaded.example(0).kwargs)[0])
 
 
 @pytest.mark.parametrize(
@@ -133,7 +147,7 @@ def test_every_lively_weight_matters():
 def checkout(tmp_path, monkeypatch):
     """Laid out like pytorch/benchmark. `make torchbench` runs the real one."""
     package = tmp_path / "bench" / "torchbenchmark"
-    for name in ("tiny", "uninstalled"):
+    for name in ("tiny", "fixed", "uninstalled"):
         (package / "models" / name).mkdir(parents=True)
     (package / "__init__.py").write_text(
         "import importlib\n"
@@ -150,6 +164,9 @@ def checkout(tmp_path, monkeypatch):
         "    def get_module(self):\n"
         "        return self.model, self.inputs\n"
     )
+    (package / "models/fixed/__init__.py").write_text(
+        "from ..tiny import Model as Tiny\nclass Model(Tiny):\n    ALLOW_CUSTOMIZE_BSIZE = False\n"
+    )
     monkeypatch.setattr(sys, "path", list(sys.path))
     # Any download would fail the test here, before it reached the network.
     monkeypatch.setattr(torch.hub, "download_url_to_file", None)
@@ -162,6 +179,8 @@ def test_torchbench(checkout, entries, export):
     assert export("torchbench:tiny", checkout).info.shape == "3x3x32x32"
     (entry,) = entries({"model": "tiny", "batch_size": 2}, torchbench_dir=checkout)
     assert len(build(entry).example(0).args[0]) == 2
+    (entry,) = entries({"model": "fixed", "batch_size": 2}, torchbench_dir=checkout)
+    assert len(build(entry).example(0).args[0]) == 3
     with pytest.raises(ModelError, match=r"python install\.py uninstalled"):
         export("torchbench:uninstalled", checkout)
     with pytest.raises(TunemillError, match="did you mean tiny"):

@@ -44,6 +44,24 @@ class Larger(Small):
         return self.head(super().forward(x))
 
 
+class Custom(Small):
+    """Operators that a new process knows only once it has imported their code."""
+
+    def __init__(self):
+        super().__init__()
+        torch.library.custom_op("mine::twice", twice, mutates_args=()).register_fake(torch.clone)
+
+    def forward(self, x):
+        from torchvision.ops import roi_align
+
+        image = torch.ops.mine.twice(super().forward(x))[None, None]
+        return roi_align(image, torch.tensor([[0.0, 1, 1, 20, 20]]), 4)
+
+
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
 class Raises(Small):
     def __init__(self):
         raise ValueError("no luck with <script>$(date)")

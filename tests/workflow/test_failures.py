@@ -48,9 +48,17 @@ def test_retry_takes_up_only_what_failed(project):
 
 
 def test_a_removed_model_leaves_the_report_and_expected_failures_do_not_fail_the_run(project):
-    project.configure(models=project.config["models"][1:], expected_failures=["crashes", "r*"])
+    project.configure(models=project.config["models"][1:], expected_failures=["path:model.py,class:crashes", "r*"])
     assert project.jobs_run_by() == {"plan", "merge", "report", "verdict"}
     assert set(project.tvm_rows()) == {"small", "raises", "crashes"}
+
+
+@pytest.mark.slow
+def test_custom_operators_stay_in_pytorch(new_project):
+    project = new_project()
+    project.configure(models=[project.model("Custom")], tuning={"trials": 0})
+    project.snakemake()
+    assert project.tvm_rows()["custom"]["fallback_ops"] == 2
 
 
 def test_wrong_weights_give_fail_accuracy_no_speedup_and_a_failed_run(project):

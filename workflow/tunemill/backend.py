@@ -23,8 +23,10 @@ from tunemill.config.base import suggest
 from tunemill.config.target import HOST, TargetConfig
 from tunemill.errors import TunemillError
 from tunemill.frontend.dynamo import Untraceable, import_subgraph
+from tunemill.frontend.recording import SubgraphCall
 from tunemill.instructions import check_runs_here
 from tunemill.lowering.stage import extract
+from tunemill.models import accuracy
 from tunemill.paths import Layout
 from tunemill.resolve import resolve_target
 from tunemill.runtime.dynamo import describe_argument, run_subgraph
@@ -88,12 +90,10 @@ class _Compiler:
         check_runs_here(target)
         return target
 
-    def compile(
-        self, module: GraphModule, args: Sequence[Any], weights: Sequence[int]
-    ) -> tuple[Subgraph, LoadedGraph]:
+    def compile(self, call: SubgraphCall) -> tuple[Subgraph, LoadedGraph]:
         with tempfile.TemporaryDirectory() as folder:
             imported, bundle = Path(folder, "imported"), Path(folder, "bundle")
-            subgraph = import_subgraph(module, args, weights, imported)
+            subgraph = import_subgraph(call, imported)
             Program(signature=_NO_SIGNATURE, graph=subgraph.graph).write(imported / PROGRAM_FILE)
             bundle.mkdir()
             compile_bundle(imported, self.target, self.database, self.space, bundle)
@@ -182,12 +182,31 @@ class _CompiledSubgraph:
         weights = [i for i, arg in enumerate(args) if _is_weight(arg) and i not in self._state]
         try:
             with torch.no_grad():
-                subgraph, graph = self._compiler.compile(self._module, args, weights)
+                subgraph, graph = self._compiler.compile(SubgraphCall(self._module, args, weights))
         except Untraceable as error:
-            warnings.warn(f"a whole subgraph stays in PyTorch: {error}", stacklevel=1)
-            return _Specialization(lambda values: self._module(*values), {})
+            return self._in_pytorch(str(error))
+        run = partial(run_subgraph, subgraph, graph.run, self._module)
+        if fault := self._disagreement(run, args, subgraph.updates):
+            return self._in_pytorch(f"once compiled, its {fault}")
         stamps = {i: _Stamp(args[i]) for i in weights if i not in subgraph.inputs}
-        return _Specialization(partial(run_subgraph, subgraph, graph.run, self._module), stamps)
+        return _Specialization(run, stamps)
+
+    def _in_pytorch(self, reason: str) -> _Specialization:
+        warnings.warn(f"a whole subgraph stays in PyTorch: {reason}", stacklevel=1)
+        return _Specialization(lambda values: self._module(*values), {})
+
+    @torch.no_grad()
+    def _disagreement(
+        self, run: Callable[..., Any], args: Sequence[Any], written: Sequence[int]
+    ) -> str | None:
+        """The accuracy gate's rule, on the first call. Both runs draw the same random numbers."""
+
+        def answers(function: Callable[..., Any]) -> list[torch.Tensor]:
+            with torch.random.fork_rng(devices=[]):
+                results = function([x.clone() if i in written else x for i, x in enumerate(args)])
+            return [result for result in results if isinstance(result, torch.Tensor)]
+
+        return accuracy.compare(answers(run), answers(lambda values: self._module(*values))).reason
 
 
 class _WithoutGradient(torch.autograd.Function):

@@ -17,8 +17,11 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE) -> str:
-    """The file's text, without a byte order mark, and with every line ending in a line feed."""
+def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE, is_log: bool = False) -> str:
+    """The file's text, without a byte order mark, and with every line ending in a line feed.
+
+    A log holds whatever a program printed, so bytes that are not text are dropped from it.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
@@ -32,12 +35,12 @@ def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE) -> str:
     encoding = next(marked, "utf-8-sig")
     not_text = f"{path} is not UTF-8 text; save it as UTF-8"
     try:
-        text = content.decode(encoding)
+        text = content.decode(encoding, "ignore" if is_log else "strict")
     except UnicodeDecodeError:
         raise TunemillError(not_text) from None
-    if "\0" in text:
+    if "\0" in text and not is_log:
         raise TunemillError(not_text)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def one_line(text: str, max_length: int = 500) -> str:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from tunemill.config.target import RpcConfig
     from tunemill.measure.kernels.columns import KernelRow
     from tunemill.measure.kernels.table import KernelTable
-    from tunemill.target import Target
 
 _MODULES_SHOWN = 2
 
@@ -67,6 +66,11 @@ def kernels(
     dims = {name: sizes[0] for name, sizes in _sizes(dim, r"\d+", "--dim", "seq=128").items()}
     shapes = _sizes(shape, r"\d+(?:[x,]\d+)*", "--shape", "x=1x128")
     scalars = dict(map(_scalar, scalar or []))
+    if cpu_flush and (number or min_repeat_ms):
+        raise TunemillError(
+            "--cpu-flush times single calls; leave out --number and --min-repeat-ms, and raise "
+            "--repeat instead"
+        )
     tracker = _tracker(rpc) if rpc else None
     import_tvm_without_torch()
     from tunemill.measure.kernels.alone import Evaluator
@@ -78,7 +82,7 @@ def kernels(
     evaluator = Evaluator(**given, cpu_flush=cpu_flush)
     tables = time_kernels(
         _read_module(bundle) if bundle.is_file() else bundle,
-        target=_resolve(target, tracker) if target else None,
+        target=target,
         rpc=tracker,
         evaluator=evaluator if given or cpu_flush or alone else None,
         samples=samples,
@@ -88,6 +92,8 @@ def kernels(
     )
     tables = [dataclasses.replace(table, rows=order.sort(table.rows)) for table in tables]
     _print(tables, as_json)
+    if left := tables[0].fallback_ops:
+        print(f"{left} operator(s) run in PyTorch, and their time is in no row", file=sys.stderr)
     if scripts:
         every = (kernel for table in tables for kernel in table.kernels)
         distinct = {(kernel.facts.name, kernel.arguments): kernel for kernel in every}
@@ -148,19 +154,6 @@ def _tracker(text: str) -> "RpcConfig":
     if not match or not 0 < int(match[2]) < 2**16:
         raise TunemillError(f"--rpc {text!r} cannot be read; write --rpc 127.0.0.1:9190/board")
     return RpcConfig.model_validate({"host": match[1], "port": match[2], "key": match[3]})
-
-
-def _resolve(text: str, tracker: "RpcConfig | None") -> "Target":
-    from pydantic import ValidationError
-
-    from tunemill.config.target import TargetConfig
-    from tunemill.resolve import resolve_target
-
-    try:
-        config = TargetConfig(name="given", target=text, threads=None, rpc=tracker)
-    except ValidationError as error:
-        raise TunemillError(f"--target: {error.errors()[0]['msg']}") from None
-    return resolve_target(config)
 
 
 def _read_module(path: Path) -> Any:

@@ -114,7 +114,10 @@ def _time(
     from tunemill.measure.subgraphs import time_subgraph
     from tunemill.models.entries import expand
     from tunemill.resolve import resolve_target
+    from tunemill.tuning.database import Database
 
+    if database:
+        Database(database).check_usable()
     target = resolve_target(TargetConfig(threads=threads))
     spec = ModelSpec.model_validate({"model": f"fuser_log:{log}", "graphs": numbers})
     settings = BenchmarkConfig(seconds=seconds)

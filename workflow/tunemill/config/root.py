@@ -1,6 +1,7 @@
 """The whole config."""
 
 import os
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -87,4 +88,6 @@ class Config(Section):
         return os.path.normpath(Path(text).expanduser())
 
     def expects_failure(self, model: str) -> bool:
-        return any(fnmatchcase(model, pattern) for pattern in self.expected_failures)
+        """A pattern may be written as in `models`, with a source or an owner before the name."""
+        names = (re.split("[:/]", pattern)[-1] for pattern in self.expected_failures)
+        return any(fnmatchcase(model, name) for name in names)

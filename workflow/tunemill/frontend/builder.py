@@ -12,6 +12,10 @@ from tvm import relax
 
 from tunemill.frontend.tensor import Scalar, Tensor
 from tunemill.runtime.tensors import dtype_name, to_numpy
+from tunemill.text import one_line
+
+TVM_ERRORS = (RuntimeError, ValueError, TypeError)
+"""What TVM reports its faults as."""
 
 SHARED_WEIGHT_ELEMENTS = 16384
 """Equal weights are stored once from this size. Small ones, such as fresh biases, are often equal
@@ -118,7 +122,10 @@ class Builder:
             raise Unsupported(problem)
 
     def _bind(self, expression: relax.Expr) -> Tensor:
-        var = self._blocks.emit(expression, name_hint=f"v{len(self.modules)}")
+        try:
+            var = self._blocks.emit(expression, name_hint=f"v{len(self.modules)}")
+        except TVM_ERRORS as error:
+            raise Unsupported(f"Relax refuses it: {one_line(str(error), 200)}") from error
         self.modules[var.name] = self.module_path
         shape = [int(size) for size in var.ty.shape.values]
         return Tensor(self, shape, getattr(torch, str(var.ty.dtype)), var)

@@ -7,6 +7,7 @@ for as long as a budget lasts. The benchmark's accuracy gate judges the whole bu
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 from tvm import relax
 
-from tunemill.frontend.builder import Builder
+from tunemill.frontend.builder import TVM_ERRORS, Builder
 from tunemill.frontend.convert import Conversion
 from tunemill.frontend.graph import AtenGraph, describe, is_item, operator_name
 from tunemill.frontend.legalize import LEGALIZERS
@@ -36,24 +37,40 @@ _PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
 Values = Mapping[Node, Any]
 
 
+@dataclass(frozen=True)
+class Fault:
+    node: Node
+    problem: str
+    builds: bool = True
+
+    def __str__(self) -> str:
+        return f"{describe(self.node)} {self.problem}"
+
+
 def first_fault(
     graph: AtenGraph, refused: Mapping[Node, str], inputs: Sequence[torch.Tensor], quick: bool
-) -> str | None:
-    """One line on the first operator that TVM gets wrong, or None."""
+) -> Fault | None:
+    """The first operator that TVM gets wrong or cannot build."""
     converted = [node for node in graph.operations if node not in refused and not is_item(node)]
     suspects = _sample(graph, converted) if quick else converted
     fault = next(_faults(graph, suspects, inputs), None)
     if fault is None:
         return None
     # A use that the sample left out may go wrong before this one.
-    earlier = converted[: converted.index(fault[0])] if quick else []
-    node, problem = next(_faults(graph, _distinct(graph, earlier), inputs), fault)
-    return f"{describe(node)} {problem}"
+    earlier = converted[: converted.index(fault.node)] if quick else []
+    return next(_faults(graph, _distinct(graph, earlier), inputs), fault)
+
+
+def of_its_kind(graph: AtenGraph, node: Node) -> list[Node]:
+    """The uses of its operator that differ from it only in sizes."""
+    kind = _signature(graph, node, exact=False)
+    uses = (each for each in graph.operations if each.target is node.target)
+    return [each for each in uses if _signature(graph, each, exact=False) == kind]
 
 
 def _faults(
     graph: AtenGraph, nodes: Sequence[Node], inputs: Sequence[torch.Tensor]
-) -> Iterator[tuple[Node, str]]:
+) -> Iterator[Fault]:
     remaining = set(nodes)
     batch: dict[Node, Values] = {}
     for node, values in graph.evaluate(inputs) if nodes else ():
@@ -61,13 +78,13 @@ def _faults(
             remaining.remove(node)
             batch[node] = values
         if len(batch) == QUICK_OPERATORS or not remaining:
-            yield from faults_among(graph, batch)
+            yield from _faults_among(graph, batch)
             batch = {}
         if not remaining:
             return
 
 
-def faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[tuple[Node, str]]:
+def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fault]:
     """Build the operators together, each with PyTorch's own operands as its inputs."""
     builder = Builder()
     arguments, expected = [], []
@@ -82,16 +99,17 @@ def faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[tup
                 expected.append((node, values[node] if item is None else values[node][item]))
     try:
         outputs = run_unscheduled(builder.module(), [*arguments, *builder.weights])
-    except (RuntimeError, ValueError, TypeError) as error:  # TVM reports its faults as these.
+    except TVM_ERRORS as error:
         if len(batch) == 1:
-            yield next(iter(batch)), f"does not build in TVM: {one_line(str(error), 200)}"
+            problem = f"does not build in TVM: {one_line(str(error), 200)}"
+            yield Fault(next(iter(batch)), problem, builds=False)
             return
         for node, values in batch.items():
-            yield from faults_among(graph, {node: values})
+            yield from _faults_among(graph, {node: values})
         return
     for (node, answer), output in zip(expected, outputs, strict=True):
         if problem := difference(output, answer, _cancellation(node, batch[node], answer)):
-            yield node, f"gives wrong results in TVM: {problem}"
+            yield Fault(node, f"gives wrong results in TVM: {problem}")
 
 
 def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from tunemill.errors import ModelError
 from tunemill.frontend.assemble import assemble
-from tunemill.frontend.check import first_fault
+from tunemill.frontend.check import first_fault, of_its_kind
 from tunemill.frontend.graph import AtenGraph
 from tunemill.frontend.partition import refusals
 from tunemill.runtime.program import Graph
@@ -23,7 +23,10 @@ def import_graph(
     keep_in_torch: dict[Node, str] | None = None,
 ) -> Graph:
     """`examples` are inputs to check the conversion on. Without them it is not checked."""
-    refused = refusals(graph) | (keep_in_torch or {})
-    if examples is not None and (fault := first_fault(graph, refused, examples, quick=True)):
-        raise ModelError("fail_import", fault)
+    refused = refusals(graph, keep_in_torch)
+    while examples is not None and (fault := first_fault(graph, refused, examples, quick=True)):
+        if fault.builds:
+            raise ModelError("fail_import", str(fault))
+        unbuilt = dict.fromkeys(of_its_kind(graph, fault.node), f"it {fault.problem}")
+        refused = refusals(graph, refused | unbuilt)
     return assemble(graph, outputs, refused, out, prefix)

@@ -1,6 +1,7 @@
 """Decides which operators TVM runs, and cuts the graph into as few segments as that allows."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -17,9 +18,9 @@ class Segment:
     operations: list[Node]
 
 
-def refusals(graph: AtenGraph) -> dict[Node, str]:
+def refusals(graph: AtenGraph, known: Mapping[Node, str] | None = None) -> dict[Node, str]:
     """The operators that stay in PyTorch, each with the reason. Found by converting them all."""
-    refused = {}
+    refused = dict(known or {})
     builder = Builder()
     with builder.function():
         conversion = Conversion(graph, builder)

@@ -8,7 +8,7 @@ import torch
 
 from tunemill.frontend.check import first_fault
 from tunemill.frontend.dynamic.stage import import_dynamic, planner_of
-from tunemill.frontend.dynamo import import_split_model
+from tunemill.frontend.dynamo import import_split_model, subgraph_runs
 from tunemill.frontend.graph import trace
 from tunemill.frontend.importer import import_graph
 from tunemill.frontend.partition import refusals
@@ -59,15 +59,22 @@ def find_wrong_operator(export: Path) -> str | None:
     """Check every operator, where the stage checks a sample: for a bundle that proved wrong."""
     exported = Exported(export)
     program = exported.program()
+    signature = exported.info.signature
+    cases = (Exported(exported.samples[0]) if exported.samples else exported).cases()
+    examples = [case.inputs for case in cases]
     if program is None:
-        return None
-    if exported.samples:
-        planner = planner_of(program, exported.info.signature)
-        graph = planner.rewrite(planner.programs()[0]).graph
-        exported = Exported(exported.samples[0])
+        runs = subgraph_runs(exported.module(), signature, examples)
+    elif exported.samples:
+        planner = planner_of(program, signature)
+        runs = [(planner.rewrite(planner.programs()[0]).graph, examples)]
     else:
-        graph = trace(program)
-    return first_fault(graph, refusals(graph), exported.cases()[0].inputs, quick=False)
+        runs = [(trace(program), examples)]
+    for graph, all_inputs in runs:
+        refused = refusals(graph)
+        for inputs in all_inputs:
+            if fault := first_fault(graph, refused, inputs, quick=False):
+                return str(fault) if fault.builds else None
+    return None
 
 
 def _import_whole(

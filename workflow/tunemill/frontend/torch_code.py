@@ -27,8 +27,20 @@ def write_torch_segment(
 ) -> None:
     weights: list[torch.Tensor] = []
     main = _Encoder(weights, constants).function(inputs, operations, list(results))
-    TorchCode(main=main).write(code_file(out, name))
+    TorchCode(main=_in_traced_types(main, len(inputs), results)).write(code_file(out, name))
     save_weights(out, name, [to_numpy(weight) for weight in weights])
+
+
+def _in_traced_types(main: Function, inputs: int, results: Sequence[Node]) -> Function:
+    """Kernels take the traced dtype, and in half precision some of PyTorch's operators give
+    another, as batch norm does for its running statistics."""
+    instructions, returned = list(main.instructions), list(main.result)
+    for index, node in enumerate(results):
+        if getattr(node.meta.get("val"), "dtype", None) == torch.float32:
+            args = [returned[index], {"torch": "float32"}]
+            returned[index] = {"register": inputs + len(instructions)}
+            instructions.append(Instruction(target="torch:ops.aten.to.dtype", args=args, kwargs={}))
+    return Function(instructions=tuple(instructions), result=returned)
 
 
 class _Encoder:

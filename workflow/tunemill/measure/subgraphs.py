@@ -3,12 +3,13 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from tunemill import machine
+from tunemill.compiler.kernels import KERNELS_FILE, KernelList
 from tunemill.compiler.stage import compile_bundle
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.errors import Status
@@ -37,6 +38,8 @@ class SubgraphRow:
     gain_low: float | None = None
     gain_high: float | None = None
     reason: str | None = None
+    tuned_kernels: int | None = None
+    """For tvm: how many of its kernels had a record in the database."""
 
 
 def why_unavailable(runner: str) -> str | None:
@@ -78,16 +81,18 @@ def time_subgraph(
 
         with _withdrawing(contest, remaining(), "fail_export"):
             export(entry, job.export)
+        tuned = {}
         if "tvm" in remaining():
             with _withdrawing(contest, ["tvm"], "fail_build"):
-                _compile(job, database)
+                tuned["tvm"] = sum(kernel.tuned for kernel in _compile(job, database).kernels)
         for runner in remaining():
             own = job.model_copy(update={"runner": f"subgraph:{runner}"})
             contest.seats[runner] = ContenderProcess(own, settings.runner_minutes * 60)
         contest.check(folder)
         with machine.quiet_machine():
             contest.time()
-    return [_row(int(entry.ref), runner, contest.results) for runner in runners]
+    rows = (_row(int(entry.ref), runner, contest.results) for runner in runners)
+    return [replace(row, tuned_kernels=tuned.get(row.runner)) for row in rows]
 
 
 @contextlib.contextmanager
@@ -100,13 +105,14 @@ def _withdrawing(contest: Contest, runners: list[str], status: Status) -> Iterat
             contest.withdraw(runner, failure.status, str(failure.reason))
 
 
-def _compile(job: Job, database: Path | None) -> None:
+def _compile(job: Job, database: Path | None) -> KernelList:
     assert job.bundle is not None
     imported = job.scratch / "import"
     imported.mkdir()
     job.bundle.mkdir()
     import_model(job.export, imported)
     compile_bundle(imported, job.target, database, "auto", job.bundle)
+    return KernelList.read(job.bundle / KERNELS_FILE)
 
 
 def _row(graph: int, runner: str, results: dict[str, RunnerResult]) -> SubgraphRow:

@@ -11,8 +11,8 @@ from torch import nn
 
 from tunemill.errors import TunemillError
 from tunemill.models.sources.base import Call
-from tunemill.runtime.nesting import builder, describe, flattener
-from tunemill.runtime.structure import OUTPUT, Parameter, Signature, TensorInfo
+from tunemill.runtime.nesting import OUTPUT, builder, describe, flattener
+from tunemill.runtime.structure import Parameter, Signature, TensorInfo
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -94,7 +94,12 @@ def signature_of(module: nn.Module, call: Call, result: Any, fills: Mapping[str,
     parameters = []
     inputs: list[TensorInfo] = []
     declared = inspect.signature(module.forward).parameters
-    for name, value in _named_arguments(declared, call).items():
+    given = _named_arguments(declared, call)
+    for name in _with_skipped(declared, list(given)):
+        if name not in given:
+            parameters.append(_skipped(declared[name]))
+            continue
+        value = given[name]
         tree = describe(value, name)
         is_default = (
             tree.kind == "constant" and name in declared and value == declared[name].default
@@ -125,6 +130,20 @@ def _named_arguments(declared: Mapping[str, inspect.Parameter], call: Call) -> d
     return (
         named | {name: call.kwargs[name] for name in declared if name in call.kwargs} | call.kwargs
     )
+
+
+def _with_skipped(declared: Mapping[str, inspect.Parameter], given: list[str]) -> list[str]:
+    """With the parameters that the example leaves out before its last one that has a position."""
+    positional = [name for name, each in declared.items() if each.kind < each.VAR_POSITIONAL]
+    while positional and positional[-1] not in given:
+        positional.pop()
+    return list(dict.fromkeys([*positional, *given]))
+
+
+def _skipped(declared: inspect.Parameter) -> Parameter:
+    is_plain = isinstance(declared.default, bool | int | float | str)
+    tree = describe(declared.default if is_plain else None, declared.name)
+    return Parameter(name=declared.name, tree=tree, by_keyword=True, optional=True, skipped=True)
 
 
 def _info(name: str, tensor: Any) -> TensorInfo:

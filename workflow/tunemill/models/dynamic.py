@@ -49,10 +49,12 @@ def with_dimensions(
 
 
 def _with_few_rungs(dimensions: list[Dimension]) -> list[Dimension]:
-    """Each combination of rungs is a program. A leading axis is mostly cut, and needs none."""
+    """Each combination of rungs is a program. A sole leading axis is mostly cut, and needs none."""
+    leading = [each.name for each in dimensions if not all(axis for _, axis in each.axes)]
+    cut = leading[0] if len(leading) == 1 else None
     while True:
-        inner = [each for each in dimensions if all(axis for _, axis in each.axes)]
-        if math.prod(len(each.rungs) for each in inner) <= _MOST_COMBINATIONS:
+        padded = (each for each in dimensions if each.name != cut)
+        if math.prod(len(each.rungs) for each in padded) <= _MOST_COMBINATIONS:
             return dimensions
         ratio = dimensions[0].rung_ratio * 1.1
         if ratio > _COARSEST_RATIO:  # the samples are rungs at any ratio; import says what to do
@@ -83,12 +85,14 @@ def _axes(signature: Signature, name: str, spec: DimensionSpec) -> tuple[tuple[i
                     "correct `axes`"
                 )
             found += [(position, axis % rank) for axis in axes]
-    # An attention mask that callers may leave out is as large as the tokens, listed or not.
+    # An attention mask that callers may leave out is as large as the tokens, listed or not. Those
+    # are the first input of its shape: a decoder's tokens come later.
+    shapes = [info.shape for info in inputs]
     for parameter_info in signature.parameters:
         if parameter_info.fill is not None and parameter_info.name not in spec.axes:
             position = position_of[parameter_info.name]
-            alike = [at for at, _ in found if inputs[at].shape == inputs[position].shape]
-            found += [(position, axis) for at, axis in found if at == min(alike, default=None)]
+            tokens = shapes.index(shapes[position])
+            found += [(position, axis) for at, axis in found if at == tokens]
     return tuple(sorted(set(found)))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunemill.models.entry import ModelEntry
+from tunemill.models.programs import load_program, undefined_operators
 from tunemill.records import Record
 from tunemill.runtime.dimensions import describe_sizes, sample_sizes
 from tunemill.runtime.structure import Signature, TensorInfo
@@ -78,11 +79,15 @@ class Exported:
 
     def program(self) -> "ExportedProgram | None":
         """It takes flat inputs and returns flat outputs. None if torch.export refused."""
-        import torch
-
         if self.info.refusal is not None:
             return None
-        return torch.export.load(self.folder / PROGRAM_FILE)
+        self.define_operators()
+        return load_program(self.folder / PROGRAM_FILE)
+
+    def define_operators(self) -> None:
+        """Custom operators exist only in a process that has run the model's own code."""
+        if self.info.refusal is None and undefined_operators(self.folder / PROGRAM_FILE):
+            self.module()
 
     def module(self) -> "nn.Module":
         """The model itself, built again by its source and given the exported weights."""

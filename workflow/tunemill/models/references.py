@@ -41,6 +41,11 @@ def collect(module: FlatModule, first: Case, draw: Callable[[int], Tensors]) -> 
             continue
         try:
             outputs = run(module, inputs)
+        except TunemillError as error:  # from flattening the result: a bundle could not return it
+            raise TunemillError(
+                f"the form of the result changes with the input ({str(error).partition(';')[0]}); "
+                "return tensors, not Python numbers or lists of changing length"
+            ) from None
         except Exception as error:  # a variation may be outside what the model accepts
             log.warning("dropped a varied input, on which the model raised %r", error)
             continue

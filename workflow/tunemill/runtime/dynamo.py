@@ -37,6 +37,7 @@ class SplitModel:
                 "install the packages, at the versions, that it was exported with"
             ) from None
         state = [*model.named_parameters(), *model.named_buffers()]
+        self.model = model
         self.weight_names = {id(tensor): name for name, tensor in state}
         self.weights = [tensor for _, tensor in state]
         self._signature = signature

@@ -13,6 +13,9 @@ from typing import Any, Literal
 from tunemill.errors import TunemillError
 from tunemill.records import Value
 
+OUTPUT = "output"
+"""What messages call a model's result."""
+
 Kind = Literal[
     "tensor", "constant", "tuple", "list", "dict", "namedtuple", "dataclass", "model_output"
 ]

@@ -11,9 +11,8 @@ from pydantic import Field
 from tunemill.errors import TunemillError
 from tunemill.records import Value, is_empty
 from tunemill.runtime.dimensions import Dimension, Sizes
-from tunemill.runtime.nesting import Builder, Flattener, Tree, builder, flattener
+from tunemill.runtime.nesting import OUTPUT, Builder, Flattener, Tree, builder, flattener
 
-OUTPUT = "output"
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -32,6 +31,8 @@ class Parameter(Value):
     optional: bool = False
     fill: int | None = None
     """What an optional tensor is full of when it is left out, as ones for an attention mask."""
+    skipped: bool = Field(default=False, exclude_if=is_empty)
+    """The example left it out. It only keeps the later ones at their positions in `forward`."""
 
 
 class Signature(Value):
@@ -101,7 +102,7 @@ class Signature(Value):
     def arguments(self) -> Callable[[Sequence[Any]], Arguments]:
         """Turns flat inputs into the `args` and `kwargs` of the PyTorch model."""
         positions = itertools.count()
-        parts = [(parameter, builder(parameter.tree, positions)) for parameter in self.parameters]
+        parts = [(each, builder(each.tree, positions)) for each in self.parameters if not each.skipped]
         positional = [build for parameter, build in parts if not parameter.by_keyword]
         keyword = {parameter.name: build for parameter, build in parts if parameter.by_keyword}
 

@@ -12,7 +12,7 @@ from tunemill.schedules.addressing import divide_once_per_tile
 from tunemill.schedules.approximations import approximate_functions, compare_for_nan
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.schedules.prefetch import insert_prefetches
-from tunemill.schedules.rewriting import body_pass
+from tunemill.schedules.rewriting import body_pass, find
 from tunemill.schedules.tails import separate_tails, shorten_vectors
 from tunemill.target import Target
 
@@ -33,6 +33,20 @@ def keep_tiles_on_the_stack(body: tirx.Stmt) -> tirx.Stmt:
         return tirx.AllocBuffer(allocation.buffer, marks)
 
     return tvm_ffi.structural_map(body, (tirx.AllocBuffer, visit))
+
+
+def fill_bfloat16_serially(body: tirx.Stmt) -> tirx.Stmt:
+    """TVM 0.27 cannot store a bfloat16 that it has broadcast to a vector. LLVM can."""
+
+    def visit(loop: tirx.For) -> tirx.For:
+        if loop.kind == tirx.ForKind.VECTORIZED:
+            values = (store.value for store in find(loop, tirx.BufferStore))
+            halves = (value for value in values if str(value.ty.dtype) == "bfloat16")
+            if any(loop.loop_var not in set(find(value, tirx.Var)) for value in halves):
+                return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+        return loop
+
+    return tvm_ffi.structural_map(body, (tirx.For, visit))
 
 
 def lowering_passes() -> list[tvm.transform.Pass]:
@@ -56,6 +70,7 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         tirx.transform.UnrollLoop(),
         tirx.transform.StmtSimplify(),
         body_pass(shorten_vectors),
+        body_pass(fill_bfloat16_serially),
         body_pass(compare_for_nan),
         tirx.transform.VectorizeLoop(),
         body_pass(approximate_functions),

@@ -88,17 +88,17 @@ class Generic(Kernel):
             return
         if not all(isinstance(nest.sch.get(loop).extent, tirx.IntImm) for loop in loops):
             return
-        pairs = [
-            (loop, kind) for loop, kind in zip(loops, kinds, strict=True) if nest.extent(loop) > 1
-        ]
-        spatial = [loop for loop, kind in pairs if kind == tirx.IterVar.DataPar]
+        pairs = list(zip(loops, kinds, strict=True))
+        outer = [loop for loop, kind in pairs if kind == tirx.IterVar.DataPar]
+        # Even a reduction of one step must lie inside the place where the total is initialized.
         reduction = [loop for loop, kind in pairs if kind == tirx.IterVar.CommReduce]
-        if not spatial or len(spatial) + len(reduction) != len(pairs):
+        spatial = [loop for loop in outer if nest.extent(loop) > 1]
+        if not spatial or len(outer) + len(reduction) != len(loops):
             return
+        unit = [loop for loop in outer if nest.extent(loop) == 1]
         large = prod(map(nest.extent, loops)) > PARALLEL_WORK
         last = spatial.pop()
         vector, lane = nest.split(last, min(nest.lanes, nest.extent(last)))
-        unit = [loop for loop in loops if loop not in (last, *spatial, *reduction)]
         nest.sch.reorder(*unit, *spatial, vector, *reduction, lane)
         nest.parallel(*spatial, *[vector] * (len(spatial) < 2 or bool(reduction)), enabled=large)
         nest.sch.vectorize(lane)

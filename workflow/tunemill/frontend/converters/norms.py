@@ -76,7 +76,10 @@ def layer_norm(
     rows = x.widened().reshape(*x.shape[: x.ndim - len(shape)], size)
     scale = call.builder.tensor(weight or torch.ones(size), rows.dtype).reshape(size)
     shift = call.builder.tensor(bias or torch.zeros(size), rows.dtype).reshape(size)
-    normalized = rows.apply(relax.op.nn.layer_norm, scale, shift, [-1], epsilon=epsilon)
+    if rows.dtype == torch.float32:
+        normalized = rows.apply(relax.op.nn.layer_norm, scale, shift, [-1], epsilon=epsilon)
+    else:  # TVM 0.27's own has no float64
+        normalized = _standardized(rows, [rows.ndim - 1], epsilon) * scale + shift
     return [normalized.reshape(*x.shape), None, None]
 
 

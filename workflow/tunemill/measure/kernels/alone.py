@@ -54,6 +54,18 @@ class Kernel:
     def module(self) -> tvm.IRModule:
         return tvm.IRModule({"main": self.function.with_attr("global_symbol", "main")})
 
+    def with_scalars_built_in(self) -> "Kernel":
+        """TVM 0.27's cache flush takes every argument for a tensor."""
+        given = zip(self.function.params, self.arguments, strict=True)
+        scalars = {
+            parameter: tirx.const(value, parameter.ty.dtype)
+            for parameter, value in given
+            if not isinstance(value, Argument)
+        }
+        if not scalars:
+            return self
+        return Kernel(self.facts, self.function.specialize(scalars), self.facts.arguments)
+
     @functools.cached_property
     def value_ranges(self) -> dict[int, tuple[Scalar, Scalar]]:
         """For each tensor, by position: the least value that is safe, and a bound above."""

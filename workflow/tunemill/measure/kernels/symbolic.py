@@ -1,6 +1,6 @@
 """The kernels of a Relax module or a PrimFunc, once its symbolic dimensions have values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from tunemill.compiler.kernels import Argument, CompiledKernel
+from tunemill.config.base import suggest
 from tunemill.errors import TunemillError
 from tunemill.measure.kernels.alone import Kernel, Scalar
 
@@ -21,16 +22,32 @@ def entry_function(subject: tvm.IRModule | tirx.PrimFunc) -> relax.Function | ti
     if isinstance(subject, tirx.PrimFunc):
         return subject
     functions = {name.name_hint: function for name, function in subject.functions_items()}
-    if "main" not in functions and len(functions) != 1:
-        raise TunemillError("the module has no function `main`; give one of its functions")
-    return functions.get("main", next(iter(functions.values())))
+    if "main" in functions:
+        return functions["main"]
+    graphs = [each for each in functions.values() if isinstance(each, relax.Function)]
+    if len(candidates := graphs or list(functions.values())) != 1:
+        raise TunemillError(
+            "the module has several functions and no `main`; give that name to the one to time"
+        )
+    return candidates[0]
 
 
 def input_shapes(function: relax.Function | tirx.PrimFunc) -> Shapes:
     if isinstance(function, tirx.PrimFunc):
         return {p.name: list(p.ty.shape) for p in function.params if tirx.is_buffer_var(p)}
     tensors = [p for p in function.params if isinstance(p.ty, relax.TensorType)]
-    return {p.name: list(p.ty.shape.values) for p in tensors if p.ty.shape is not None}
+    shapes = [p for p in function.params if isinstance(p.ty, relax.ShapeType)]
+    declared = {p.name: list(p.ty.shape.values) for p in tensors if p.ty.shape is not None}
+    return declared | {p.name: list(p.ty.values) for p in shapes if p.ty.values is not None}
+
+
+def check_scalars(function: relax.Function | tirx.PrimFunc | None, given: Iterable[str]) -> None:
+    parameters = function.params if isinstance(function, tirx.PrimFunc) else ()
+    known = [parameter.name for parameter in parameters if not tirx.is_buffer_var(parameter)]
+    for name in given:
+        if name not in known:
+            hint = suggest(name, known) if known else "only a PrimFunc with such arguments has one"
+            raise TunemillError(f"there is no scalar {name!r}; {hint}")
 
 
 def dimensions(shapes: Shapes) -> dict[str, tirx.Var]:
@@ -52,6 +69,10 @@ def solve(declared: Shapes, given: Mapping[str, Sequence[int]]) -> dict[str, int
                 fits &= values.setdefault(dimension, size) == size
             elif isinstance(extent, int | tirx.IntImm):
                 fits &= int(extent) == size
+            else:
+                raise TunemillError(
+                    f"the input {name} has the extent {extent}; give its dimensions with --dim"
+                )
         if not fits:
             wanted = "x".join(map(str, declared[name]))
             raise TunemillError(f"the input {name} cannot be {tuple(shape)}; its shape is {wanted}")
@@ -69,16 +90,25 @@ def kernels_at(
 
     [entry] = [name for name, each in subject.functions_items() if each.same_as(function)]
     module = relax.transform.LegalizeOps()(subject)
+    callees = {
+        name: each
+        for name, each in module.functions_items()
+        if isinstance(each, relax.Function) and name.name_hint != entry.name_hint
+    }
     calls: dict[tuple[str, tuple[Argument | Scalar, ...]], int] = {}
 
     def count(call: Any) -> None:
-        if isinstance(call, tvm.ir.Call) and call.op.same_as(tvm.ir.Op.get("relax.call_tir")):
+        operator = getattr(call.op, "name", "") if isinstance(call, tvm.ir.Call) else ""
+        if operator in ("relax.call_tir", "relax.call_tir_inplace"):
             outputs = call.ty.fields if isinstance(call.ty, tvm.ir.TupleType) else [call.ty]
+            if operator.endswith("inplace"):
+                places = zip(outputs, call.attrs.inplace_indices, strict=True)
+                outputs = [output for output, written_to in places if int(written_to) < 0]
             inputs = [_operand(operand, dims) for operand in call.args[1].fields]
             key = (call.args[0].name_hint, (*inputs, *(_tensor(ty, dims) for ty in outputs)))
             calls[key] = calls.get(key, 0) + 1
 
-    relax.analysis.post_order_visit(module[entry.name_hint], count)
+    relax.analysis.post_order_visit(module[entry.name_hint].inline_functions(callees), count)
     return [_kernel(name, module[name], args, n) for (name, args), n in calls.items()]
 
 

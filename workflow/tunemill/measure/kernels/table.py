@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import tvm
+from pydantic import ValidationError
 
 from tunemill import machine
 from tunemill.compiler.kernels import Argument
 from tunemill.config.base import suggest
-from tunemill.config.target import RpcConfig, TargetConfig
+from tunemill.config.target import HOST, RpcConfig, TargetConfig
 from tunemill.errors import TunemillError
 from tunemill.instructions import check_runs_here
 from tunemill.measure.device import Device, RemoteDevice
@@ -51,12 +52,14 @@ class KernelTable:
     rows: list[KernelRow]
     kernels: list[Kernel]
     target: Target
+    fallback_ops: int = 0
+    """Operators that run in PyTorch. Their time is in no row."""
 
 
 def time_kernels(
     subject: str | Path | tvm.IRModule | tvm.tirx.PrimFunc,
     *,
-    target: Target | None = None,
+    target: Target | str | None = None,
     rpc: RpcConfig | None = None,
     evaluator: Evaluator | None = None,
     samples: int = 1,
@@ -83,16 +86,19 @@ def time_kernels(
     else:
         declared = symbolic.input_shapes(symbolic.entry_function(subject))
         ranges = dict.fromkeys(symbolic.dimensions(declared), _RANDOM_SIZES)
-    fixed = symbolic.solve(declared, shapes or {}) | dict(dims or {})
+    scalars = scalars or {}
+    symbolic.check_scalars(None if manifest else symbolic.entry_function(subject), scalars)
+    extents = {name: int(value) for name, value in scalars.items() if name in ranges}
+    fixed = symbolic.solve(declared, shapes or {}) | extents | dict(dims or {})
     points = _sample(ranges, fixed, sampler, samples)
     if manifest:
         for point in points:
             signature.sizes_of(signature.input_shapes(point))  # refuses a size out of range
 
     as_built = target is None and rpc is None and evaluator is None
-    target = target or (
-        manifest.target if manifest else resolve_target(TargetConfig(threads=None, rpc=rpc))
-    )
+    if not isinstance(target, Target):
+        target = manifest.target if manifest and not target else _resolved(target or HOST, rpc)
+    fallback_ops = manifest.fallback_ops if manifest else 0
     tables = []
     with machine.quiet_machine():
         device = RemoteDevice(target, rpc) if rpc else _this_machine(target)
@@ -100,13 +106,24 @@ def time_kernels(
             if bundle:
                 kernels = bundle_kernels(bundle, signature.input_shapes(point))
             else:
-                kernels = symbolic.kernels_at(subject, point, scalars or {})
+                kernels = symbolic.kernels_at(subject, point, scalars)
+            if evaluator and evaluator.cpu_flush:
+                kernels = [kernel.with_scalars_built_in() for kernel in kernels]
             times = _profile(bundle, manifest, point) if bundle and manifest and as_built else None
             in_model = times is not None
             if times is None:
                 times = [time_alone(kernel, device, evaluator or Evaluator()) for kernel in kernels]
-            tables.append(KernelTable(point, in_model, _rows(kernels, times), kernels, target))
+            rows = _rows(kernels, times)
+            tables.append(KernelTable(point, in_model, rows, kernels, target, fallback_ops))
     return tables
+
+
+def _resolved(target: str, rpc: RpcConfig | None) -> Target:
+    try:
+        config = TargetConfig(name="given", target=target, threads=None, rpc=rpc)
+    except ValidationError as error:
+        raise TunemillError(f"target: {error.errors()[0]['msg']}") from None
+    return resolve_target(config)
 
 
 def _sample(

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from tunemill.models.exported import Exported
 
 # No runtime dispatches an operator this quickly: below it, the chain has become one kernel.
 FUSED_BELOW_US = 0.01
+_NO_COST = "more operators cost nothing measurable: the chain is fused, or too short"
 
 
 @dataclass(frozen=True)
@@ -40,40 +40,46 @@ def measure_overhead(
 ) -> list[Overhead]:
     """Runners share this process: with one thread each, they have no pools that could spin."""
     rows = []
-    for short, long in zip(_time(single, settings), _time(chain, settings), strict=True):
+    for runner, short, long in _time(single, chain, settings):
         worse = short if short.status != "pass" else long
         if not (short.blocks and long.blocks):
-            rows.append(Overhead(long.runner, worse.status, note=short.reason or long.reason))
+            rows.append(Overhead(runner, worse.status, note=short.reason or long.reason))
             continue
         one_us, chain_us = (statistics.median(row.blocks) * 1000 for row in (short, long))
         operator_us = (chain_us - one_us) / (length - 1)
-        fused = operator_us < FUSED_BELOW_US
+        least_growth = statistics.ratio(long.blocks, short.blocks).low
+        fused = operator_us < FUSED_BELOW_US or (least_growth is not None and least_growth <= 1)
         rate = None
         if threads is not None:
-            job = chain.model_copy(update={"runner": long.runner})
+            job = chain.model_copy(update={"runner": runner})
             rate = _throughput(job, str(long.setting), threads, settings)
         row = Overhead(
-            runner=long.runner,
+            runner=runner,
             status=worse.status,
             one_operator_us=one_us,
             chain_us=chain_us,
             call_us=one_us if fused else max(one_us - operator_us, 0),
             operator_us=None if fused else operator_us,
             calls_per_second=rate,
-            note=worse.reason or ("fused: more operators cost nothing more" if fused else None),
+            note=worse.reason or (_NO_COST if fused else None),
         )
         rows.append(row)
     return rows
 
 
-def _time(job: Job, settings: BenchmarkConfig) -> Sequence[RunnerResult]:
+def _time(
+    single: Job, chain: Job, settings: BenchmarkConfig
+) -> list[tuple[str, RunnerResult, RunnerResult]]:
+    """Both lengths are in one rotation, or the machine's drift would pass for a cost."""
     with closing(Contest(settings)) as contest:
         for runner in settings.runners:
-            own = job.model_copy(update={"runner": runner})
-            contest.seats[runner] = InProcess(Contender(own, find_runner(runner)))
-        contest.check(job.scratch)
+            for length, job in {"single": single, "chain": chain}.items():
+                own = job.model_copy(update={"runner": runner})
+                contest.seats[f"{runner} {length}"] = InProcess(Contender(own, find_runner(runner)))
+        contest.check(chain.scratch)
         contest.time()
-        return contest.rows()
+    results = contest.results
+    return [(each, results[f"{each} single"], results[f"{each} chain"]) for each in settings.runners]
 
 
 def _throughput(job: Job, setting: str, threads: int, settings: BenchmarkConfig) -> float:

@@ -7,12 +7,14 @@ from typing import Any
 import tunemill
 from tunemill.errors import ModelError
 from tunemill.measure.runners.base import Engine, Job, Settings, private_copies
+from tunemill.models.exported import Exported
 from tunemill.quick_import import import_tvm_without_torch
 
 
 class BundleEngine(Engine):
     def __init__(self, job: Job) -> None:
         assert job.bundle is not None
+        Exported(job.whole_export or job.export).define_operators()
         self.model = tunemill.load(job.bundle, threads=job.target.threads)
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:

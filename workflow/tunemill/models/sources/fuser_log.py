@@ -42,7 +42,7 @@ def read_graphs(log: Path) -> list[str | None]:
     graphs: list[str | None] = []
     lines: list[str] | None = None
     is_tagged = False
-    for line in read_text(log, MAX_LOG_BYTES).split("\n"):
+    for line in read_text(log, MAX_LOG_BYTES, is_log=True).split("\n"):
         if line.rstrip().endswith(BEGIN):
             graphs.append(None)
             lines, is_tagged = [], _TAG.search(line) is not None

@@ -1,6 +1,8 @@
 """`huggingface:` a hub id, a local folder, or a transformers class with its default config."""
 
 import difflib
+import inspect
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
+from tunemill.runtime.nesting import OUTPUT, describe, flattener
 
 ALIASES = {
     "AllenaiLongformerBase": ("allenai/longformer-base-4096", "LongformerForMaskedLM"),
@@ -21,6 +24,8 @@ ALIASES = {
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
+
+log = logging.getLogger(__name__)
 
 
 class HuggingFace(Suite):
@@ -72,11 +77,46 @@ class HuggingFace(Suite):
             config = _stored_config(entry)
             cls = _model_class(entry.architecture or _named_architecture(config))
         if entry.weights == PRETRAINED:
-            module = cls.from_pretrained(entry.ref, config=config, dtype=torch.float32)
+            module, loading = cls.from_pretrained(
+                entry.ref, config=config, dtype=torch.float32, output_loading_info=True
+            )
+            missing = sorted(loading["missing_keys"])
         else:
-            module = cls._from_config(config, dtype=torch.float32)
+            module, missing = cls._from_config(config, dtype=torch.float32), []
         disable_caches(module)
-        return LoadedModel(module.eval(), example_maker(module, entry), FILLS)
+        loaded = LoadedModel(module.eval(), example_maker(module, entry), FILLS)
+        if missing := _drop_untrained_pooler(module, missing):
+            _refuse_if_read(loaded, missing, entry)
+        return loaded
+
+
+def _drop_untrained_pooler(module: Any, missing: list[str]) -> list[str]:
+    """A masked language model's checkpoint has none. Returns the weights that are still missing."""
+    others = [name for name in missing if not name.startswith("pooler.")]
+    if others == missing or "add_pooling_layer" not in inspect.signature(type(module)).parameters:
+        return missing
+    log.warning("the checkpoint has no pooler, so the model gives no pooler_output")
+    module.pooler = None
+    return others
+
+
+def _refuse_if_read(loaded: LoadedModel, missing: list[str], entry: ModelEntry) -> None:
+    """transformers makes up the weights that a checkpoint lacks, and the model would then pass
+    every check. Some serve only in training, so NaN shows whether an output depends on them."""
+    import torch
+
+    weights = [tensor for name, tensor in loaded.module.named_parameters() if name in missing]
+    with torch.no_grad():
+        for weight in weights:
+            weight.fill_(torch.nan)
+        result = loaded.module(**loaded.example(0).kwargs)
+        for weight in weights:
+            weight.zero_()
+    if any(each.isnan().any() for each in flattener(describe(result, OUTPUT), OUTPUT)(result)):
+        raise TunemillError(
+            f"{entry.ref} has no weight {missing[0]} for a {type(loaded.module).__name__}; "
+            "set `architecture` to the class that it was trained as, or use `weights: random`"
+        )
 
 
 def disable_caches(module: Any) -> None:

@@ -1,18 +1,14 @@
 """`FILE.pt2`: a program that `torch.export.save` wrote, with its example inputs."""
 
-import importlib
-import re
 import zipfile
-from pathlib import Path
 
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models.entry import ModelEntry
+from tunemill.models.programs import load_program, undefined_operators
 from tunemill.models.sources.base import Call, Folders, LoadedModel, Source
 
 SUFFIX = ".pt2"
-
-_OUTPUT_CLASS = re.compile(rb'type\\*": \\*"(transformers\.[\w.]+)\.\w+')
 
 
 class SavedProgram(Source):
@@ -24,8 +20,6 @@ class SavedProgram(Source):
         return [self.entry(file.name, spec, folders, name=file.stem, location=file, files=[file])]
 
     def load(self, entry: ModelEntry) -> LoadedModel:
-        import torch
-
         from tunemill.models.calls import with_batch_size
 
         assert entry.location is not None
@@ -33,9 +27,12 @@ class SavedProgram(Source):
             raise TunemillError(
                 f"{entry.location} is not a whole {SUFFIX} archive; write it with torch.export.save"
             )
-        _register_output_classes(entry.location)
-        with entry.location.open("rb") as file:
-            program = torch.export.load(file)
+        if undefined := undefined_operators(entry.location):
+            raise TunemillError(
+                f"{entry.location} calls the custom operator {undefined[0]}, and does not hold its "
+                "code; give the model's own file, as path:FILE,class:NAME"
+            )
+        program = load_program(entry.location)
         if program.example_inputs is None:
             raise TunemillError(
                 f"{entry.location} holds no example inputs; save it again with them in place"
@@ -43,11 +40,3 @@ class SavedProgram(Source):
         args, kwargs = program.example_inputs
         call = with_batch_size(lambda: Call(args, kwargs), entry.batch_size)
         return LoadedModel(program.module(), lambda index: call)
-
-
-def _register_output_classes(file: Path) -> None:
-    """PyTorch can read a Hugging Face model's output type only once its module is imported."""
-    with zipfile.ZipFile(file) as archive:
-        descriptions = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
-    for module in set(_OUTPUT_CLASS.findall(b"".join(descriptions))):
-        importlib.import_module(module.decode())

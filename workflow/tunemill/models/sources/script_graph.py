@@ -97,8 +97,10 @@ class ScriptGraph:
             if len(numbers.split()) == math.prod(shape):
                 values = [float(number) for number in numbers.split()]
                 tensor = torch.tensor(values, dtype=torch.float64).reshape(shape)
-            else:
+            elif dtype.is_floating_point or dtype == torch.bool:
                 tensor = 0.5 + torch.rand(shape, generator=generator)
+            else:
+                tensor = torch.randint(1, LARGEST_INTEGER + 1, shape, generator=generator)
             node.t_("value", tensor.to(dtype))
 
 

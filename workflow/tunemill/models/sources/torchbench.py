@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ WEIGHT_LOADERS = {
     "timm": "models._builder.load_pretrained",
 }
 """With these returning None, torchvision 0.29 and timm 1.0 keep their initial weights."""
+
+log = logging.getLogger(__name__)
 
 
 class TorchBench(Suite):
@@ -49,7 +52,7 @@ class TorchBench(Suite):
             # Some models open their data by relative paths.
             with contextlib.chdir(entry.location), downloads():
                 cls = importlib.import_module("torchbenchmark").load_model_by_name(entry.ref)
-                benchmark = cls(test="eval", device="cpu", batch_size=entry.batch_size)
+                benchmark = cls(test="eval", device="cpu", batch_size=_batch_size(cls, entry))
                 module, inputs = benchmark.get_module()
         except (ModuleNotFoundError, FileNotFoundError) as error:
             raise TunemillError(
@@ -66,6 +69,14 @@ class TorchBench(Suite):
         if not (checkout / MODELS).is_dir():
             raise TunemillError(f"{checkout} has no folder {MODELS}; {self.setup}")
         return checkout
+
+
+def _batch_size(cls: type, entry: ModelEntry) -> int | None:
+    """Some models refuse any but their own, though PyTorch's lists give them another."""
+    if entry.batch_size is None or getattr(cls, "ALLOW_CUSTOMIZE_BSIZE", True):
+        return entry.batch_size
+    log.warning("%s has a fixed batch size, so %d does not apply", entry.ref, entry.batch_size)
+    return None
 
 
 def _names(checkout: Path) -> list[str]:

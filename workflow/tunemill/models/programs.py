@@ -1,0 +1,44 @@
+"""Reading a saved `torch.export` program, which needs whatever it names to be imported first."""
+
+import importlib
+import re
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+_OUTPUT_CLASS = re.compile(rb'type\\*": \\*"(transformers\.[\w.]+)\.\w+')
+_OPERATOR = re.compile(rb'"target": "torch\.ops\.(\w+)\.(\w+)')
+
+
+def load_program(file: Path) -> "ExportedProgram":
+    import torch
+
+    description = _description(file)
+    modules = {module.decode() for module in _OUTPUT_CLASS.findall(description)}
+    if b'"torch.ops.torchvision.' in description:
+        modules.add("torchvision")
+    for module in modules:
+        importlib.import_module(module)
+    with file.open("rb") as stream:
+        return torch.export.load(stream)
+
+
+def undefined_operators(file: Path) -> list[str]:
+    """The program's custom operators whose code this process has not run."""
+    named = {tuple(map(bytes.decode, each)) for each in _OPERATOR.findall(_description(file))}
+    custom = sorted(each for each in named if each[0] not in ("aten", "torchvision"))
+    if not custom:
+        return []
+    import torch
+
+    return [
+        f"{space}::{name}" for space, name in custom if not hasattr(getattr(torch.ops, space), name)
+    ]
+
+
+def _description(file: Path) -> bytes:
+    with zipfile.ZipFile(file) as archive:
+        return b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".json"))
