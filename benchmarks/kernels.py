@@ -16,6 +16,7 @@ from tunemill import machine
 from tunemill.config.target import TargetConfig
 from tunemill.frontend.stage import import_module
 from tunemill.lowering.stage import extract
+from tunemill.machine_lock import quiet_machine
 from tunemill.report import formats
 from tunemill.report.terminal import print_table
 from tunemill.resolve import resolve_target
@@ -41,7 +42,7 @@ def main(target: str = "host") -> None:
         largest_task(nn.Linear(384, 1000), torch.randn(197, 384), resolved),
         largest_task(convolution, torch.randn(1, 128, 28, 28), resolved),
     ]
-    with machine.quiet_machine():
+    with quiet_machine():
         rows = [row for task in tasks for row in against_peak(task, resolved)]
         print_table(rows, f"Default schedules for {resolved.tvm['mcpu']}, caches warm")
         for name, parallel in (("A call", False), ("A call that wakes the thread pool", True)):

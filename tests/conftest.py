@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tunemill import machine
 from tunemill.config.target import RpcConfig, TargetConfig
+from tunemill.machine_lock import use_lock_folder
 
 LOOPBACK = "127.0.0.1"
 
@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 @pytest.fixture(scope="session", autouse=True)
 def private_machine_lock(tmp_path_factory):
     """Tests assert nothing about speed, so they need not wait for each other or for real runs."""
-    machine.use_lock_folder(tmp_path_factory.mktemp("locks"))
+    use_lock_folder(tmp_path_factory.mktemp("locks"))
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ import tunemill
 from tunemill.compiler.stage import compile_bundle
 from tunemill.config.target import TargetConfig
 from tunemill.errors import ModelError
-from tunemill.frontend.check import difference
+from tunemill.frontend.check import HALVES, difference, widened
 from tunemill.frontend.converters import CONVERTERS
 from tunemill.frontend.stage import import_module
 from tunemill.resolve import resolve_target
@@ -148,8 +148,11 @@ def _judge_together(samples, target):
             yield from _judge_together(samples[len(samples) // 2 :], target)
             return
     for index, sample in enumerate(samples):
-        pairs = zip(actual[index], expected[index], strict=True)
-        problem = next(filter(None, (difference(got, want) for got, want in pairs)), None)
+        problem = _first_difference(actual[index], expected[index])
+        if problem and any(each.dtype in HALVES for each in sample.inputs):
+            finer = sample.float()(*map(widened, sample.inputs))
+            rounded = [fine.to(own.dtype) for fine, own in zip(finer, expected[index], strict=True)]
+            problem = problem if _first_difference(actual[index], rounded) else None
         left = [each for each in program.fallbacks if each.module.endswith(f"samples.{index}")]
         if problem:
             yield Outcome(sample.label, WRONG, problem)
@@ -157,6 +160,11 @@ def _judge_together(samples, target):
             yield Outcome(sample.label, FALLBACK, f"{left[0].operator}: {left[0].reason}")
         else:
             yield Outcome(sample.label, CONVERTED)
+
+
+def _first_difference(actual, expected):
+    pairs = zip(actual, expected, strict=True)
+    return next(filter(None, (difference(got, want) for got, want in pairs)), None)
 
 
 def main():

@@ -71,8 +71,10 @@ def test_the_full_search_tries_every_input(exported, monkeypatch):
 
 
 def unbuildable(call, x):
+    only_on_a_gpu = tirx.call_intrin("float32", "tirx.tvm_warp_activemask")
+
     def definition(data):
-        return te.compute(data.shape, lambda *i: tirx.call_pure_extern("float32", "no", data(*i)))
+        return te.compute(data.shape, lambda *index: data(*index) + only_on_a_gpu)
 
     return call.builder.compute("unbuildable", definition, x)
 
@@ -115,6 +117,17 @@ def test_the_check_forgives_the_rounding_of_a_sum_that_cancels(imported):
     x = torch.randn(3, 2000)
     x -= x.mean(1, keepdim=True)
     _, program = imported(lambda x: x.sum(1), x, check=True)
+    assert program.fallbacks == []
+
+
+def test_the_check_forgives_pytorchs_own_rounding_in_half_precision(imported):
+    torch.manual_seed(0)
+    x, weight = ((torch.rand(2, 2, *each) * 18 - 9).bfloat16() for each in ((4, 4, 4), (4, 5, 6)))
+    coarse = nn.functional.conv_transpose3d(x, weight)
+    fine = nn.functional.conv_transpose3d(x.float(), weight.float())
+    if not check.difference(coarse, fine.bfloat16()):
+        pytest.skip("on this processor PyTorch sums in float32")
+    _, program = imported(nn.functional.conv_transpose3d, x, weight, check=True)
     assert program.fallbacks == []
 
 

@@ -13,9 +13,10 @@ from tunemill.compiler.linking import linker
 from tunemill.compiler.stage import compile_bundle
 from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
-from tunemill.resolve import resolve_target, tvm_target
+from tunemill.resolve import resolve_target
 from tunemill.runtime.bundle import library_file
 from tunemill.schedules.build import build_kernel
+from tunemill.tvm_target import tvm_target
 
 ARM = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores 4"
 HASWELL = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"

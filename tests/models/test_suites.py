@@ -187,6 +187,13 @@ def test_torchbench(checkout, entries, export):
         entries("torchbench:tinny", torchbench_dir=checkout)
 
 
+def test_a_missing_suite_names_its_extra(entries, monkeypatch):
+    (entry,) = entries("timm:resnet18")
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(TunemillError, match="its `timm` extra"):
+        build(entry)
+
+
 def test_models_command():
     listed = CliRunner().invoke(app, ["models", "resnet18"]).stdout.split()
     assert {"torchvision:resnet18", "timm:resnet18d"} <= set(listed)

@@ -9,7 +9,7 @@ import pytest
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.measure.contest import Contest
 from tunemill.measure.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
-from tunemill.report.inputs import Failure, Run, Subject, Trial
+from tunemill.report.inputs import Failure, ReportInputs, Subject, Trial
 from tunemill.report.stage import write_report
 
 START = datetime(2030, 1, 2, tzinfo=UTC)
@@ -21,6 +21,7 @@ class Results:
     def __init__(self, root: Path, seed: int, machine: str) -> None:
         self.root, self.machine = root, machine
         self.report = root / "report"
+        self.processor = "Test Processor"
         self.subjects, self.trials = [], []
         self.generator = np.random.default_rng(seed)
 
@@ -56,7 +57,7 @@ class Results:
             rows=contest.rows(),
             kernels=kernels if contest.results["tvm"].blocks else (),
             peak_gflops=110,
-            environment={"processor": "Test Processor"},
+            environment={"processor": self.processor},
             measured_at=START,
         ).write(folder / MEASUREMENT_FILE)
         bundle = self.root / "bundles" / "host" / model
@@ -79,7 +80,7 @@ class Results:
 
     def run(self, **fields):
         fields = {"config": {"mode": "all"}} | fields
-        return Run(results=self.root, subjects=self.subjects, trials=self.trials, **fields)
+        return ReportInputs(results=self.root, subjects=self.subjects, trials=self.trials, **fields)
 
     def write(self, **fields):
         write_report(self.run(**fields), self.report)

@@ -99,6 +99,20 @@ def test_other_machines_are_named_and_judged_against_their_peers(run):
     assert "machines differ (desk, then rack)" in note
 
 
+def test_one_name_for_two_processors_is_two_machines(run, new_results):
+    results = new_results("new")
+    results.processor = "Older Processor"
+    results.timed("net", tvm=20, eager=60)
+    write_tables(read_findings(results.run()), [], results.root, results.report)
+    [note] = compare_runs(run("old", net=(10, 30)), results.root, threshold=0.1).notes
+    assert "machines differ (Test Processor, then Older Processor)" in note
+
+
+def test_a_mistake_is_no_regression(tmp_path):
+    result = CliRunner().invoke(app, ["compare", str(tmp_path), str(tmp_path)])
+    assert (result.exit_code, "is missing" in result.stderr) == (2, True)
+
+
 def test_tables_that_a_user_has_saved_again_still_read(run):
     old, new = run("old", a=(10, 30), b=(10, 30)), run("new", a=(10, 30), b=(10, 30), c=None)
     for name in ("results", "samples"):

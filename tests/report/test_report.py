@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -28,6 +29,25 @@ def test_verdicts_are_against_the_best_peer_that_answers_rightly(results):
     assert totals.against_best_peer == pytest.approx(1, rel=0.02)
     assert totals.against_eager == pytest.approx(8**0.5, rel=0.02)
     assert [finding.label for finding in totals.left_out] == ["alone", "wrong", "broken"]
+
+
+def test_a_dynamic_model_counts_once_in_the_totals(results):
+    for latency in (1, 4, 16):
+        results.timed("dynamic", tvm=latency, eager=16)
+    results.timed("static", tvm=8, eager=2)
+    *samples, static = read_findings(results.run())
+    totals = total([*(replace(each, subject=samples[0].subject) for each in samples), static])
+    assert (totals.passed, totals.models) == (2, 2)
+    assert totals.against_eager == pytest.approx(1, rel=0.02)
+
+
+def test_a_verdict_without_a_peer_that_was_asked_for_says_so(results):
+    results.timed("net", tvm=5, eager=20, openvino="skipped")
+    results.timed("other", tvm=5, eager=2)
+    results.write()
+    summary = (results.report / "summary.md").read_text()
+    assert "verdict on net is without openvino, which is skipped" in summary
+    assert "Verdicts: 1 faster, 1 slower." in summary
 
 
 def test_the_tables_agree_with_each_other(results, capsys):
@@ -78,6 +98,7 @@ def test_shared_tasks_split_their_cost_and_payback_follows(results):
     assert effort.curve(first) == [(0, 8), (1, 6), (5, 5), (5, 5)]
     [room] = effort.opportunities(first)
     assert (room.kernel, room.trials, room.recent_gain) == ("own_kernel", 3, 0.5)
+    assert Effort(results.run(uses_database=False), results.trials).cost(first).trials == 0
 
 
 def test_only_a_noisy_machine_is_warned_of(results):

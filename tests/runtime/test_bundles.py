@@ -207,7 +207,7 @@ def test_a_damaged_file_is_named(copy, pattern):
         (lambda fields: fields.update(version=99), "upgrade tunemill"),
         (lambda fields: fields.update(tvm_version="0.3.0"), "built with TVM 0.3.0"),
         (lambda fields: fields["target"]["features"].append("xop"), r"lacks \(xop\)"),
-        (lambda fields: fields.pop("program"), "not a whole"),
+        (lambda fields: fields.pop("program"), "not a whole .* bundle is damaged"),
     ],
 )
 def test_a_bundle_that_cannot_run_here_is_refused(copy, change, message):

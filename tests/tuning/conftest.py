@@ -124,8 +124,8 @@ def write_search(product, host_target):
     from tvm.s_tir import Schedule
     from tvm.s_tir import meta_schedule as ms
 
-    from tunemill.resolve import tvm_target
     from tunemill.schedules import spaces
+    from tunemill.tvm_target import tvm_target
 
     moments = (datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=n) for n in itertools.count())
     templates = {}

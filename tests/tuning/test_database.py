@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 from tunemill.cli import app
 from tunemill.errors import TunemillError
 from tunemill.tuning.database import Database
-from tunemill.tuning.merge import merge_in, prune
+from tunemill.tuning.merge import merge_in
+from tunemill.tuning.prune import prune
 from tunemill.tuning.store import MANIFEST_FILE, RECORDS_FILE, TRIALS_FILE, WORKLOADS_FILE
 
 FILES = (WORKLOADS_FILE, RECORDS_FILE, TRIALS_FILE, MANIFEST_FILE)

@@ -18,7 +18,7 @@ from tvm.s_tir import meta_schedule as ms
 from tunemill.config.target import TargetConfig
 from tunemill.config.tuning import TuningConfig
 from tunemill.errors import ModelError, TunemillError
-from tunemill.resolve import resolve_target, tvm_target
+from tunemill.resolve import resolve_target
 from tunemill.schedules import build, spaces
 from tunemill.tuning.builder import Builder
 from tunemill.tuning.contexts import Shared
@@ -28,6 +28,7 @@ from tunemill.tuning.peak import measure_peak
 from tunemill.tuning.results import TaskResult, result_path
 from tunemill.tuning.variant import VariantSearch
 from tunemill.tuning.workers import Worker
+from tunemill.tvm_target import tvm_target
 
 
 def choices(trials):

@@ -30,10 +30,12 @@ def test_init_writes_a_config_that_doctor_accepts_and_never_overwrites_it(projec
 
 
 def test_doctor_names_what_would_stop_a_run(project):
-    project.configure(targets=[{"target": "llvm -mcpu=haswel"}])
+    far = "llvm -mtriple=riscv64-linux-gnu"
+    project.configure(targets=[{"target": "llvm -mcpu=haswel"}, {"name": "far", "target": far}])
     rows = json.loads(project.tunemill("doctor", "--json", passes=False))
     problems = {row["check"]: row["detail"] for row in rows if row["status"] != "ok"}
     assert "did you mean 'haswell'" in problems["target host"]
+    assert "set tuning.trials to 0" in problems["target far"]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +57,13 @@ def test_a_users_config_inherits_none_of_the_default_models(project):
     output = project.snakemake("--dry-run", "--configfile", "mine.yaml")
     assert "Exporting small" in output
     assert "resnet18" not in output
+
+
+def test_later_config_files_lie_over_earlier_ones(project):
+    (project.folder / "more.yaml").write_text("models: ['path:model.py,class:Larger']")
+    output = project.tunemill("run", "--configfile", "config.yaml", "more.yaml", "-n", "--json")
+    assert "Exporting Larger" in output and "my résults" in output
+    assert output.endswith("[]\n")
 
 
 def test_one_line_runs_one_model_without_a_config(project):

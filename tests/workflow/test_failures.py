@@ -1,6 +1,9 @@
 """Failures are rows. The tests share one project and run in order."""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -40,6 +43,12 @@ def test_a_second_run_repeats_the_verdict_and_no_work(project):
     assert project.jobs_run_by(passes=False) == set()
 
 
+def test_json_gives_the_rows_and_nothing_else(project):
+    command = [sys.executable, "-m", "tunemill", "run", "--json"]
+    done = subprocess.run(command, cwd=project.folder, capture_output=True)
+    assert (done.returncode, json.loads(done.stdout)) == (1, project.table("results"))
+
+
 def test_retry_takes_up_only_what_failed(project):
     output = project.tunemill("run", "--retry-failed", "--dry-run")
     assert "Stale: export (3): it failed" in output
@@ -48,7 +57,9 @@ def test_retry_takes_up_only_what_failed(project):
 
 
 def test_a_removed_model_leaves_the_report_and_expected_failures_do_not_fail_the_run(project):
-    project.configure(models=project.config["models"][1:], expected_failures=["path:model.py,class:crashes", "r*"])
+    project.configure(
+        models=project.config["models"][1:], expected_failures=["path:model.py,class:crashes", "r*"]
+    )
     assert project.jobs_run_by() == {"plan", "merge", "report", "verdict"}
     assert set(project.tvm_rows()) == {"small", "raises", "crashes"}
 

@@ -5,14 +5,15 @@ import time
 
 import pytest
 
-from tunemill import machine
+from tunemill import machine, machine_lock
 from tunemill.config.base import check_name
+from tunemill.machine_lock import busy_machine, quiet_machine
 
 FORK = multiprocessing.get_context("fork")
 
 
 def hold(kind, seconds, log):
-    with getattr(machine, f"{kind}_machine")():
+    with getattr(machine_lock, f"{kind}_machine")():
         started = time.monotonic()
         time.sleep(seconds)
         with log.open("a") as file:
@@ -21,7 +22,7 @@ def hold(kind, seconds, log):
 
 def work_then_time(log):
     for _ in range(5):
-        with machine.busy_machine():
+        with busy_machine():
             hold("busy", 0.01, log)
             hold("quiet", 0.02, log)
 
@@ -42,7 +43,7 @@ def test_nothing_overlaps_a_measurement_and_nested_holders_do_not_deadlock(tmp_p
 
 
 def meet_while_busy(barrier):
-    with machine.busy_machine():
+    with busy_machine():
         barrier.wait(60)
 
 
@@ -56,7 +57,7 @@ def test_work_runs_side_by_side():
 
 
 def time_for_ever(started):
-    with machine.quiet_machine():
+    with quiet_machine():
         started.set()
         time.sleep(3600)
 
@@ -66,7 +67,7 @@ def test_a_killed_holder_frees_the_machine():
     holder = FORK.Process(target=time_for_ever, args=(started,))
     holder.start()
     assert started.wait(60)
-    probe = os.open(machine._lock.folder / "tunemill-machine.lock", os.O_RDONLY)
+    probe = os.open(machine_lock._lock.folder / "tunemill-machine.lock", os.O_RDONLY)
     with pytest.raises(BlockingIOError):
         fcntl.flock(probe, fcntl.LOCK_SH | fcntl.LOCK_NB)
     holder.kill()

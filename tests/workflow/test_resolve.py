@@ -4,7 +4,8 @@ from tunemill import machine
 from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
 from tunemill.instructions import why_not_here
-from tunemill.resolve import resolve_target, tvm_target
+from tunemill.resolve import resolve_target
+from tunemill.tvm_target import tvm_target
 
 
 def resolve(target, **settings):

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from tunemill import machine
 from tunemill.errors import ModelError, TunemillError
+from tunemill.machine_lock import busy_machine, quiet_machine
 from tunemill.pipeline.supervisor import Fault, supervise
 
 
@@ -81,7 +81,7 @@ def test_a_memory_overrun_is_stopped(tmp_path):
 
 def test_waiting_for_the_machine_is_not_a_hang(tmp_path):
     def time_something():
-        with machine.quiet_machine():
+        with quiet_machine():
             timing.set()
             time.sleep(4)
 
@@ -90,6 +90,6 @@ def test_waiting_for_the_machine_is_not_a_hang(tmp_path):
     other = context.Process(target=time_something)
     other.start()
     timing.wait()
-    ending = supervise(machine.busy_machine()(lambda: None), tmp_path / "log", minutes=0.03)
+    ending = supervise(busy_machine()(lambda: None), tmp_path / "log", minutes=0.03)
     other.join()
     assert ending.fault is None

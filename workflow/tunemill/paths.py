@@ -7,6 +7,7 @@ PACKAGE = Path(__file__).parent
 
 # A wheel carries a copy of the checkout's config.yaml, envs/ and workflow/ inside the package.
 PROJECT = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parents[1]
+CONFIG_FILE = Path("config.yaml")
 DEFAULT_CONFIG = PROJECT / "config.yaml"
 SNAKEFILE = PROJECT / "workflow" / "Snakefile"
 PROFILES = PROJECT / "workflow" / "profiles"

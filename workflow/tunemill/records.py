@@ -1,5 +1,6 @@
 """Typed, versioned JSON files: the form in which data crosses a stage."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -27,6 +28,7 @@ class Record(Value):
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
+    IF_DAMAGED: ClassVar[str] = "delete it and run again"
 
     def write(self, path: Path) -> None:
         fields = json.loads(self.model_dump_json())
@@ -35,7 +37,7 @@ class Record(Value):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        damaged = f"{path} is not a whole {cls.FORMAT} file; delete it and run again"
+        damaged = f"{path} is not a whole {cls.FORMAT} file; {cls.IF_DAMAGED}"
         try:
             fields = json.loads(path.read_bytes())
         except FileNotFoundError:
@@ -56,6 +58,11 @@ class Record(Value):
             return cls.model_validate(fields)
         except ValidationError:
             raise TunemillError(damaged) from None
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

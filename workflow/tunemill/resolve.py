@@ -32,12 +32,6 @@ def resolve_target(config: TargetConfig) -> Target:
         raise TunemillError(f"target {config.name}: {error}") from None
 
 
-def tvm_target(target: Target) -> tvm.target.Target:
-    """TVM's form. Without a host of its own, a cross-compiled module gets this machine's."""
-    device = tvm.target.Target(target.tvm)
-    return device if device.host is not None else device.with_host(device)
-
-
 def threads_for(config: TargetConfig) -> int:
     cores = _described(config).get("num-cores", machine.physical_cores())
     if not isinstance(cores, int) or cores < 1:

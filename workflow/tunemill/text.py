@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from tunemill.errors import TunemillError
@@ -48,6 +49,11 @@ def one_line(text: str, max_length: int = 500) -> str:
     printable = "".join(char if char.isprintable() else " " for char in text[: 20 * max_length])
     line = " ".join(printable.split())
     return line if len(line) <= max_length else line[: max_length - 3] + "..."
+
+
+def some_of(names: Sequence[str], most: int = 10) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def without_fences(text: str) -> str:

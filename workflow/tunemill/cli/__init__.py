@@ -13,10 +13,10 @@ from tunemill.cli.init import init
 from tunemill.cli.kernels import kernels
 from tunemill.cli.models import models
 from tunemill.cli.overhead import overhead
-from tunemill.cli.run import run
-from tunemill.cli.subgraphs import ListOptionsCommand, subgraphs
+from tunemill.cli.run import RunCommand, run
+from tunemill.cli.subgraphs import SubgraphsCommand, subgraphs
 from tunemill.errors import TunemillError
-from tunemill.machine import use_lock_folder
+from tunemill.machine_lock import use_lock_folder
 from tunemill.text import one_line
 
 app = typer.Typer(
@@ -30,11 +30,13 @@ app = typer.Typer(
 
 app.command()(init)
 app.command()(doctor)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
+app.command(
+    cls=RunCommand, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)(run)
 app.command()(models)
 app.command()(compare)
 app.command()(kernels)
-app.command(cls=ListOptionsCommand)(subgraphs)
+app.command(cls=SubgraphsCommand)(subgraphs)
 app.command()(overhead)
 app.add_typer(database.app, name="database")
 app.add_typer(stages.app, name="stage")

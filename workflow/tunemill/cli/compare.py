@@ -9,6 +9,7 @@ import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
+from tunemill.text import one_line
 
 
 def compare(
@@ -20,12 +21,17 @@ def compare(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare two runs. Exits with 1 if a model got slower, stopped passing or vanished."""
+    """Compare two runs. Exits with 1 if a model got slower, stopped passing or vanished.
+
+    Exits with 2 if it cannot compare them.
+    """
     from tunemill.report.compare import compare_runs
 
-    if not threshold >= 0:
-        raise TunemillError(f"--threshold {threshold:g} is not a slowdown; give 0 or more percent")
-    comparison = compare_runs(old, new, threshold / 100, absolute)
+    try:
+        comparison = compare_runs(old, new, threshold / 100, absolute)
+    except (TunemillError, OSError) as error:
+        print(f"tunemill: {one_line(str(error))}", file=sys.stderr)
+        raise typer.Exit(2) from None
     rows = [
         dataclasses.asdict(change) | ({"regression": change.regression} if as_json else {})
         for change in comparison.changes

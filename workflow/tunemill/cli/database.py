@@ -74,11 +74,11 @@ def prune(
     ] = False,
 ) -> None:
     """Remove records that compile would not use. Winners for its own target always stay."""
-    from tunemill.tuning import merge as merging
+    from tunemill.tuning.prune import prune as remove_records
 
     if keep is None and not other_machines:
         raise TunemillError("nothing to prune was named; give --keep N, --other-machines or both")
-    print(f"removed {merging.prune(database, keep, other_machines)} records from {database}")
+    print(f"removed {remove_records(database, keep, other_machines)} records from {database}")
 
 
 def _row(**cells: Any) -> dict[str, Any]:

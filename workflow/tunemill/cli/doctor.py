@@ -13,6 +13,8 @@ import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
+from tunemill.packages import EXTRAS, how_to_install, installed_version
+from tunemill.paths import CONFIG_FILE
 from tunemill.quick_import import import_tvm_without_torch
 from tunemill.text import one_line
 
@@ -22,12 +24,6 @@ if TYPE_CHECKING:
     from tunemill.target import Target
 
 _PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake", "onnxruntime")
-_EXTRAS = {
-    "transformers": "huggingface",
-    "timm": "timm",
-    "openvino": "peers",
-    "snakemake-executor-plugin-slurm": "cluster",
-}
 
 Check = tuple[str, Callable[[], str]]
 
@@ -38,7 +34,7 @@ def doctor(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check this machine and the config. Exits with 1 if a run would fail."""
+    """Check this machine and the config. Exits with 1 if a run could not do all that it asks."""
     rows = []
     for name, check in _checks(configfile):
         try:
@@ -52,17 +48,17 @@ def doctor(
 
 def _checks(configfile: Path | None) -> Iterator[Check]:
     from tunemill import machine
-    from tunemill.config.load import CONFIG_FILE, load_config
+    from tunemill.config.load import load_config
     from tunemill.config.target import TargetConfig
 
     yield "python", platform.python_version
     for name in _PINNED:
         yield name, partial(_pinned_version, name)
-    for name, extra in _EXTRAS.items():
+    for name, extra in EXTRAS.items():
         yield name, partial(_optional_version, name, extra)
     yield "cores", lambda: f"{machine.physical_cores()} of {machine.processor_name()}"
 
-    targets = [TargetConfig()]
+    targets, tunes = [TargetConfig()], False
     if configfile is None and not CONFIG_FILE.exists():
         yield "config", lambda: "none here; `tunemill init` writes one"
     else:
@@ -74,11 +70,12 @@ def _checks(configfile: Path | None) -> Iterator[Check]:
 
         yield "config", check_config
         targets = loaded[0].targets if loaded else targets
+        tunes = any(config.mode != "eval" and config.tuning.trials for config in loaded)
         if loaded and loaded[0].mode == "eval":
             for target in targets:
                 yield f"database of {target.name}", partial(_database, loaded[0], target.name)
     for target in targets:
-        yield f"target {target.name}", partial(_target, target)
+        yield f"target {target.name}", partial(_target, target, tunes)
         yield f"compiler for {target.name}", partial(_compiler, target)
         if target.rpc is not None:
             yield f"tracker of {target.name}", partial(_tracker, target)
@@ -86,8 +83,6 @@ def _checks(configfile: Path | None) -> Iterator[Check]:
 
 def _pinned_version(name: str) -> str:
     from packaging.requirements import Requirement
-
-    from tunemill.pipeline.run import installed_version
 
     requirements = map(Requirement, metadata.requires("tunemill") or ())
     wanted = next(requirement for requirement in requirements if requirement.name == name)
@@ -98,17 +93,21 @@ def _pinned_version(name: str) -> str:
 
 
 def _optional_version(name: str, extra: str) -> str:
-    from tunemill.pipeline.run import installed_version
-
     return installed_version(name) or f"not installed; the `{extra}` extra brings it"
 
 
 def _models(config: "Config") -> str:
-    from tunemill.pipeline.run import Run, installed_version
+    from tunemill.config.benchmark import PEER_PACKAGES
+    from tunemill.models.sources import SUITES
+    from tunemill.pipeline.run import Run
 
-    if "openvino" in config.benchmark.against and installed_version("openvino") is None:
-        raise TunemillError("benchmark.against lists openvino; install the `peers` extra")
-    return f"mode {config.mode}; models: {one_line(', '.join(Run.start(config).models), 100)}"
+    models = Run.start(config).models
+    for source in {model.entry.source for model in models.values()} & SUITES.keys():
+        SUITES[source].check_installed()
+    for peer in config.benchmark.against:
+        if peer in PEER_PACKAGES and installed_version(peer) is None:
+            raise TunemillError(f"the peer {peer} would be skipped; {how_to_install(peer)}")
+    return f"mode {config.mode}; models: {one_line(', '.join(models), 100)}"
 
 
 def _database(config: "Config", target: str) -> str:
@@ -125,12 +124,14 @@ def _resolved(config: "TargetConfig") -> "Target":
     return resolve_target(config)
 
 
-def _target(config: "TargetConfig") -> str:
+def _target(config: "TargetConfig", tunes: bool) -> str:
     from tunemill.instructions import why_not_here
 
     target = _resolved(config)
     model = target.tvm.get("mcpu") or target.tvm.get("arch") or "generic"
     obstacle = why_not_here(target) if config.rpc is None else None
+    if obstacle and tunes:
+        raise TunemillError(f"it {obstacle}; give it an `rpc` device, or set tuning.trials to 0")
     limit = f"; it can only be built here, as it {obstacle}" if obstacle else ""
     return f"{target.tvm['kind']}, {model}, {target.threads} threads{limit}"
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tunemill.errors import TunemillError
-from tunemill.paths import PROFILES
+from tunemill.paths import CONFIG_FILE, PROFILES
 
 STARTER = Path(__file__).with_name("starter.yaml")
 
@@ -18,7 +18,6 @@ def init(
     ] = False,
 ) -> None:
     """Write a starting config.yaml, and its schema for editors."""
-    from tunemill.config.load import CONFIG_FILE
     from tunemill.config.reference import SCHEMA_FILE, schema_text
     from tunemill.records import write_atomically
 

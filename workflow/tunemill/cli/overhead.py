@@ -42,6 +42,7 @@ def overhead(
     from tunemill import machine
     from tunemill.config.benchmark import BenchmarkConfig
     from tunemill.config.target import TargetConfig
+    from tunemill.machine_lock import busy_machine, quiet_machine
 
     settings = BenchmarkConfig(against=_peers(runners), warmup=warmup, repeat=iterations)
     machine.set_threads(1)
@@ -53,13 +54,13 @@ def overhead(
     target = resolve_target(TargetConfig(threads=1))
     # The stages write their logs to stdout. Whatever goes wrong there is in the rows.
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        with machine.busy_machine():
+        with busy_machine():
             single = build_chain(operator, 1, target, Path(folder, "single"))
             chain = build_chain(operator, operators, target, Path(folder, "chain"))
             traced = trace(chain) if print_module or save_module else None
             if traced and save_module:
                 save_module.write_bytes(traced.save_to_buffer())
-        with machine.quiet_machine():
+        with quiet_machine():
             costs = measure_overhead(single, chain, operators, settings, threads)
     if traced and print_module:
         print(traced.inlined_graph, file=sys.stderr if as_json else sys.stdout)

@@ -2,16 +2,25 @@
 
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tunemill.cli.lists import ListOptionsCommand
+from tunemill.cli.tables import print_rows
 from tunemill.errors import TunemillError
-from tunemill.paths import PROFILES, SNAKEFILE
+from tunemill.paths import CONFIG_FILE, PROFILES, SNAKEFILE, Layout
 
 _SETS_CORES = r"(--cores|--jobs)(=.*)?|-[a-zA-Z]*[cj](\d*|all)"
+
+
+class RunCommand(ListOptionsCommand):
+    """As in Snakemake, several files may follow one `--configfile`."""
+
+    LISTS = ("--configfile", "--configfiles")
 
 
 def run(
@@ -35,12 +44,15 @@ def run(
     profile: Annotated[
         str | None, typer.Option(help="slurm, cluster-generic, or a profile of your own.")
     ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print only the results' rows; the rest goes to stderr.")
+    ] = False,
 ) -> None:
     """Tune, check and time the models, and write the report.
 
     All other arguments go to Snakemake, such as --dry-run, --cores 4 or --config mode=eval.
     """
-    from tunemill.config.load import CONFIG_FILE, read_settings
+    from tunemill.config.load import read_settings
 
     passed = list(context.args)
     if "-d" in passed[:-1]:  # as a short option here, it would be picked out of the likes of -nd
@@ -63,7 +75,22 @@ def run(
         command.append(f"--profile={PROFILES / profile if is_packaged else profile}")
     elif not any(re.fullmatch(_SETS_CORES, word) for word in passed):
         command.append(f"--cores={len(os.sched_getaffinity(0))}")
-    os.execv(sys.executable, command)
+    if not as_json:
+        os.execv(sys.executable, command)
+    settings |= dict(word.split("=", 1) for word in passed if word.startswith("results="))
+    results = directory / Path(str(settings.get("results", "results"))).expanduser()
+    status = subprocess.run(command, stdout=sys.stderr).returncode
+    print_rows(_results(Layout(results)), as_json)
+    raise typer.Exit(status)
+
+
+def _results(layout: Layout) -> list[dict[str, Any]]:
+    """None where no report stands, as after a dry run or in `mode: tune`."""
+    from tunemill.report.tables import SCHEMAS, read_table
+
+    if not layout.outcome("report").exists():
+        return []
+    return read_table(layout.report, "results", SCHEMAS["results"].names).to_pylist()
 
 
 def _overrides(

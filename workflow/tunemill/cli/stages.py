@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tunemill.errors import TunemillError
+from tunemill.paths import CONFIG_FILE
 
 app = typer.Typer(
     help="Run one job of the workflow by hand. The stages before it must have run.",
@@ -20,37 +21,35 @@ RunFile = Annotated[
     typer.Option("--run", help="A run's <results>/run.json, in place of the config."),
 ]
 
-_CONFIG = Path("config.yaml")
-
 
 @app.command()
-def resolve(target: Target = "host", config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
+def resolve(target: Target = "host", config: ConfigFile = CONFIG_FILE, run: RunFile = None) -> None:
     """Describe a target, on the machine that will time it."""
     _do(config, run, "resolve", target=target)
 
 
 @app.command()
-def export(model: Model, config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
+def export(model: Model, config: ConfigFile = CONFIG_FILE, run: RunFile = None) -> None:
     """Export a model, with its inputs and reference outputs."""
     _do(config, run, "export", model=model)
 
 
 @app.command("import")
-def import_model(model: Model, config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
+def import_model(model: Model, config: ConfigFile = CONFIG_FILE, run: RunFile = None) -> None:
     """Convert an exported model to Relax, and check it against PyTorch."""
     _do(config, run, "import", model=model)
 
 
 @app.command()
 def extract(
-    model: Model, target: Target = "host", config: ConfigFile = _CONFIG, run: RunFile = None
+    model: Model, target: Target = "host", config: ConfigFile = CONFIG_FILE, run: RunFile = None
 ) -> None:
     """List a model's tuning tasks."""
     _do(config, run, "extract", model=model, target=target)
 
 
 @app.command()
-def plan(config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
+def plan(config: ConfigFile = CONFIG_FILE, run: RunFile = None) -> None:
     """Share out the budget, and put the tasks that need trials into batches."""
     _do(config, run, "plan")
 
@@ -59,7 +58,7 @@ def plan(config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
 def tune(
     batch: Annotated[str, typer.Argument(help="The batch's id in <results>/plans/.")],
     target: Target = "host",
-    config: ConfigFile = _CONFIG,
+    config: ConfigFile = CONFIG_FILE,
     run: RunFile = None,
 ) -> None:
     """Tune one batch of tasks."""
@@ -67,7 +66,7 @@ def tune(
 
 
 @app.command()
-def merge(config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
+def merge(config: ConfigFile = CONFIG_FILE, run: RunFile = None) -> None:
     """Merge the trials into each target's database."""
     _do(config, run, "merge")
 
@@ -77,7 +76,7 @@ def compile_bundle(
     model: Model,
     target: Target = "host",
     untuned: Annotated[bool, typer.Option("--untuned", help="Use default schedules.")] = False,
-    config: ConfigFile = _CONFIG,
+    config: ConfigFile = CONFIG_FILE,
     run: RunFile = None,
 ) -> None:
     """Build a model's bundle from the database."""
@@ -86,20 +85,20 @@ def compile_bundle(
 
 @app.command()
 def benchmark(
-    model: Model, target: Target = "host", config: ConfigFile = _CONFIG, run: RunFile = None
+    model: Model, target: Target = "host", config: ConfigFile = CONFIG_FILE, run: RunFile = None
 ) -> None:
     """Check a bundle's answers, then time it beside its peers."""
     _do(config, run, "benchmark", model=model, target=target)
 
 
 @app.command()
-def report(config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
+def report(config: ConfigFile = CONFIG_FILE, run: RunFile = None) -> None:
     """Write the tables, the summary and the page."""
     _do(config, run, "report")
 
 
 @app.command()
-def verdict(config: ConfigFile = _CONFIG, run: RunFile = None) -> None:
+def verdict(config: ConfigFile = CONFIG_FILE, run: RunFile = None) -> None:
     """Exit with 1 if a model did not pass and was not expected to fail."""
     _do(config, run, "verdict")
 

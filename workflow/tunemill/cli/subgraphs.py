@@ -9,39 +9,26 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from tunemill.cli.lists import ListOptionsCommand
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
 
 RUNNERS = ("interpreter", "nnc_static", "nnc_dynamic", "nvfuser", "inductor", "tvm")
 
 
-class ListOptionsCommand(TyperCommand):
-    """Reads `--graphs 0 2`, and `--graphs 0,2`, as `--graphs 0 --graphs 2`."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        option = None
-        for word in args:
-            if word in ("--graphs", "--runners"):
-                option = word
-                spread.append(word)
-            elif option and spread[-1] == option:
-                spread[-1:] = [f"{option}={value}" for value in word.split(",")]
-            elif option and not word.startswith("-") and _is_value_of(option, word):
-                spread += [f"{option}={value}" for value in word.split(",")]
-            else:
-                option = None
-                spread.append(word)
-        return super().parse_args(ctx, spread)
-
-
-def _is_value_of(option: str, word: str) -> bool:
+class SubgraphsCommand(ListOptionsCommand):
     """The log may follow a list of values."""
-    if option == "--graphs":
-        return word.replace(",", "").isdecimal()
-    return word in RUNNERS or not Path(word).exists()
+
+    LISTS = ("--graphs", "--runners")
+
+    def is_value(self, option: str, word: str) -> bool:
+        if option == "--graphs":
+            return word.replace(",", "").isdecimal()
+        return word in RUNNERS or not Path(word).exists()
+
+    def values(self, word: str) -> list[str]:
+        return word.split(",")
 
 
 def subgraphs(

@@ -7,8 +7,8 @@ from pathlib import Path
 from tvm import relax
 
 from tunemill.errors import TunemillError
-from tunemill.resolve import tvm_target
 from tunemill.target import Target
+from tunemill.tvm_target import tvm_target
 
 _ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
 

@@ -7,11 +7,11 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunemill.errors import ModelError
-from tunemill.resolve import tvm_target
 from tunemill.schedules.spaces import design_space, workload
 from tunemill.target import Target
 from tunemill.tasks import Task
 from tunemill.tuning.database import Database
+from tunemill.tvm_target import tvm_target
 
 
 @dataclass(frozen=True)

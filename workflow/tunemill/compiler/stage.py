@@ -17,7 +17,6 @@ from tunemill.frontend.segments import RelaxSegment, tvm_segments
 from tunemill.lowering.graph import Node
 from tunemill.lowering.stage import lower
 from tunemill.records import write_atomically
-from tunemill.resolve import tvm_target
 from tunemill.runtime.bundle import library_file, write_bundle
 from tunemill.runtime.pool import WeightPool
 from tunemill.runtime.program import PROGRAM_FILE, Program
@@ -26,6 +25,7 @@ from tunemill.schedules.build import pipeline_for
 from tunemill.target import Space, Target
 from tunemill.tasks import TaskList
 from tunemill.tuning.database import Database
+from tunemill.tvm_target import tvm_target
 
 _LOG = logging.getLogger(__name__)
 

@@ -14,8 +14,6 @@ from tunemill.config.yaml_file import read_mapping
 from tunemill.errors import TunemillError
 from tunemill.text import one_line
 
-CONFIG_FILE = Path("config.yaml")
-
 
 def load_config(*files: Path, overrides: Mapping[str, Any] | None = None) -> Config:
     return check_config(read_settings(*files, overrides=overrides))

@@ -19,7 +19,7 @@ from tvm import relax
 
 from tunemill.frontend.builder import TVM_ERRORS, Builder
 from tunemill.frontend.convert import Conversion
-from tunemill.frontend.graph import AtenGraph, describe, is_item, operator_name
+from tunemill.frontend.graph import AtenGraph, call_operator, describe, is_item, operator_name
 from tunemill.frontend.legalize import LEGALIZERS
 from tunemill.runtime.tensors import from_tvm, to_numpy, to_torch
 from tunemill.text import one_line
@@ -32,6 +32,7 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, to
 """Rounding and the order of a sum stay well below these, and a wrong formula does not."""
 _MASK_MAGNITUDE = 1e4
 """How many times the median a number must be to count as a mask, not as the tensor's scale."""
+HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
 
 Values = Mapping[Node, Any]
@@ -96,20 +97,34 @@ def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fa
             results = conversion.values.get(node, {})
             for item, result in results.items() if isinstance(results, dict) else [(None, results)]:
                 builder.output(result)
-                expected.append((node, values[node] if item is None else values[node][item]))
+                expected.append((node, item))
     try:
         outputs = run_unscheduled(builder.module(), [*arguments, *builder.weights])
     except TVM_ERRORS as error:
         if len(batch) == 1:
-            problem = f"does not build in TVM: {one_line(str(error), 200)}"
-            yield Fault(next(iter(batch)), problem, builds=False)
+            cause = one_line(str(error), 200)
+            yield Fault(next(iter(batch)), f"does not build in TVM: {cause}", builds=False)
             return
         for node, values in batch.items():
             yield from _faults_among(graph, {node: values})
         return
-    for (node, answer), output in zip(expected, outputs, strict=True):
-        if problem := difference(output, answer, _cancellation(node, batch[node], answer)):
+    for (node, item), output in zip(expected, outputs, strict=True):
+        values = batch[node]
+        answer = values[node] if item is None else values[node][item]
+        slack = _cancellation(node, values, answer)
+        problem = difference(output, answer, slack)
+        if problem and answer.dtype in HALVES:
+            finer = call_operator(node, {k: widened(v) for k, v in values.items()}.__getitem__)
+            finer = finer if item is None else finer[item]
+            problem = problem if difference(output, finer.to(answer.dtype), slack) else None
+        if problem:
             yield Fault(node, f"gives wrong results in TVM: {problem}")
+
+
+def widened(value: Any) -> Any:
+    """Some of PyTorch's operators round every partial sum to half precision. An answer that
+    differs from theirs is right if it is the one that PyTorch gives in float32."""
+    return value.float() if getattr(value, "dtype", None) in HALVES else value
 
 
 def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:

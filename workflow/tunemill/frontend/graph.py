@@ -40,7 +40,7 @@ class AtenGraph:
         values = self.constants | dict(zip(self.inputs, inputs, strict=True))
         last_reader = {read: node for node in self.operations for read in node.all_input_nodes}
         for node in self.operations:
-            values[node] = _call(node, values.__getitem__)
+            values[node] = call_operator(node, values.__getitem__)
             yield node, {key: values[key] for key in (node, *node.all_input_nodes)}
             for read in node.all_input_nodes:
                 if last_reader[read] is node:
@@ -163,7 +163,7 @@ def fold(graph: AtenGraph, nodes: list[Node]) -> None:
         elif is_static(example) and node.target is aten.full_like.default:
             graph.constants[node] = torch.full(example.shape, node.args[1], dtype=example.dtype)
         elif all(read in graph.constants for read in node.all_input_nodes) and not _random(node):
-            graph.constants[node] = _call(node, graph.constants.__getitem__)
+            graph.constants[node] = call_operator(node, graph.constants.__getitem__)
             if graph.learned.intersection(node.all_input_nodes):
                 graph.learned.add(node)
         else:
@@ -185,7 +185,7 @@ def _random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def _call(node: Node, value_of: Callable[[Node], Any]) -> Any:
+def call_operator(node: Node, value_of: Callable[[Node], Any]) -> Any:
     # A view that was possible with the traced strides may not be with the real ones.
     target = aten.reshape.default if node.target is aten.view.default else node.target
     try:

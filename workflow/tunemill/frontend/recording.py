@@ -58,7 +58,9 @@ class Recording:
             reason = f"neither torch.export nor TorchDynamo takes the model: {one_line(str(error))}"
             raise ModelError("fail_import", reason) from error
         for key, call in self.calls.items():
-            steady = [i for i in call.weights if call.args[i]._version == versions[id(call.args[i])]]
+            steady = [
+                i for i in call.weights if call.args[i]._version == versions[id(call.args[i])]
+            ]
             self.calls[key] = replace(call, weights=steady)
 
     def _record(self, graph: GraphModule, key: str, args: Sequence[Any]) -> Any:

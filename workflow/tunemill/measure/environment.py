@@ -1,12 +1,12 @@
 """The facts that a timing cannot be read without."""
 
-import importlib.metadata
 import platform
 
 from tunemill import machine
+from tunemill.config.benchmark import PEER_PACKAGES
+from tunemill.packages import installed_version
 from tunemill.target import Target
 
-_PACKAGES = {"onnxruntime": "onnxruntime", "openvino": "openvino"}
 _ALWAYS = ("tunemill", "apache-tvm", "torch", "numpy")
 
 
@@ -19,11 +19,8 @@ def describe(target: Target, runners: tuple[str, ...], remote: bool) -> dict[str
     if not remote:
         facts["system"] = platform.platform()
     facts["python"] = platform.python_version()
-    for package in (*_ALWAYS, *(_PACKAGES[name] for name in runners if name in _PACKAGES)):
-        try:
-            facts[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            facts[package] = "not installed under this name"
+    for package in (*_ALWAYS, *(name for name in runners if name in PEER_PACKAGES)):
+        facts[package] = installed_version(package) or "not installed under this name"
     return facts
 
 

@@ -38,6 +38,7 @@ class KernelTime(Value):
     task: str
     name: str
     family: str
+    variant: str = ""
     calls: int
     flops: int
     tuned: bool

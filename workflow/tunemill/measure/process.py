@@ -3,7 +3,6 @@
 Idle thread pools spin, so runtimes that share a process, or merely a moment, slow each other.
 """
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -18,8 +17,7 @@ from tunemill.machine import thread_environment
 from tunemill.measure.contender import Contender, failed
 from tunemill.measure.runners import find_runner
 from tunemill.measure.runners.base import Job
-
-_PR_SET_PDEATHSIG = 1
+from tunemill.processes import describe_exit, die_with_parent
 
 
 class ContenderProcess:
@@ -70,14 +68,12 @@ class ContenderProcess:
         self._connection.close()
 
     def _death(self) -> ModelError:
-        code = self._process.wait()
-        how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-        return ModelError("fail_run", f"the process that ran it ended {how}")
+        ending = describe_exit(self._process.wait())
+        return ModelError("fail_run", f"the process that ran it {ending}")
 
 
 def _serve(connection: Connection) -> None:
-    # A frozen process cannot notice that its parent is gone, so the kernel has to end it.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     job: Job = connection.recv()
     contender = Contender(job, lambda job: find_runner(job.runner)(job))
     while True:

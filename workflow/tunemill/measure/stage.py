@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tunemill import machine
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.target import RpcConfig
 from tunemill.instructions import why_not_here
+from tunemill.machine_lock import busy_machine, quiet_machine
 from tunemill.measure import environment
 from tunemill.measure.contender import Contender
 from tunemill.measure.contest import Contest, InProcess
@@ -91,7 +91,7 @@ def _benchmark(
             extras = _measure_remotely(contest, jobs, rpc, out)
         if contest.results["tvm"].status == "fail_accuracy":
             _look_for_wrong_operator(contest, jobs[0])
-    with machine.busy_machine():
+    with busy_machine():
         Measurement(
             shape=Exported(export).info.shape,
             threads=extras.threads,
@@ -119,11 +119,11 @@ def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:
             contest.ask("tvm", Contender.sample_kernels, min(count, _MOST_PROFILED_CALLS))
             contest.ask("tvm", Contender.peak_gflops)
 
-    with machine.busy_machine():
+    with busy_machine():
         for job in jobs:
             contest.seats[job.runner] = ContenderProcess(job, contest.settings.runner_minutes * 60)
         contest.check(out)
-        with machine.quiet_machine():
+        with quiet_machine():
             contest.time(sample_kernels)
             extras.kernels = contest.ask_aside("kernels", Contender.kernel_times) or []
             extras.peak_gflops = contest.ask_aside("peak", Contender.peak_gflops)
@@ -133,7 +133,7 @@ def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:
 
 def _look_for_wrong_operator(contest: Contest, job: Job) -> None:
     """The import stage checks a sample of the operators. A wrong bundle is worth checking all."""
-    with machine.busy_machine():
+    with busy_machine():
         contest.seats["tvm"] = ContenderProcess(job, contest.settings.runner_minutes * 60)
         fault = contest.ask_aside("wrong operator", Contender.wrong_operator)
     if fault:
@@ -146,7 +146,7 @@ def _measure_remotely(contest: Contest, jobs: list[Job], rpc: RpcConfig, out: Pa
     """A server gives one session at a time, so the runners share one, in this process."""
     # The device may be this very machine, and asking for it first could deadlock with a job
     # that holds the machine and waits for the device.
-    with machine.quiet_machine():
+    with quiet_machine():
         import_tvm_without_torch()
         from tunemill.measure.device import RemoteDevice
         from tunemill.measure.kernels.alone import time_bundle

@@ -38,26 +38,28 @@ def ratio(numerator: Blocks, denominator: Blocks) -> Ratio:
     """The ratio of two runners' medians. Block `i` of each must be from the same round."""
     value = median(numerator) / median(denominator)
     rounds = min(len(numerator), len(denominator))
-    # The same rounds are drawn for both, so that a slow spell of the machine cancels.
-    error = _standard_error(
-        _resampled_log_medians(numerator[:rounds]) - _resampled_log_medians(denominator[:rounds]),
-        rounds,
-    )
+    error = log_error([numerator[:rounds], denominator[:rounds]], [1, -1])
     return with_interval(value, error, rounds)
 
 
-def log_median_error(blocks: Blocks) -> float:
-    """The standard error of the logarithm of one runner's median."""
-    return _standard_error(_resampled_log_medians(blocks), len(blocks))
+def log_error(runners: Sequence[Blocks], powers: Sequence[float]) -> float:
+    """The standard error of the logarithm of a product of powers of the runners' medians.
+
+    The same rounds are drawn for all, so that a slow spell of the machine cancels in a ratio.
+    """
+    resampled = np.array(powers) @ np.array([_resampled_log_medians(each) for each in runners])
+    rounds = len(runners[0])
+    # The bootstrap takes the sample for the population, and is too narrow by Bessel's factor.
+    return float(np.std(resampled)) * math.sqrt(rounds / max(rounds - 1, 1))
 
 
-def with_interval(value: float, log_error: float, blocks: int) -> Ratio:
-    """Student's interval around a ratio, and the two-sided p-value of it being 1."""
+def with_interval(value: float, error: float, blocks: int) -> Ratio:
+    """Student's interval around a ratio, from its `log_error`, and the p-value of it being 1."""
     if blocks < 2:
         return Ratio(value=value, low=None, high=None, p_value=None)
     # Two blocks can give errors that overflow `exp`; no interval needs to be wider than this.
-    margin = math.exp(min(stdtrit(blocks - 1, (1 + CONFIDENCE) / 2) * log_error, 50))
-    score = abs(math.log(value)) / max(log_error, 1e-12)
+    margin = math.exp(min(stdtrit(blocks - 1, (1 + CONFIDENCE) / 2) * error, 50))
+    score = abs(math.log(value)) / max(error, 1e-12)
     p_value = float(2 * stdtr(blocks - 1, -score))
     return Ratio(value=value, low=value / margin, high=value * margin, p_value=p_value)
 
@@ -72,8 +74,3 @@ def _resampled_log_medians(blocks: Blocks) -> np.ndarray:
     summaries = np.array([np.quantile(block, levels) for block in blocks])
     draws = np.random.default_rng(0).integers(len(blocks), size=(_RESAMPLES, len(blocks)))
     return np.log(np.median(summaries[draws].reshape(_RESAMPLES, -1), axis=1))
-
-
-def _standard_error(resampled: np.ndarray, blocks: int) -> float:
-    # The bootstrap takes the sample for the population, and is too narrow by Bessel's factor.
-    return float(np.std(resampled)) * math.sqrt(blocks / max(blocks - 1, 1))

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from tunemill import machine
 from tunemill.compiler.kernels import KERNELS_FILE, KernelList
 from tunemill.compiler.stage import compile_bundle
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.errors import Status
 from tunemill.frontend.stage import import_model
+from tunemill.machine_lock import busy_machine, quiet_machine
 from tunemill.measure import statistics
 from tunemill.measure.contender import failed
 from tunemill.measure.contest import Contest
@@ -62,7 +62,7 @@ def time_subgraph(
     with (
         tempfile.TemporaryDirectory() as scratch,
         contextlib.closing(Contest(settings)) as contest,
-        machine.busy_machine(),
+        busy_machine(),
     ):
         folder = Path(scratch)
         job = Job(
@@ -89,7 +89,7 @@ def time_subgraph(
             own = job.model_copy(update={"runner": f"subgraph:{runner}"})
             contest.seats[runner] = ContenderProcess(own, settings.runner_minutes * 60)
         contest.check(folder)
-        with machine.quiet_machine():
+        with quiet_machine():
             contest.time()
     rows = (_row(int(entry.ref), runner, contest.results) for runner in runners)
     return [replace(row, tuned_kernels=tuned.get(row.runner)) for row in rows]

@@ -12,13 +12,15 @@ from tunemill.models.calls import take_apart
 from tunemill.models.checkpoint import load_checkpoint
 from tunemill.models.entry import RANDOM, ModelEntry
 from tunemill.models.lively import liven
-from tunemill.models.sources import SOURCES
+from tunemill.models.sources import SOURCES, SUITES
 from tunemill.models.sources.base import Call, LoadedModel
 
 
 def build(entry: ModelEntry, state: Path | None = None) -> LoadedModel:
     """`state` is what `save_state` wrote for an earlier build, whose weights this one takes."""
     seed_everything(entry.seed)
+    if entry.source in SUITES:
+        SUITES[entry.source].check_installed()
     loaded = SOURCES[entry.source].load(entry)
     module = loaded.module
     if any(map(nn.parameter.is_lazy, module.parameters())):

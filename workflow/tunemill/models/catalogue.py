@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from tunemill.errors import TunemillError
 from tunemill.models.sources import SUITES
 from tunemill.models.sources.base import Folders, Listing, Suite
+from tunemill.packages import installed_version
 from tunemill.text import one_line
 
 TIMEOUT_SECONDS = 600
@@ -31,10 +31,9 @@ def cache_folder() -> Path:
 
 @functools.cache
 def _cached_listing(prefix: str, package: str, cache: Path) -> Listing | None:
-    try:
-        file = cache / f"{package}-{importlib.metadata.version(package)}.json"
-    except importlib.metadata.PackageNotFoundError:
+    if (version := installed_version(package)) is None:
         return None
+    file = cache / f"{package}-{version}.json"
     # A cache that is missing, damaged or read-only costs time and nothing else.
     with contextlib.suppress(TunemillError, OSError):
         return Listing.read(file)

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from tunemill import machine
 from tunemill.errors import Status, TunemillError
+from tunemill.machine_lock import use_lock_folder
 from tunemill.outcome import Failure, Outcome, list_files
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run, digest
@@ -46,7 +47,7 @@ class Step:
 
 
 def execute(run: Run, job: Job, step: Step) -> Outcome:
-    machine.use_lock_folder(run.config.lock_dir)
+    use_lock_folder(run.config.lock_dir)
     with _scratch_folder(run, job) as scratch:
         job.outcome(run).unlink(missing_ok=True)
         if step.makes is not None and step.makes.exists():

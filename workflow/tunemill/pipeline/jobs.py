@@ -12,8 +12,8 @@ from tunemill.tasks import WORKLOAD_VERSION
 # Raise a stage's version when a change of code changes its results: older ones are then redone.
 STAGE_VERSIONS = {
     "resolve": 1,
-    "export": 1,
-    "import": 1,
+    "export": 2,
+    "import": 2,
     "extract": 1,
     "plan": 1,
     "tune": 1,

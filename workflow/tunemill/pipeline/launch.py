@@ -9,9 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tunemill.config.load import CONFIG_FILE, load_config
+from tunemill.config.load import load_config
 from tunemill.errors import TunemillError
-from tunemill.paths import DEFAULT_CONFIG, PACKAGE, Layout
+from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE, Layout
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.stale import stale_jobs
 

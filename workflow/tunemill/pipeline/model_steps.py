@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tunemill import machine
 from tunemill.errors import ModelError
+from tunemill.machine_lock import busy_machine
 from tunemill.measure.measurement import read_measurements
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job
@@ -19,7 +20,7 @@ from tunemill.tuning.database import Database
 
 
 def export_step(run: Run, model: str) -> Step:
-    @machine.busy_machine()
+    @busy_machine()
     def work(out: Path) -> None:
         from tunemill.models.stage import export
 
@@ -30,7 +31,7 @@ def export_step(run: Run, model: str) -> Step:
 
 
 def import_step(run: Run, model: str) -> Step:
-    @machine.busy_machine()
+    @busy_machine()
     def work(out: Path) -> None:
         from tunemill.frontend.stage import import_model
 
@@ -42,7 +43,7 @@ def import_step(run: Run, model: str) -> Step:
 
 
 def extract_step(run: Run, model: str, target: str) -> Step:
-    @machine.busy_machine()
+    @busy_machine()
     def work(out: Path) -> None:
         import_tvm_without_torch()
         from tunemill.lowering.stage import extract
@@ -58,7 +59,7 @@ def compile_step(run: Run, model: str, target: str, untuned: bool) -> Step:
     layout, config = run.layout, run.config
     database = layout.database(target) if run.uses_database and not untuned else None
 
-    @machine.busy_machine()
+    @busy_machine()
     def work(out: Path) -> None:
         import_tvm_without_torch()
         from tunemill.compiler.stage import check_tasks_compiled, compile_bundle

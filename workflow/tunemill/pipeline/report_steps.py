@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tunemill import machine
 from tunemill.errors import TunemillError
+from tunemill.machine_lock import busy_machine
 from tunemill.outcome import Outcome
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job, benchmarks_elsewhere, for_each_pair
@@ -12,6 +12,7 @@ from tunemill.pipeline.run import Run
 from tunemill.report import inputs
 from tunemill.target import Target
 from tunemill.tasks import TaskList
+from tunemill.text import some_of
 from tunemill.tuning.database import Database
 from tunemill.tuning.history import History
 
@@ -19,7 +20,7 @@ _FAILURES_NAMED = 3
 
 
 def report_step(run: Run) -> Step:
-    @machine.busy_machine()
+    @busy_machine()
     def work(_: Path) -> None:
         from tunemill.report.stage import write_report
 
@@ -40,17 +41,16 @@ def verdict_step(run: Run) -> Step:
         for line in failed:
             print(line)
         if failed:
-            names = ", ".join(line.split()[0] for line in failed[:_FAILURES_NAMED])
-            more = ", ..." if len(failed) > _FAILURES_NAMED else ""
+            names = some_of([line.split()[0] for line in failed], _FAILURES_NAMED)
             raise TunemillError(
-                f"{len(failed)} did not pass ({names}{more}); mend them, try again with "
+                f"{len(failed)} did not pass ({names}); mend them, try again with "
                 "--config retry_failed=true, or list them in expected_failures"
             )
 
     return Step(work, echo=True)
 
 
-def _report_inputs(run: Run) -> inputs.Run:
+def _report_inputs(run: Run) -> inputs.ReportInputs:
     targets = {name: Target.read(run.layout.target(name)) for name in run.targets}
     benchmarks = for_each_pair(run, "benchmark", run.machine)
     outdated, otherwise_tuned = set(), set()
@@ -75,12 +75,13 @@ def _report_inputs(run: Run) -> inputs.Run:
     ]
     if not run.tunes:
         notes += _missing_from_database(subjects, histories)
-    return inputs.Run(
+    return inputs.ReportInputs(
         results=run.layout.root,
         config=run.config.model_dump(mode="json"),
         subjects=subjects,
         trials=_trials(histories),
         exhausted=frozenset(pair for pair, history in histories.items() if history.is_exhausted()),
+        uses_database=run.uses_database,
         notes=notes,
     )
 
@@ -94,8 +95,9 @@ def _missing_from_database(
         if subject.tasks and not any((subject.target, task) in histories for task in subject.tasks)
     }
     return [
-        f"The database of {target} holds no task of {model}, so it has default schedules."
-        for model, target in sorted(missing)
+        f"Default schedules stand in for {some_of(sorted(m for m, t in missing if t == target))}: "
+        f"the database of {target} holds no task of theirs."
+        for target in sorted({target for _, target in missing})
     ]
 
 

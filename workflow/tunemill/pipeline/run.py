@@ -4,24 +4,25 @@ import hashlib
 import json
 from collections.abc import Iterable
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
 from tunemill import machine
 from tunemill.config.base import suggest
+from tunemill.config.benchmark import PEER_PACKAGES
 from tunemill.config.root import Config
 from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
 from tunemill.models.entries import expand
 from tunemill.models.entry import ModelEntry
 from tunemill.models.sources import SUITES
+from tunemill.packages import installed_version
 from tunemill.paths import Layout
-from tunemill.records import Record, Value
+from tunemill.records import Record, Value, checksum
 from tunemill.tuning.database import Database
 
 _VERSIONED = (
-    *("apache-tvm", "torch", "onnxruntime", "openvino"),
+    *("apache-tvm", "torch", *PEER_PACKAGES),
     *filter(None, (suite.package for suite in SUITES.values())),
 )
 
@@ -102,13 +103,6 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _check_folder(results: Path) -> None:
     nearest = next(path for path in (results, *results.parents) if path.exists())
     if not nearest.is_dir():
@@ -127,8 +121,7 @@ def _contents(paths: Iterable[Path]) -> list[str]:
     digests = []
     for path in filter(Path.is_file, paths):
         try:
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+            digests.append(checksum(path))
         except OSError as error:
             raise TunemillError(f"cannot read {path}: {error.strerror}") from None
     return digests

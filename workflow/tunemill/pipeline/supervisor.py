@@ -1,7 +1,6 @@
 """Run work in a child process, within limits, and say how it ended."""
 
 import contextlib
-import ctypes
 import errno
 import faulthandler
 import multiprocessing
@@ -18,8 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from tunemill import machine
 from tunemill.errors import ModelError, Status, TunemillError
+from tunemill.machine_lock import seconds_waited
+from tunemill.processes import adopt_orphans, describe_exit, die_with_parent
 from tunemill.text import one_line
 
 GIBIBYTE = 2**30
@@ -27,8 +27,6 @@ GIBIBYTE = 2**30
 # Rarely enough that watching does not disturb a measurement.
 _POLL_SECONDS = 0.5
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STOP_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -58,7 +56,7 @@ def supervise(
     echo: bool = False,
 ) -> Ending:
     """The child is a fork, so call this before importing torch or TVM. No process outlives it."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     max_bytes = memory_gb * GIBIBYTE if memory_gb else 0.9 * psutil.virtual_memory().total
     context = multiprocessing.get_context("fork")
     messages, sender = context.Pipe(duplex=False)
@@ -87,7 +85,7 @@ def supervise(
 
 
 def _working_time() -> float:
-    return time.monotonic() - machine.seconds_waited()
+    return time.monotonic() - seconds_waited()
 
 
 def _overrun(seconds: float, minutes: float | None, used: int, max_bytes: float) -> Fault | None:
@@ -105,13 +103,11 @@ def _death(child: BaseProcess) -> Fault:
     child.join()
     code = child.exitcode or 0
     if code >= 0:
-        return Fault(f"the process exited with code {code} before it had finished")
+        return Fault(f"the process {describe_exit(code)} before it had finished")
     if -code in _STOP_SIGNALS:
         # If the whole job is being stopped, our turn comes next and the model is not to blame.
         time.sleep(2)
-    hint = ", as when memory runs out" if -code == signal.SIGKILL else ""
-    name = signal.Signals(-code).name if -code < signal.SIGRTMIN else f"signal {-code}"
-    return Fault(f"the process crashed with {name}{hint}")
+    return Fault(f"the process {describe_exit(code)}")
 
 
 def _descendants(bystanders: set[psutil.Process]) -> set[psutil.Process]:
@@ -139,7 +135,7 @@ def _end(child: BaseProcess, bystanders: set[psutil.Process]) -> None:
 
 
 def _child(work: Callable[[], None], log: Path, sender: Connection, supervisor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     if os.getppid() != supervisor:
         return
     with log.open("a") as file:

@@ -7,6 +7,7 @@ from pathlib import Path
 from tunemill import machine
 from tunemill.errors import TunemillError
 from tunemill.instructions import check_runs_here, why_not_here
+from tunemill.machine_lock import busy_machine, quiet_machine
 from tunemill.outcome import Failure, Outcome
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job
@@ -22,7 +23,7 @@ from tunemill.tuning.plan import Plan, make_plan
 def resolve_step(run: Run, target: str) -> Step:
     config = run.targets[target]
 
-    @machine.busy_machine()
+    @busy_machine()
     def work(out: Path) -> None:
         resolved = resolve(run, target)
         if config.rpc is not None:
@@ -54,7 +55,7 @@ def resolve(run: Run, target: str) -> Target:
 def plan_step(run: Run) -> Step:
     layout = run.layout
 
-    @machine.busy_machine()
+    @busy_machine()
     def work(_: Path) -> None:
         # Were the run killed after this job, an old merge would pass for the merge of this plan.
         Job("merge").outcome(run).unlink(missing_ok=True)
@@ -100,7 +101,7 @@ def tune_step(run: Run, target: str, batch_id: str) -> Step:
         machine.set_threads(resolved.threads)
         machine.keep_blas_serial()
         times_here = rpc is None or rpc.is_loopback
-        with machine.quiet_machine() if times_here else machine.busy_machine():
+        with quiet_machine() if times_here else busy_machine():
             started = time.monotonic()
             import_tvm_without_torch()
             from tunemill.tuning.stage import tune
@@ -114,7 +115,7 @@ def tune_step(run: Run, target: str, batch_id: str) -> Step:
 def merge_step(run: Run) -> Step:
     layout = run.layout
 
-    @machine.busy_machine()
+    @busy_machine()
     def work(_: Path) -> None:
         from tunemill.tuning.merge import merge
 

@@ -6,40 +6,22 @@ a model has regressed if it slowed down both on the clock and relative to them.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 
+from tunemill.config.benchmark import is_peer
 from tunemill.errors import TunemillError
 from tunemill.measure import statistics
 from tunemill.measure.measurement import Ratio
-from tunemill.report.tables import read_table
+from tunemill.report.past import Result, read_results
 from tunemill.text import one_line
 
 Outcome = Literal[
     "slower", "stopped passing", "vanished", "unchanged", "faster", "new", "mended", "still failing"
 ]
 REGRESSIONS: tuple[Outcome, ...] = ("slower", "stopped passing", "vanished")
-
-_KEY = ["model", "target", "machine"]
-
-
-@dataclass
-class _Timing:
-    median_ms: float
-    blocks: list[list[float]] = field(default_factory=list)
-
-
-@dataclass
-class _Result:
-    """One model at one shape, on one target and machine, in one run."""
-
-    status: str = ""
-    reason: str = ""
-    shape: str | None = None
-    threads: int | None = None
-    timings: dict[str, _Timing] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -70,7 +52,9 @@ class Comparison:
 
 def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False) -> Comparison:
     """`threshold` is the slowdown to tolerate, as a fraction. `absolute` ignores the peers."""
-    before, after = _read_results(old), _read_results(new)
+    if not threshold >= 0:
+        raise TunemillError(f"the threshold {threshold:.0%} is not a slowdown; give 0 or more")
+    before, after = read_results(old), read_results(new)
     if not before:
         raise TunemillError(f"{old} has no tvm rows; name the results of a run with models")
     # Results of one machine are paired first, and what is left over is paired across machines.
@@ -84,11 +68,16 @@ def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False)
         partner = key
         if key not in after and spare[model, target]:
             partner = spare[model, target].pop(0)
+        partners = after.get(partner, [])
+        places = [machine, partner[2]]
+        if partner == key and partners and results[0].processor and partners[0].processor:
+            places = [results[0].processor, partners[0].processor]
+        if places[0] != places[1]:
             notes.append(
-                f"The machines differ ({machine}, then {partner[2]}), so times are not alike."
+                f"The machines differ ({places[0]}, then {places[1]}), so times are not alike."
                 + ("" if absolute else " Speed is judged against the peers, where there are any.")
             )
-        pairs += _pair_shapes(model, target, results, after.get(partner, []), partner == key)
+        pairs += _pair_shapes(model, target, results, partners, places[0] == places[1])
     for key in chain.from_iterable(spare.values()):
         pairs += _pair_shapes(key[0], key[1], [], after[key], same_machine=True)
     changes = [pair.judge(threshold, absolute) for pair in pairs]
@@ -96,7 +85,7 @@ def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False)
 
 
 def _pair_shapes(
-    model: str, target: str, old: list[_Result], new: list[_Result], same_machine: bool
+    model: str, target: str, old: list[Result], new: list[Result], same_machine: bool
 ) -> list["_Pair"]:
     """A dynamic model has a result for each sample, unless it failed before its benchmark."""
     if len(old) == len(new) == 1:
@@ -119,8 +108,8 @@ def _pair_shapes(
 class _Pair:
     model: str
     target: str
-    old: _Result | None
-    new: _Result | None
+    old: Result | None
+    new: Result | None
     same_machine: bool
 
     def judge(self, threshold: float, absolute: bool) -> Change:
@@ -135,9 +124,8 @@ class _Pair:
             return Change(self.model, self.target, outcome, old_ms, new_ms, note=note)
 
         clock = _ratio(old, new, peers=[])
-        # tvm_untuned is no control: a fault in the compiler would slow it down as well.
         shared = (name for name in old.timings if name in new.timings)
-        peers = [] if absolute else [name for name in shared if not name.startswith("tvm")]
+        peers = [] if absolute else [name for name in shared if is_peer(name)]
         relative = _ratio(old, new, peers)
         if self.same_machine:  # the peers excuse a change only by sharing most of it
             evidence = [(clock, threshold), (relative, threshold / 2)]
@@ -154,29 +142,40 @@ class _Pair:
             outcome = "faster"
         else:
             outcome = "unchanged"
-            if _is_slower(clock, threshold):
+            if _is_slower(clock, threshold) and relative.value <= 1 + threshold / 2:
                 notes.append("the peers slowed down too")
             elif clock.value > 1 + threshold:
                 notes.append("within the noise")
-        drift = clock.value / relative.value if peers else None
-        bounds = (clock.value, clock.low, clock.high)
         return Change(
-            self.model, self.target, outcome, old_ms, new_ms, *bounds, drift, "; ".join(notes)
+            self.model,
+            self.target,
+            outcome,
+            old_ms,
+            new_ms,
+            ratio=clock.value,
+            ratio_low=clock.low,
+            ratio_high=clock.high,
+            peers_ratio=clock.value / relative.value if peers else None,
+            note="; ".join(notes),
         )
 
 
-def _ratio(old: _Result, new: _Result, peers: list[str]) -> Ratio:
+def _ratio(old: Result, new: Result, peers: list[str]) -> Ratio:
     """The tuned model's new latency over its old one, divided by the same for the peers."""
     weights = {"tvm": 1.0} | {peer: -1 / len(peers) for peer in peers}
-    value, errors, blocks = 1.0, [], []
-    for runner, weight in weights.items():
-        before, after = old.timings[runner], new.timings[runner]
-        value *= (after.median_ms / before.median_ms) ** weight
-        for timing in (before, after):
-            blocks.append(len(timing.blocks))
-            if timing.blocks:
-                errors.append(weight * statistics.log_median_error(timing.blocks))
-    return statistics.with_interval(value, math.hypot(*errors), min(blocks))
+    value = math.prod(
+        (new.timings[runner].median_ms / old.timings[runner].median_ms) ** weight
+        for runner, weight in weights.items()
+    )
+    errors, counts = [], []
+    for result in (old, new):
+        blocks = [result.timings[runner].blocks for runner in weights]
+        rounds = sorted(set.intersection(*map(set, blocks)))
+        counts.append(len(rounds))
+        if rounds:
+            paired = [[each[index] for index in rounds] for each in blocks]
+            errors.append(statistics.log_error(paired, list(weights.values())))
+    return statistics.with_interval(value, math.hypot(*errors), min(counts))
 
 
 def _is_slower(ratio: Ratio, threshold: float) -> bool:
@@ -187,32 +186,5 @@ def _is_faster(ratio: Ratio, threshold: float) -> bool:
     return ratio.value < 1 / (1 + threshold) and (ratio.high is None or ratio.high < 1)
 
 
-def _tvm_ms(result: _Result | None) -> float | None:
+def _tvm_ms(result: Result | None) -> float | None:
     return result.timings["tvm"].median_ms if result and "tvm" in result.timings else None
-
-
-def _read_results(folder: Path) -> dict[tuple[str, ...], list[_Result]]:
-    """By model, target and machine, one for each shape."""
-    report = folder if (folder / "results.parquet").is_file() else folder / "report"
-    place = [*_KEY, "shape"]
-    columns = [*place, "runner", "threads", "status", "reason", "median_ms"]
-    results: dict[tuple[str, ...], _Result] = defaultdict(_Result)
-    for row in read_table(report, "results", columns).to_pylist():
-        result = results[tuple(row[column] for column in place)]
-        if row["runner"] == "tvm":
-            result.status, result.reason = row["status"], row["reason"] or ""
-            result.shape, result.threads = row["shape"], row["threads"]
-        if row["status"] == "pass" and (row["median_ms"] or 0) > 0:
-            result.timings[row["runner"]] = _Timing(row["median_ms"])
-
-    samples = read_table(report, "samples", [*place, "runner", "block", "time_ms"]).drop_null()
-    blocks = samples.group_by([*place, "runner", "block"], use_threads=False)
-    for row in blocks.aggregate([("time_ms", "list")]).to_pylist():
-        timings = results[tuple(row[column] for column in place)].timings
-        if row["runner"] in timings:
-            timings[row["runner"]].blocks.append(row["time_ms_list"])
-    grouped = defaultdict(list)
-    for key, result in results.items():
-        if result.status:
-            grouped[key[: len(_KEY)]].append(result)
-    return dict(grouped)

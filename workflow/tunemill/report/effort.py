@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from tunemill.report.findings import Finding
-from tunemill.report.inputs import Run, Trial
+from tunemill.report.inputs import ReportInputs, Trial
 
 # A kernel is worth more trials if it takes this much of its model's time and is below this much
 # of the machine's peak.
@@ -34,10 +34,12 @@ class Opportunity:
 
 
 class Effort:
-    def __init__(self, run: Run, trials: list[Trial]) -> None:
+    def __init__(self, run: ReportInputs, trials: list[Trial]) -> None:
         self._exhausted = run.exhausted
         self._trials: dict[tuple[str, str], list[Trial]] = defaultdict(list)
-        for trial in sorted(trials, key=lambda trial: trial.measured_at):
+        for trial in sorted(
+            trials if run.uses_database else (), key=lambda trial: trial.measured_at
+        ):
             self._trials[trial.target, trial.task].append(trial)
         uses = {(s.model, s.target, task) for s in run.subjects for task in s.tasks}
         self._users = Counter((target, task) for _, target, task in uses)
@@ -79,6 +81,8 @@ class Effort:
         for kernel in finding.kernels:
             key = (finding.subject.target, kernel.task)
             share, of_peak = finding.share_of_time(kernel), finding.share_of_peak(kernel)
+            if kernel.variant.startswith("winograd"):
+                of_peak = None  # its share counts the operations that it saves
             if key in self._exhausted or share < NOTABLE_SHARE or (of_peak or 0) >= NEAR_PEAK:
                 continue
             trials = self._trials.get(key, [])

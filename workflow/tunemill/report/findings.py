@@ -1,10 +1,13 @@
 """What the measurements say: a verdict for each model, and totals for the suite."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from tunemill.config.benchmark import is_peer
 from tunemill.measure import statistics
 from tunemill.measure.measurement import (
     KernelTime,
@@ -13,7 +16,7 @@ from tunemill.measure.measurement import (
     RunnerResult,
     read_measurements,
 )
-from tunemill.report.inputs import Failure, Run, Subject
+from tunemill.report.inputs import Failure, ReportInputs, Subject
 from tunemill.text import one_line
 
 Verdict = Literal["faster", "slower", "no clear difference", "no peer", "unchecked", "failed"]
@@ -45,7 +48,7 @@ class Finding:
 
     @cached_property
     def best_peer(self) -> RunnerResult | None:
-        peers = [row for row in self.rows if row.tvm_lead and row.runner != "tvm_untuned"]
+        peers = [row for row in self.rows if row.tvm_lead and is_peer(row.runner)]
         return min(peers, key=lambda row: self.medians[row.runner], default=None)
 
     @property
@@ -106,13 +109,15 @@ class Finding:
 class Totals:
     models: int
     passed: int
+    verdicts: Counter[Verdict]
+    """Of the rows of the table, where a dynamic model has one for each sample."""
     against_best_peer: float | None
     against_eager: float | None
     left_out: list[Finding]
     """Those that are not in the geometric means: they did not pass, or no peer did."""
 
 
-def read_findings(run: Run) -> list[Finding]:
+def read_findings(run: ReportInputs) -> list[Finding]:
     several_targets = len({subject.target for subject in run.subjects}) > 1
     several_machines = len({subject.machine for subject in run.subjects}) > 1
     findings = []
@@ -140,13 +145,22 @@ def _failed(subject: Subject, label: str) -> Finding:
 
 
 def total(findings: list[Finding]) -> Totals:
-    leads = [finding.lead.value for finding in findings if finding.lead]
-    speedups = [finding.tvm.speedup.value for finding in findings if finding.tvm.speedup]
+    """A dynamic model counts once, with the mean of its samples."""
+    models = defaultdict(list)
+    for finding in findings:
+        models[finding.subject].append(finding)
+
+    def mean(ratio_of: Callable[[Finding], Ratio | None]) -> float | None:
+        ratios = ([r.value for r in map(ratio_of, samples) if r] for samples in models.values())
+        means = [statistics.geometric_mean(values) for values in ratios if values]
+        return statistics.geometric_mean(means) if means else None
+
     return Totals(
-        models=len(findings),
-        passed=sum(finding.passed for finding in findings),
-        against_best_peer=statistics.geometric_mean(leads) if leads else None,
-        against_eager=statistics.geometric_mean(speedups) if speedups else None,
+        models=len(models),
+        passed=sum(all(each.passed for each in samples) for samples in models.values()),
+        verdicts=Counter(finding.verdict for finding in findings),
+        against_best_peer=mean(lambda finding: finding.lead),
+        against_eager=mean(lambda finding: finding.tvm.speedup),
         left_out=[finding for finding in findings if not (finding.lead and finding.tvm.speedup)],
     )
 

@@ -51,7 +51,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportInputs:
     results: Path
     config: dict[str, Any]
     """The resolved config, as plain data."""
@@ -59,5 +59,7 @@ class Run:
     trials: Iterable[Trial] = ()
     exhausted: frozenset[tuple[str, str]] = frozenset()
     """The (target, task) pairs that have no candidate left to try."""
+    uses_database: bool = True
+    """Without it the bundles have default schedules, and owe nothing to the trials."""
     notes: list[str] = field(default_factory=list)
     """Things that a reader should know, such as a database tuned on another processor."""

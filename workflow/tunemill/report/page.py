@@ -12,7 +12,7 @@ from markupsafe import Markup
 from tunemill.report import formats, plots, summary
 from tunemill.report.effort import NEAR_PEAK, NOTABLE_SHARE, Cost, Effort
 from tunemill.report.findings import Finding, Totals, relative
-from tunemill.report.inputs import Run
+from tunemill.report.inputs import ReportInputs
 
 # Three plots a model would make a page of hundreds of models slow to write and to open.
 MOST_PLOTTED = 8
@@ -31,7 +31,7 @@ class _Section:
 
 
 def render_page(
-    run: Run, findings: list[Finding], totals: Totals, effort: Effort, notes: list[str]
+    run: ReportInputs, findings: list[Finding], totals: Totals, effort: Effort, notes: list[str]
 ) -> str:
     timed = [finding for finding in findings if finding.tvm.blocks]
     weakest = sorted(timed, key=lambda finding: finding.lead.value if finding.lead else 0)

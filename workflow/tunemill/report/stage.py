@@ -6,13 +6,13 @@ from tunemill.records import write_atomically
 from tunemill.report import summary
 from tunemill.report.effort import Effort
 from tunemill.report.findings import read_findings, total
-from tunemill.report.inputs import Run
+from tunemill.report.inputs import ReportInputs
 from tunemill.report.page import render_page
 from tunemill.report.tables import write_tables
 from tunemill.report.terminal import print_table
 
 
-def write_report(run: Run, out: Path) -> None:
+def write_report(run: ReportInputs, out: Path) -> None:
     """Write the tables and the pages, and print a summary."""
     findings, trials = read_findings(run), list(run.trials)
     totals = total(findings)

@@ -2,16 +2,20 @@
 
 import html
 import re
+from collections import defaultdict
+from math import inf
 
+from tunemill.config.benchmark import is_peer
 from tunemill.report import formats
-from tunemill.report.findings import NOISY_SPREAD, Finding, Totals
-from tunemill.text import one_line
+from tunemill.report.findings import NOISY_SPREAD, Finding, Totals, Verdict
+from tunemill.text import one_line, some_of
 
 # GitHub refuses a comment of more than 65,536 characters.
 _TABLE_CHARACTERS = 40_000
 _FAILURE_CHARACTERS = 15_000
-_NAMES_SHOWN = 10
+_NOTES_SHOWN = 10
 _OPEN_ROWS = 20
+_COUNTED: tuple[Verdict, ...] = ("faster", "slower", "no clear difference")
 
 # An underscore between letters is not emphasis, and most model names have one.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#!@]|(?<![^\W_])_|_(?![^\W_])")
@@ -35,6 +39,9 @@ def summary_rows(findings: list[Finding]) -> list[dict[str, str]]:
 def headline(totals: Totals) -> str:
     sentences = [f"{totals.passed} of {totals.models} passed."]
     if totals.against_best_peer:
+        if totals.verdicts.total() > 1:
+            counts = (f"{n} {each}" for each in _COUNTED if (n := totals.verdicts[each]))
+            sentences.append(f"Verdicts: {', '.join(counts)}.")
         means = f"{formats.times(totals.against_best_peer)} the speed of each model's best peer"
         if totals.against_eager:
             means += f", and {formats.times(totals.against_eager)} that of eager"
@@ -52,6 +59,13 @@ def warnings(findings: list[Finding]) -> list[str]:
             f"The machine was noisy while it timed {_names(noisy)}: the middle half of the blocks "
             f"spans up to {worst}. Stop other work, or raise benchmark.seconds."
         )
+    absent = defaultdict(list)
+    for finding in findings:
+        for row in finding.rows if finding.lead else ():
+            if is_peer(row.runner) and row.status != "pass":
+                absent[row.runner, row.status].append(finding)
+    for (runner, status), affected in absent.items():
+        found.append(f"The verdict on {_names(affected)} is without {runner}, which is {status}.")
     if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
         found.append(f"Expected to fail, but passed: {_names(mended)}.")
     return found
@@ -59,11 +73,17 @@ def warnings(findings: list[Finding]) -> list[str]:
 
 def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
     lines = ["# tunemill report", "", _escape(headline(totals)), ""]
-    for note in notes[:_NAMES_SHOWN]:
+    for note in notes[:_NOTES_SHOWN]:
         lines += [f"> {_escape(note)}", ""]
-    table = _table(summary_rows(findings), _TABLE_CHARACTERS)
+    if len(notes) > _NOTES_SHOWN:
+        lines += [f"> {len(notes) - _NOTES_SHOWN} more notes are in index.html.", ""]
     if len(findings) > _OPEN_ROWS:
-        table = ["<details><summary>Every model</summary>", "", *table, "", "</details>"]
+        slowest = sorted(findings, key=lambda finding: finding.lead.value if finding.lead else inf)
+        table = _table(summary_rows(slowest), _TABLE_CHARACTERS)
+        title = "<details><summary>Every model, the slowest first</summary>"
+        table = [title, "", *table, "", "</details>"]
+    else:
+        table = _table(summary_rows(findings), _TABLE_CHARACTERS)
     lines += [*table, "", "Ratios above 1 favour the tuned model; ranges are 95% intervals.", ""]
     failures = [
         {
@@ -82,9 +102,7 @@ def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
 
 
 def _names(findings: list[Finding]) -> str:
-    names = ", ".join(finding.label for finding in findings[:_NAMES_SHOWN])
-    more = len(findings) - _NAMES_SHOWN
-    return f"{names} and {more} more" if more > 0 else names
+    return some_of([finding.label for finding in findings])
 
 
 def _table(rows: list[dict[str, str]], characters: int) -> list[str]:

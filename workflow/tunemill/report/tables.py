@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import Field
 
 from tunemill.errors import TunemillError
 from tunemill.measure import statistics
@@ -80,6 +81,8 @@ class TablesManifest(Record):
     FORMAT = "tunemill-report"
 
     tables: tuple[str, ...]
+    processors: dict[str, str] = Field(default_factory=dict)
+    """By machine: a name that the user chose may stand for unlike hardware."""
 
 
 def write_tables(findings: list[Finding], trials: list[Trial], results: Path, out: Path) -> None:
@@ -89,7 +92,18 @@ def write_tables(findings: list[Finding], trials: list[Trial], results: Path, ou
     _write("samples", map(_sample_rows, findings), out)
     _write("kernels", map(_kernel_rows, findings), out)
     _write("trials", [map(vars, trials)], out)
-    TablesManifest(tables=tuple(SCHEMAS)).write(out / MANIFEST_FILE)
+    processors = {
+        finding.subject.machine: finding.measurement.environment["processor"]
+        for finding in findings
+        if finding.measurement
+    }
+    TablesManifest(tables=tuple(SCHEMAS), processors=processors).write(out / MANIFEST_FILE)
+
+
+def read_manifest(report: Path) -> TablesManifest:
+    """Tables that were copied without theirs are taken for the current format."""
+    path = report / MANIFEST_FILE
+    return TablesManifest.read(path) if path.exists() else TablesManifest(tables=tuple(SCHEMAS))
 
 
 def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
@@ -97,8 +111,7 @@ def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
     path = report / f"{name}.parquet"
     if not path.is_file():
         raise TunemillError(f"{path} is missing; name a results folder whose run has finished")
-    if (report / MANIFEST_FILE).exists():
-        TablesManifest.read(report / MANIFEST_FILE)  # refuses a newer format
+    read_manifest(report)  # refuses a newer format
     schema = pa.schema([SCHEMAS[name].field(column) for column in columns])
     try:
         missing = [column for column in columns if column not in pq.read_schema(path).names]

@@ -1,12 +1,11 @@
 """A bundle's manifest: what the folder holds, what it needs, and whether it is whole."""
 
-import hashlib
 import shutil
 from importlib.metadata import version
 from pathlib import Path
 
 from tunemill.errors import TunemillError
-from tunemill.records import Record
+from tunemill.records import Record, checksum
 from tunemill.runtime.program import PROGRAM_FILE, Program
 from tunemill.runtime.torch_code import code_file
 from tunemill.runtime.weights import weight_files
@@ -19,6 +18,7 @@ MODEL_FILE = "model.pickle"
 
 class Manifest(Record):
     FORMAT = "tunemill-bundle"
+    IF_DAMAGED = "the bundle is damaged, so copy or compile it again"
 
     program: Program
     target: Target
@@ -52,7 +52,7 @@ def write_bundle(imported: Path, out: Path, target: Target) -> None:
         program=program,
         target=target,
         tvm_version=version("apache-tvm"),
-        checksums={file.name: _checksum(file) for file in files if not file.name.startswith(".")},
+        checksums={file.name: checksum(file) for file in files if not file.name.startswith(".")},
     )
     manifest.write(out / MANIFEST_FILE)
 
@@ -65,9 +65,9 @@ def verify_bundle(bundle: Path) -> Manifest:
             "give the folder that the report's `bundle` column names"
         )
     manifest = Manifest.read(bundle / MANIFEST_FILE)
-    for name, checksum in manifest.checksums.items():
+    for name, expected in manifest.checksums.items():
         file = bundle / name
-        if not file.is_file() or _checksum(file) != checksum:
+        if not file.is_file() or checksum(file) != expected:
             fault = "does not match its checksum" if file.is_file() else "is missing"
             raise TunemillError(
                 f"the bundle {bundle} is damaged: {name} {fault}; copy or compile it again"
@@ -79,11 +79,6 @@ def verify_bundle(bundle: Path) -> Manifest:
             "installed; install that version, or compile the bundle again"
         )
     return manifest
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _release(tvm_version: str) -> list[str]:

@@ -102,7 +102,9 @@ class Signature(Value):
     def arguments(self) -> Callable[[Sequence[Any]], Arguments]:
         """Turns flat inputs into the `args` and `kwargs` of the PyTorch model."""
         positions = itertools.count()
-        parts = [(each, builder(each.tree, positions)) for each in self.parameters if not each.skipped]
+        parts = [
+            (each, builder(each.tree, positions)) for each in self.parameters if not each.skipped
+        ]
         positional = [build for parameter, build in parts if not parameter.by_keyword]
         keyword = {parameter.name: build for parameter, build in parts if parameter.by_keyword}
 

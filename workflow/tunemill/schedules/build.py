@@ -7,7 +7,6 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
-from tunemill.resolve import tvm_target
 from tunemill.schedules.addressing import divide_once_per_tile
 from tunemill.schedules.approximations import approximate_functions, compare_for_nan
 from tunemill.schedules.kernel import OWN_KERNEL
@@ -15,6 +14,7 @@ from tunemill.schedules.prefetch import insert_prefetches
 from tunemill.schedules.rewriting import body_pass, find
 from tunemill.schedules.tails import separate_tails, shorten_vectors
 from tunemill.target import Target
+from tunemill.tvm_target import tvm_target
 
 _PIPELINE = "tunemill"
 _STACK_ELEMENTS = 16_384
@@ -43,7 +43,9 @@ def fill_bfloat16_serially(body: tirx.Stmt) -> tirx.Stmt:
             values = (store.value for store in find(loop, tirx.BufferStore))
             halves = (value for value in values if str(value.ty.dtype) == "bfloat16")
             if any(loop.loop_var not in set(find(value, tirx.Var)) for value in halves):
-                return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+                return tirx.For(
+                    loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body
+                )
         return loop
 
     return tvm_ffi.structural_map(body, (tirx.For, visit))

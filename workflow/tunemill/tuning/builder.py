@@ -9,7 +9,6 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import Trace
 
 from tunemill.errors import TunemillError
-from tunemill.resolve import tvm_target
 from tunemill.runtime.weights import save_weights
 from tunemill.schedules import build, spaces
 from tunemill.target import Target
@@ -17,6 +16,7 @@ from tunemill.tasks import Task
 from tunemill.text import one_line
 from tunemill.tuning import rpc
 from tunemill.tuning.intrinsics import load_intrinsics
+from tunemill.tvm_target import tvm_target
 
 
 class Kernel(NamedTuple):

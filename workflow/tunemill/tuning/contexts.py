@@ -10,12 +10,12 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.meta_schedule.logging import get_logger, get_logging_func
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.resolve import tvm_target
 from tunemill.schedules import spaces
 from tunemill.target import Target
 from tunemill.tasks import Task
 from tunemill.tuning.database import Database
 from tunemill.tuning.history import digest
+from tunemill.tvm_target import tvm_target
 
 # TVM's defaults, 512 and 100, suit hours of search. With minutes, one generation per task would
 # take the whole budget, and the model would never be trained.

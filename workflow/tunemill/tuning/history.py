@@ -127,6 +127,10 @@ class History:
         order = sorted(distinct, key=lambda text: (distinct[text].finished_at, text))
         self.verdicts = [distinct[text] for text in order]
 
+    def winner_ids(self) -> set[str]:
+        """The trials that any search has confirmed as its winner."""
+        return {verdict.winner.id for verdict in self.verdicts if verdict.winner}
+
     def seconds(self) -> float:
         """The wall time that tuning this task has cost."""
         trials = sum(trial.seconds for trial in self.trials.values())

@@ -1,7 +1,6 @@
-"""Every change to a database: the merge stage, merging in other databases, and pruning."""
+"""Adding to a database: this machine's journals, and other databases."""
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,14 +19,14 @@ from tunemill.tuning.store import Contents, StoredRecord
 def merge(folder: Path, target: Target, database: Path) -> None:
     """Add this machine's journals to the database, which keeps all that it already has."""
     setup = setup_key(target)
-    with _editing(database) as contents:
+    with editing(database) as contents:
         _add_setup(contents, target)
         for path in sorted(journal_folder(folder, target).glob(f"*{SUFFIX}")):
             journal = Journal.existing(path)
             if journal is not None:
                 _add_journal(contents, setup, journal)
         # `mode: eval` adopts this target, so a run that tuned nothing must not hide one that did.
-        tuned = {key for (key, _), history in contents.histories.items() if _winners(history)}
+        tuned = {key for (key, _), history in contents.histories.items() if history.winner_ids()}
         if setup in tuned or contents.target is None or setup_key(contents.target) not in tuned:
             contents.target = target
 
@@ -37,7 +36,7 @@ def merge_in(database: Path, sources: Sequence[Path]) -> int:
     others = [read_existing(source) for source in sources]
     for source, other in zip(sources, others, strict=True):
         check_readable(source, other)
-    with _editing(database) as contents:
+    with editing(database) as contents:
         before = len(contents.records)
         for other in others:
             _add_database(contents, other)
@@ -46,26 +45,8 @@ def merge_in(database: Path, sources: Sequence[Path]) -> int:
         return len(contents.records) - before
 
 
-def prune(database: Path, keep: int | None, other_machines: bool) -> int:
-    """Keep each task's `keep` best records, and its winners. Returns how many were removed.
-
-    A pruned trial stays listed, so that it is neither measured again nor merged back from its
-    journal.
-    """
-    read_existing(database)
-    with _editing(database) as contents:
-        before = len(contents.records)
-        if other_machines:
-            _drop_other_machines(database, contents)
-        if keep is not None:
-            _prune_plain_records(contents, keep)
-            for history in contents.histories.values():
-                _prune_history(contents, history, keep)
-        return before - len(contents.records)
-
-
 @contextmanager
-def _editing(database: Path) -> Iterator[Contents]:
+def editing(database: Path) -> Iterator[Contents]:
     try:
         database.mkdir(parents=True, exist_ok=True)
         lock = FileLock(database / ".lock").acquire()
@@ -94,7 +75,7 @@ def _history_for(contents: Contents, setup: str, other: History) -> History:
 
 def _add_journal(contents: Contents, setup: str, journal: Journal) -> None:
     history = _history_for(contents, setup, journal.history)
-    winners = _winners(history)
+    winners = history.winner_ids()
     for trial in journal.history.trials.values():
         if trial.id in history.trials and trial.id not in winners:
             continue
@@ -126,37 +107,3 @@ def _likeliest_target(contents: Contents, others: Sequence[Contents]) -> Target 
     return max(
         targets, key=lambda each: (tasks[setup_key(each)], each.model_dump_json()), default=None
     )
-
-
-def _winners(history: History) -> set[str]:
-    return {verdict.winner.id for verdict in history.verdicts if verdict.winner}
-
-
-def _drop_other_machines(database: Path, contents: Contents) -> None:
-    if contents.target is None:
-        raise TunemillError(
-            f"{database} has no target of its own, so --other-machines would empty it; use --keep"
-        )
-    own = setup_key(contents.target)
-    contents.setups = {own: contents.setups[own]}
-    contents.histories = {key: each for key, each in contents.histories.items() if key[0] == own}
-    for identity in contents.plain_records():
-        del contents.records[identity]
-
-
-def _prune_plain_records(contents: Contents, keep: int) -> None:
-    by_workload = defaultdict(list)
-    for identity, record in contents.plain_records().items():
-        by_workload[record.workload].append((record.latency_us or math.inf, identity))
-    for records in by_workload.values():
-        for _, identity in sorted(records)[keep:]:
-            del contents.records[identity]
-
-
-def _prune_history(contents: Contents, history: History, keep: int) -> None:
-    winners = _winners(history)
-    recorded = [trial for trial in history.trials.values() if trial.id in contents.records]
-    recorded.sort(key=lambda trial: (trial.id not in winners, trial.steady_us, trial.id))
-    for trial in recorded[max(keep, len(winners)) :]:
-        history.trials[trial.id] = trial.model_copy(update={"pruned": True})
-        del contents.records[trial.id]

@@ -1,5 +1,6 @@
 """The processor's peak rate of fused multiply-adds: the ceiling for a direct kernel."""
 
+import functools
 import time
 
 import numpy as np
@@ -8,8 +9,8 @@ from tvm import te
 from tvm.s_tir import Schedule
 
 from tunemill.errors import TunemillError
-from tunemill.resolve import tvm_target
 from tunemill.target import Target
+from tunemill.tvm_target import tvm_target
 
 _DEPTH = 64
 _PASSES = 8192
@@ -29,16 +30,20 @@ def measure_peak(target: Target) -> float:
         raise TunemillError(f"target {target.name} is not a CPU, so it has no FMA peak to measure")
     rows, lanes = target.cpu.vector_registers * 3 // 8, target.cpu.vector_bytes // 4
     shape = (target.threads, rows, 2, lanes)
-    module = tvm.tirx.build(_kernel(shape), target=tvm_target(target))
     shapes = [(_DEPTH, rows), (_DEPTH, 2, lanes), shape]
     arguments = [tvm.runtime.tensor(np.full(each, 0.5, np.float32)) for each in shapes]
-    function = module["main"]
+    function = _built(shape, target.model_dump_json())["main"]
     seconds = []
     for _ in range(_CALLS):
         start = time.perf_counter()
         function(*arguments)
         seconds.append(time.perf_counter() - start)
     return 2 * int(np.prod(shape)) * _DEPTH * _PASSES / min(seconds) / 1e9
+
+
+@functools.cache
+def _built(shape: tuple[int, int, int, int], target: str) -> tvm.runtime.Module:
+    return tvm.tirx.build(_kernel(shape), target=tvm_target(Target.model_validate_json(target)))
 
 
 def _kernel(shape: tuple[int, int, int, int]) -> tvm.IRModule:

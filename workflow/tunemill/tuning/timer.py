@@ -11,7 +11,6 @@ import tvm
 
 from tunemill.config.target import RpcConfig
 from tunemill.config.tuning import TuningConfig
-from tunemill.resolve import tvm_target
 from tunemill.runtime.threads import default_threads, use_threads
 from tunemill.runtime.weights import map_weights
 from tunemill.schedules import spaces
@@ -23,6 +22,7 @@ from tunemill.tuning.contexts import design_space_of
 from tunemill.tuning.peak import measure_peak
 from tunemill.tuning.plan import PlannedTask
 from tunemill.tuning.workers import CandidateError
+from tunemill.tvm_target import tvm_target
 
 # Of the largest output. The reference sums in one long chain, so it is the less exact of the two;
 # a faulty schedule misses or repeats whole terms. The model's own gate comes later, and is tighter.

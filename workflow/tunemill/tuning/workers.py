@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from tunemill.errors import TunemillError
+from tunemill.processes import describe_exit
 from tunemill.text import one_line
 from tunemill.tuning.history import TrialStatus
 
@@ -78,7 +79,7 @@ class Worker:
         try:
             answer = self.connection.recv()
         except (EOFError, ConnectionError):
-            raise CandidateError("crash", f"the worker {_describe_exit(self.stop())}") from None
+            raise CandidateError("crash", f"the worker {describe_exit(self.stop() or 0)}") from None
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -126,12 +127,6 @@ class Pool:
                     future.set_result(worker.receive())
                 except CandidateError as error:
                     future.set_exception(error)
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is not None and code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"exited with status {code}"
 
 
 def _child_main(

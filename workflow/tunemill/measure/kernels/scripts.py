@@ -13,10 +13,10 @@ import tvm
 from tunemill.compiler.kernels import Argument
 from tunemill.measure.kernels.alone import Evaluator, Kernel
 from tunemill.records import write_atomically
-from tunemill.resolve import tvm_target
 from tunemill.schedules.build import lowering_passes
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.target import Target
+from tunemill.tvm_target import tvm_target
 
 _TEMPLATE = Path(__file__).with_name("script.py.j2")
 _IMPORT = re.compile(r"^# ((?:from|import) .*)$", re.MULTILINE)

@@ -1,6 +1,7 @@
 """The kernels of a Relax module or a PrimFunc, once its symbolic dimensions have values."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -90,26 +91,33 @@ def kernels_at(
 
     [entry] = [name for name, each in subject.functions_items() if each.same_as(function)]
     module = relax.transform.LegalizeOps()(subject)
-    callees = {
-        name: each
-        for name, each in module.functions_items()
-        if isinstance(each, relax.Function) and name.name_hint != entry.name_hint
-    }
-    calls: dict[tuple[str, tuple[Argument | Scalar, ...]], int] = {}
+    calls = Counter(_kernel_calls(module, entry.name_hint, dims))
+    return [_kernel(name, module[name], args, n) for (name, args), n in calls.items()]
 
-    def count(call: Any) -> None:
-        operator = getattr(call.op, "name", "") if isinstance(call, tvm.ir.Call) else ""
-        if operator in ("relax.call_tir", "relax.call_tir_inplace"):
+
+def _kernel_calls(
+    module: tvm.IRModule, function: str, dims: Mapping[str, int]
+) -> Iterator[tuple[str, tuple[Argument | Scalar, ...]]]:
+    """Each kernel's name and arguments, also in the Relax functions that this one calls."""
+    expressions: list[Any] = []
+    relax.analysis.post_order_visit(module[function], expressions.append)
+    for call in (each for each in expressions if isinstance(each, tvm.ir.Call)):
+        if isinstance(call.op, tvm.ir.GlobalVar):
+            if isinstance(callee := module[call.op], relax.Function):
+                given = {
+                    parameter.name: _tensor(operand.ty, dims).shape
+                    for parameter, operand in zip(callee.params, call.args, strict=True)
+                    if isinstance(operand.ty, relax.TensorType)
+                }
+                inner = solve(input_shapes(callee), given)
+                yield from _kernel_calls(module, call.op.name_hint, inner)
+        elif getattr(call.op, "name", "") in ("relax.call_tir", "relax.call_tir_inplace"):
             outputs = call.ty.fields if isinstance(call.ty, tvm.ir.TupleType) else [call.ty]
-            if operator.endswith("inplace"):
+            if call.op.name.endswith("inplace"):
                 places = zip(outputs, call.attrs.inplace_indices, strict=True)
                 outputs = [output for output, written_to in places if int(written_to) < 0]
             inputs = [_operand(operand, dims) for operand in call.args[1].fields]
-            key = (call.args[0].name_hint, (*inputs, *(_tensor(ty, dims) for ty in outputs)))
-            calls[key] = calls.get(key, 0) + 1
-
-    relax.analysis.post_order_visit(module[entry.name_hint].inline_functions(callees), count)
-    return [_kernel(name, module[name], args, n) for (name, args), n in calls.items()]
+            yield call.args[0].name_hint, (*inputs, *(_tensor(ty, dims) for ty in outputs))
 
 
 def _own_arguments(

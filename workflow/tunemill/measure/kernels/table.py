@@ -18,6 +18,7 @@ from tunemill.config.base import suggest
 from tunemill.config.target import HOST, RpcConfig, TargetConfig
 from tunemill.errors import TunemillError
 from tunemill.instructions import check_runs_here
+from tunemill.machine_lock import quiet_machine
 from tunemill.measure.device import Device, RemoteDevice
 from tunemill.measure.kernels import symbolic
 from tunemill.measure.kernels.alone import (
@@ -100,7 +101,7 @@ def time_kernels(
         target = manifest.target if manifest and not target else _resolved(target or HOST, rpc)
     fallback_ops = manifest.fallback_ops if manifest else 0
     tables = []
-    with machine.quiet_machine():
+    with quiet_machine():
         device = RemoteDevice(target, rpc) if rpc else _this_machine(target)
         for point in points:
             if bundle:

@@ -13,10 +13,10 @@ from tunemill.frontend.stage import import_model
 from tunemill.measure.runners.base import Job
 from tunemill.models.entries import expand
 from tunemill.models.stage import export
-from tunemill.resolve import tvm_target
 from tunemill.runtime.bundle import library_file, write_bundle
 from tunemill.runtime.weights import save_weights
 from tunemill.target import Target
+from tunemill.tvm_target import tvm_target
 
 # Both operands are inputs, so nothing can be worked out before the call.
 _SOURCE = """import torch

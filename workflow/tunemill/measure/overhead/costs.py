@@ -79,7 +79,9 @@ def _time(
         contest.check(chain.scratch)
         contest.time()
     results = contest.results
-    return [(each, results[f"{each} single"], results[f"{each} chain"]) for each in settings.runners]
+    return [
+        (each, results[f"{each} single"], results[f"{each} chain"]) for each in settings.runners
+    ]
 
 
 def _throughput(job: Job, setting: str, threads: int, settings: BenchmarkConfig) -> float:

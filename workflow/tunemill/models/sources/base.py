@@ -1,6 +1,7 @@
 """What a model source is. The Snakefile imports every source, so they import torch only to load."""
 
 import difflib
+import importlib.util
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,7 @@ from tunemill.config.base import MAX_NAME_BYTES
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models.entry import PRETRAINED, RANDOM, ModelEntry
+from tunemill.packages import how_to_install
 from tunemill.records import Record
 
 if TYPE_CHECKING:
@@ -136,7 +138,11 @@ class Suite(Source):
     @property
     def setup(self) -> str:
         """What a user does to get the suite."""
-        return f"install {self.package}"
+        return how_to_install(str(self.package))
+
+    def check_installed(self) -> None:
+        if self.package and importlib.util.find_spec(self.package) is None:
+            raise TunemillError(f"{self.prefix} models need {self.package}; {self.setup}")
 
 
 def plain_name(text: str) -> str:
