@@ -29,7 +29,11 @@ def main(
     results: Path = Path("results/dynamic"),
 ) -> None:
     run = Run.read(Layout(results).run)
-    print_rows([measure(run, length) for length in lengths or LENGTHS], False, "Median latency, ms")
+    rows = []
+    for length in lengths or LENGTHS:
+        rows.append(measure(run, length))
+        print(rows[-1], file=sys.stderr)
+    print_rows(rows, False, "Median latency, ms")
 
 
 def measure(run: Run, length: int) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """The memory that a process needs, above its imports, to load a model and run it.
 
-It reads the results of an earlier run, and gives every model and runtime a fresh process.
+It reads the results of an earlier run, and gives every model and runtime a fresh process. With
+`--callers`, it shows instead whether memory grows while that many threads call one bundle.
 """
 
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,17 +22,20 @@ from tunemill.errors import TunemillError
 from tunemill.measure.runners.base import Job
 from tunemill.measure.runners.onnx_file import onnx_file
 from tunemill.measure.runners.onnx_runtime import SessionEngine, import_onnxruntime
+from tunemill.models.accuracy import compare
 from tunemill.models.exported import Exported
 from tunemill.paths import Layout
 from tunemill.quick_import import import_tvm_without_torch
 from tunemill.runtime.bundle import MANIFEST_FILE, Manifest
 
 CALLS = 10
+CALLS_UNDER_LOAD = 1000
 
 
 def main(
     results: Annotated[Path, typer.Argument()] = Path("results/bench"),
     target: str = "host",
+    callers: Annotated[int, typer.Option(help="Threads that make 1,000 calls each.")] = 0,
     as_json: JsonOption = False,
 ) -> None:
     layout = Layout(results)
@@ -47,6 +52,9 @@ def main(
                 target=Manifest.read(bundle / MANIFEST_FILE).target,
                 scratch=Path(scratch),
             )
+            if callers:
+                rows.append({"model": bundle.name} | in_new_process(under_load, job, callers))
+                continue
             ours = in_new_process(bundle_memory, job)
             theirs = in_new_process(onnx_runtime_memory, job, in_new_process(onnx_file, job))
         rows.append(
@@ -54,7 +62,7 @@ def main(
             | {f"tvm {name}": size for name, size in ours.items()}
             | {f"onnxruntime {name}": size for name, size in theirs.items()}
         )
-    print_rows(rows, as_json, "Resident memory above the imports, MiB")
+    print_rows(rows, as_json, "Resident memory" + " above the imports" * (not callers) + ", MiB")
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -72,6 +80,30 @@ def bundle_memory(job: Job) -> dict[str, float]:
         return lambda: model.run(inputs)
 
     return growth(job, load)
+
+
+def under_load(job: Job, callers: int) -> dict[str, float]:
+    """Each thread goes round the export's cases from its own start, and checks every answer."""
+    import_tvm_without_torch()
+    import tunemill
+
+    assert job.bundle is not None
+    model, cases = tunemill.load(job.bundle, threads=1), Exported(job.export).arrays()
+    marks: list[float] = []
+    together = threading.Barrier(callers, lambda: marks.append(status("VmRSS")))
+
+    def call(start: int) -> int:
+        wrong = 0
+        for number in range(1, CALLS_UNDER_LOAD + 1):
+            case = cases[(start + number) % len(cases)]
+            wrong += not compare(model.run(case.inputs), case.outputs, case.exact).passed
+            if number in (CALLS_UNDER_LOAD // 10, CALLS_UNDER_LOAD):
+                together.wait()
+        return wrong
+
+    with ThreadPoolExecutor(callers) as pool:
+        wrong = sum(pool.map(call, range(callers)))
+    return {"after a tenth": marks[0], "at the end": marks[1], "wrong answers": wrong}
 
 
 def onnx_runtime_memory(job: Job, path: Path) -> dict[str, float]:

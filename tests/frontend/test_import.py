@@ -122,7 +122,7 @@ def test_the_check_forgives_the_rounding_of_a_sum_that_cancels(imported):
 
 def test_the_check_forgives_pytorchs_own_rounding_in_half_precision(imported):
     torch.manual_seed(0)
-    x, weight = ((torch.rand(2, 2, *each) * 18 - 9).bfloat16() for each in ((4, 4, 4), (4, 5, 6)))
+    x, weight = torch.rand(2, 1, 1, 9, 9, 9).bfloat16()
     coarse = nn.functional.conv_transpose3d(x, weight)
     fine = nn.functional.conv_transpose3d(x.float(), weight.float())
     if not check.difference(coarse, fine.bfloat16()):

@@ -7,8 +7,12 @@ import venv
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
+
+from tunemill.models.accuracy import compare
+from tunemill.models.exported import Exported
 
 ROOT = Path(__file__).parents[2]
 CONSTRAINTS = ROOT / "envs" / "constraints.txt"
@@ -68,3 +72,26 @@ def test_a_plain_pip_install_completes_init_and_run(source, wheel, tmp_path):
     finally:
         shutil.rmtree(bin_folder.parent)  # several GB, which pytest would keep
     assert (tmp_path / "results" / "report" / "index.html").exists()
+
+
+SERVE = """
+import importlib.util, sys, numpy, tunemill
+assert importlib.util.find_spec("torch") is None
+numpy.save("answer.npy", tunemill.load(sys.argv[1])(numpy.load("image.npy")))
+"""
+
+
+@pytest.mark.slow
+def test_resnet18_is_served_from_the_manuals_environment_without_torch(project, tmp_path):
+    project.configure(models=["torchvision:resnet18"], tuning={"trials": 0})
+    project.snakemake()
+    bin_folder = tmp_path / "venv" / "bin"
+    venv.create(bin_folder.parent, with_pip=True)
+    for line in re.findall(r"^\$ pip (.*)", (ROOT / "docs" / "bundles.md").read_text(), re.M):
+        subprocess.run([bin_folder / "pip", "--quiet", *line.split()], cwd=ROOT, check=True)
+
+    case = Exported(project.results / "models" / "resnet18" / "export").arrays()[1]
+    np.save(tmp_path / "image.npy", case.inputs[0])
+    bundle = project.results / project.tvm_rows()["resnet18"]["bundle"]
+    subprocess.run([bin_folder / "python", "-I", "-c", SERVE, bundle], cwd=tmp_path, check=True)
+    assert compare([np.load(tmp_path / "answer.npy")], case.outputs).passed
