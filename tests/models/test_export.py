@@ -245,3 +245,21 @@ def test_a_python_number_that_follows_the_input_is_refused(export_code):
                 def get_example_inputs(self):
                     return (torch.randn(100),)
         """)
+
+
+@pytest.mark.parametrize(
+    ("formula", "least", "most"),
+    [("(x + 1e4) - 1e4", 5e-13, 4e-12), ("(x * 50).exp().log() / 50", 0, 1e-15)],
+)
+def test_float64_shows_its_own_rounding_and_no_more(export_code, formula, least, most):
+    """The first rounds to steps of 1.8e-12, which a change of the input's last bit would miss."""
+    exported = export_code(f"""
+        class Net(nn.Module):
+            def forward(self, x):
+                return {formula}
+
+            def get_example_inputs(self):
+                return (torch.rand(100, dtype=torch.float64),)
+    """)
+    case = exported.cases()[0]
+    assert least <= (case.exact[0] - case.outputs[0]).abs().max() <= most

@@ -15,6 +15,8 @@ from tunemill.models.variations import candidates, is_continuous
 CASES = 3
 MAX_CASES = 6
 """More are added while the first few cannot tell right from wrong."""
+_SHIFT = 2.0**-36
+"""Large enough to change how sums with larger terms round; its square is far below the last bit."""
 
 log = logging.getLogger(__name__)
 
@@ -76,16 +78,24 @@ def with_exact_outputs(module: FlatModule, cases: list[Case]) -> list[Case]:
 
 
 def _exact(module: FlatModule, case: Case) -> Tensors:
-    outputs = run(module, tuple(map(_widened, case.inputs)))
-    if [output.shape for output in outputs] != [output.shape for output in case.outputs]:
-        raise TunemillError("its outputs change shape")
-    return outputs
+    """Nothing is wider than float64. There it is the mean of two runs on either side of the
+    inputs: the shifts cancel, and what differs from PyTorch's answer is rounding alone."""
+    shifts = (_SHIFT, -_SHIFT) if any(map(_can_shift, case.inputs)) else (0.0,)
+    runs = [run(module, tuple(_widened(each, shift) for each in case.inputs)) for shift in shifts]
+    for outputs in runs:
+        if [output.shape for output in outputs] != [output.shape for output in case.outputs]:
+            raise TunemillError("its outputs change shape")
+    pairs = zip(runs[0], runs[-1], strict=True)
+    return tuple(a if a is b or not a.is_floating_point() else a / 2 + b / 2 for a, b in pairs)
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    """Nothing is wider than float64. There, a change of the last bit shows what rounding does."""
-    if tensor.dtype == torch.float64 and is_continuous(tensor):
-        return torch.where(tensor == tensor.round(), tensor, tensor.nextafter(2 * tensor))
+def _can_shift(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.float64 and is_continuous(tensor)
+
+
+def _widened(tensor: torch.Tensor, shift: float) -> torch.Tensor:
+    if _can_shift(tensor):
+        return torch.where(tensor == tensor.round(), tensor, tensor + tensor * shift)
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
