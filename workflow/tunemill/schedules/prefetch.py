@@ -21,6 +21,10 @@ _BLOCK = "tunemill.prefetch_block"
 _STEP = "tunemill.prefetch_step"
 _LINE = 16
 """Floats in a cache line."""
+_LEAST_LEAD = 1024
+"""Floats that are used in about the time that a fetch from memory takes."""
+_FIRST_LEVEL, _SECOND_LEVEL = 3, 2
+"""Caches, as LLVM numbers them."""
 
 
 def prefetch_weights(nest: Nest, tiles: LoopRV, step: LoopRV, block: int) -> None:
@@ -57,11 +61,15 @@ def _with_prefetches(
     extents = [int(loop.extent) for loop in around]
     stride = ceil_div(block, prod(extents))
     done = sum(loop.loop_var * prod(extents[i + 1 :]) for i, loop in enumerate(around))
+    # No further ahead than the first pass over a block needs: what lies past the end is wasted.
+    moving = set(find(load.indices[0], tirx.Var))
+    passes = prod(int(loop.extent) for loop in around if loop.loop_var not in moving)
+    ahead = start + min(block - block // passes + _LEAST_LEAD, block) + done * stride
+    cache = _FIRST_LEVEL if passes == 1 else _SECOND_LEVEL
     fetches = []
     for offset in range(0, stride, _LINE):
-        address = tirx.address_of(
-            tirx.BufferLoad(load.source, [start + block + done * stride + offset])
-        )
-        # To read (0), into the second-level cache (2), as data (1). It never faults.
-        fetches.append(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))
+        address = tirx.address_of(tirx.BufferLoad(load.source, [ahead + offset]))
+        # To read (0), as data (1). It never faults.
+        fetch = tirx.call_intrin("void", "tirx.prefetch", address, 0, cache, 1)
+        fetches.append(tirx.Evaluate(fetch))
     return with_body(step, tirx.SeqStmt([*fetches, step.body]))

@@ -25,6 +25,7 @@ from tunemill.target import Cpu
 _CACHED_BYTES = 512 * 1024
 """How much of the left side a default schedule expects to stay in a core's own cache."""
 _SLICE_BYTES = 32 * 1024
+_FEW_TILES = 3
 
 LeftReader = Callable[[tirx.Expr, tirx.Expr, Sequence[tirx.Expr]], tirx.Expr]
 """Reads the left side at a group, a row and the reduction's coordinates."""
@@ -139,7 +140,10 @@ class Product(FusedKernel):
             "rows": heights,
             "blocks": unique(*(number if number < count else rows for number in blocks)),
         }
-        knobs["unroll"] = unique(*(gcd(steps, self.run) for steps in (4, 8, 1)))
+        # With few tiles, an unrolled step would prefetch more lines at once than a core can await.
+        streams = self.operands[1].constant and not by_rows and count <= _FEW_TILES
+        unrolled = (1, 4, 8) if streams else (4, 8, 1)
+        knobs["unroll"] = unique(*(gcd(steps, self.run) for steps in unrolled))
         knobs["slice"] = (0,)
         steps = max(n for n in range(1, _SLICE_BYTES // (4 * width) + 1) if self.run % n == 0)
         if steps >= 32 and depth >= 2 * steps and count > 2:
