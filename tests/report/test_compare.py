@@ -70,6 +70,16 @@ def test_peers_that_share_only_part_of_a_slowdown_do_not_excuse_it(run):
     assert outcomes(old, new) == {"net": "slower"}
 
 
+def test_a_slowdown_shows_through_noise_that_the_peers_share_round_by_round(run):
+    folders = [run("old", net=(10, 30)), run("new", 1, net=(12, 30))]
+    for folder in folders:
+        path = folder / "report" / "samples.parquet"
+        table = pd.read_parquet(path)
+        table.assign(time_ms=table.time_ms * 1.5 ** (table.block % 3 - 1)).to_parquet(path)
+    assert outcomes(*folders) == {"net": "slower"}
+    assert outcomes(*folders, absolute=True) == {"net": "unchanged"}
+
+
 def test_a_dynamic_model_is_compared_sample_by_sample(run, new_results):
     def sampled(name, **latencies):
         results = new_results(name)

@@ -78,8 +78,8 @@ def with_exact_outputs(module: FlatModule, cases: list[Case]) -> list[Case]:
 
 
 def _exact(module: FlatModule, case: Case) -> Tensors:
-    """Nothing is wider than float64. There it is the mean of two runs on either side of the
-    inputs: the shifts cancel, and what differs from PyTorch's answer is rounding alone."""
+    """Nothing is wider than float64. There, a change of the inputs' last bit shows what rounding
+    does. It is the mean of two runs on either side, whose shifts cancel but round otherwise."""
     shifts = (_SHIFT, -_SHIFT) if any(map(_can_shift, case.inputs)) else (0.0,)
     runs = [run(module, tuple(_widened(each, shift) for each in case.inputs)) for shift in shifts]
     for outputs in runs:
@@ -95,7 +95,8 @@ def _can_shift(tensor: torch.Tensor) -> bool:
 
 def _widened(tensor: torch.Tensor, shift: float) -> torch.Tensor:
     if _can_shift(tensor):
-        return torch.where(tensor == tensor.round(), tensor, tensor + tensor * shift)
+        nudged = tensor.nextafter(2 * tensor)
+        return torch.where(tensor == tensor.round(), tensor, nudged + nudged * shift)
     return tensor.double() if tensor.is_floating_point() else tensor
 
 

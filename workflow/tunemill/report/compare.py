@@ -6,6 +6,7 @@ a model has regressed if it slowed down both on the clock and relative to them.
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -127,18 +128,24 @@ class _Pair:
         shared = (name for name in old.timings if name in new.timings)
         peers = [] if absolute else [name for name in shared if is_peer(name)]
         relative = _ratio(old, new, peers)
-        if self.same_machine:  # the peers excuse a change only by sharing most of it
-            evidence = [(clock, threshold), (relative, threshold / 2)]
-        else:
-            evidence = [(relative, threshold)]
+
+        def is_beyond(clearly: Callable[[Ratio, float], bool], on_clock: float) -> bool:
+            if not self.same_machine:
+                return clearly(relative, threshold)
+            # The peers excuse a change only by sharing most of it. Where noise blurs the clock,
+            # the comparison with them, round by round, may still be clear.
+            if clearly(clock, threshold) and clearly(relative, threshold / 2):
+                return True
+            return on_clock > 1 + threshold and clearly(relative, threshold)
+
         notes = [
             f"{name} changed from {getattr(old, name)} to {getattr(new, name)}"
             for name in ("shape", "threads")
             if getattr(old, name) != getattr(new, name)
         ]
-        if all(_is_slower(*each) for each in evidence):
+        if is_beyond(_is_slower, clock.value):
             outcome = "slower"
-        elif all(_is_faster(*each) for each in evidence):
+        elif is_beyond(_is_faster, 1 / clock.value):
             outcome = "faster"
         else:
             outcome = "unchanged"
