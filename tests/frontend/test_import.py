@@ -122,11 +122,11 @@ def test_the_check_forgives_the_rounding_of_a_sum_that_cancels(imported):
 
 def test_the_check_forgives_pytorchs_own_rounding_in_half_precision(imported):
     def convolve(x, weight, bias):
-        return nn.functional.conv_transpose3d(x, weight, bias, (3, 2, 1), 1, 0, 2, 4)
+        return nn.functional.conv_transpose3d(x, weight, bias, (3, 2, 1), 1, (2, 3, 1), 2, 4)
 
     torch.manual_seed(0)
     x, weight = (torch.randn(2, 2, *sizes).bfloat16() * 5 for sizes in ((4, 4, 4), (4, 5, 6)))
-    inputs = x, weight, torch.full((4,), 0.01).bfloat16()
+    inputs = x, weight, torch.full((4,), 1e-4).bfloat16()
     if not check.difference(convolve(*map(check.widened, inputs)).bfloat16(), convolve(*inputs)):
         pytest.skip("on this processor PyTorch sums in float32")
     _, program = imported(convolve, *inputs, check=True)
