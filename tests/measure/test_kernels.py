@@ -157,7 +157,6 @@ def test_made_up_indices_stay_in_range_and_divisors_are_not_zero():
         (["--dim", "seq"], "write --dim seq=128"),
         (["--shape", "ids=1x6"], r"cannot be \(1, 6\); its shape is 1x5"),
         (["--scalar", "scale=2"], "no scalar 'scale'; only a PrimFunc"),
-        (["--cpu-flush", "--number", "3"], "times single calls"),
         (["--sort", "gflop"], "did you mean 'gflops'"),
         (["--rpc", "board"], "write --rpc 127.0.0.1:9190/board"),
         (["--target", "llvm -mcpu=haswel"], "did you mean 'haswell'"),

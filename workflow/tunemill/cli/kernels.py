@@ -67,10 +67,7 @@ def kernels(
     shapes = _sizes(shape, r"\d+(?:[x,]\d+)*", "--shape", "x=1x128")
     scalars = dict(map(_scalar, scalar or []))
     if cpu_flush and (number or min_repeat_ms):
-        raise TunemillError(
-            "--cpu-flush times single calls; leave out --number and --min-repeat-ms, and raise "
-            "--repeat instead"
-        )
+        print("--cpu-flush times single calls, so only --repeat applies", file=sys.stderr)
     tracker = _tracker(rpc) if rpc else None
     import_tvm_without_torch()
     from tunemill.measure.kernels.alone import Evaluator
