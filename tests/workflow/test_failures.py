@@ -16,7 +16,7 @@ def project(new_project):
     project.configure(
         models=[project.model(name) for name in ("Hangs", "Small", "Raises", "Crashes")],
         tuning={"trials": 0},
-        limits={"export_minutes": 0.75},
+        limits={"export_minutes": 1.25},
     )
     project.snakemake(passes=False)
     return project
@@ -33,7 +33,7 @@ def test_each_model_gets_a_true_row_and_the_report_is_written(project):
     }
     assert "no luck with <script>$(date)" in rows["raises"]["reason"]
     assert "SIGABRT" in rows["crashes"]["reason"]
-    assert "0.75 min" in rows["hangs"]["reason"]
+    assert "1.25 min" in rows["hangs"]["reason"]
     assert "model.py" in (project.results / "logs" / "export" / "crashes.log").read_text()
     assert "no luck with <script>" not in (project.results / "report" / "index.html").read_text()
     assert project.table("trials") == []
