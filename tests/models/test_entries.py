@@ -232,3 +232,9 @@ def test_a_list_may_have_fences_and_excels_separator_line(entries, tmp_path):
     assert [(each.name, each.batch_size) for each in entries("list:models.csv")] == [
         ("resnet18", 4)
     ]
+
+
+def test_a_spreadsheets_error_cell_is_no_comment(entries, tmp_path):
+    (tmp_path / "models.csv").write_text("resnet18,#DIV/0!\n")
+    with pytest.raises(TunemillError, match="line 1: cannot read"):
+        entries("list:models.csv")

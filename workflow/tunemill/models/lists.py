@@ -18,7 +18,8 @@ SUITE_OF_FILE = {
 """The lists of PyTorch's compiler benchmarks, which also come with endings such as `_cpu`."""
 
 _SEPARATORS = " \t\u00a0,;"
-_COMMENT = re.compile(r"(^|[\s,;])#.*")
+_COMMENT = re.compile(r"(^|\s)#.*|[,;]#\s.*")
+"""A cell such as #DIV/0! is a spreadsheet's error, and no comment."""
 _HEADER = re.compile(
     r"(model|name|model[ _-]?name)s?([\s,;]+(batch[ _-]?sizes?|batch|bs|size))?|sep=.?",
     re.IGNORECASE,
