@@ -11,9 +11,10 @@ from torch.nn import functional as F
 ACTIVATIONS = [F.relu, F.gelu, F.silu, F.relu6, torch.tanh, F.hardswish, lambda x: x]
 
 
-def seeds(quick, whole=60):
+def seeds(quick, whole=60, always=()):
     """The first few run always, and all of them under `-m slow`."""
-    marked = [pytest.param(n, marks=[pytest.mark.slow] * (n >= quick)) for n in range(whole)]
+    slow = set(range(quick, whole)) - set(always)
+    marked = [pytest.param(n, marks=[pytest.mark.slow] * (n in slow)) for n in range(whole)]
     return pytest.mark.parametrize("seed", marked)
 
 
@@ -80,7 +81,7 @@ def test_convolution(check, draw, seed):
     assert "generic" not in families(kernels)
 
 
-@seeds(6)
+@seeds(6, always=[18])  # 18: a block of tiles could cross the images of a batch
 def test_winograd(check, draw, seed):
     channels, outputs = draw.randint(16, 50), draw.randint(16, 80)
     layer = nn.Conv2d(channels, outputs, 3, padding=pair(draw, 0, 2))

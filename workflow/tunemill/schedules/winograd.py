@@ -166,6 +166,7 @@ class Winograd:
         heights = tiles.row_choices(self.count, self.columns, self.width, cpu)
         # A block holds whole register tiles: `compute_at` would not see where a partial one ends.
         pairs = [(h, h * n) for h in heights for n in range(1, 17) if h * n < self.count]
+        pairs = [(height, block) for height, block in pairs if not self._splits_badly(block)]
 
         def cycles(pair: tuple[int, int]) -> float:
             """Of the busiest thread, with charges for evictions and for rereading weights."""
@@ -179,6 +180,12 @@ class Winograd:
         whole = [(height, self.count) for height in heights[:3]]
         tilings = blocked + whole[:1] if self.count > self.columns else whole + blocked[:2]
         return {"rows_and_block": tuple(tilings), "prefetch": (True, False)}
+
+    def _splits_badly(self, block: int) -> bool:
+        """TVM 0.27 cannot bound a block of several whole rows of tiles that crosses two images."""
+        images, down, across = self.grid
+        whole_rows = block > across and block % across == 0
+        return images > 1 and whole_rows and down * across % block != 0
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         sch = nest.sch
