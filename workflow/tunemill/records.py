@@ -4,12 +4,16 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from tunemill.errors import TunemillError
+
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+"""Turns a record's JSON fields into those of the next version."""
 
 
 class Value(BaseModel):
@@ -24,10 +28,13 @@ def is_empty(value: object) -> bool:
 
 
 class Record(Value):
-    """A whole file. Raise `VERSION` when its meaning changes, and migrate the older ones."""
+    """A whole file. Raise `VERSION` when its fields or their meaning change."""
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
+    UPGRADES: ClassVar[Mapping[int, Upgrade]] = {}
+    """By the version that each starts from. A version that only gained fields with defaults needs
+    none. A record inside another has no version of its own, so the outer one upgrades it."""
     IF_DAMAGED: ClassVar[str] = "delete it and run again"
 
     def write(self, path: Path) -> None:
@@ -47,7 +54,7 @@ class Record(Value):
         if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
             raise TunemillError(damaged)
         version = fields.pop("version", None)
-        if not isinstance(version, int):
+        if type(version) is not int or version < 1:
             raise TunemillError(damaged)
         if version > cls.VERSION:
             raise TunemillError(
@@ -55,8 +62,12 @@ class Record(Value):
                 f"{cls.VERSION}; upgrade tunemill"
             )
         try:
+            for older in range(version, cls.VERSION):
+                if older in cls.UPGRADES:
+                    fields = cls.UPGRADES[older](fields)
             return cls.model_validate(fields)
-        except ValidationError:
+        except (ValueError, LookupError, TypeError, AttributeError):
+            # An upgrade meets the fields before they are validated.
             raise TunemillError(damaged) from None
 
 
