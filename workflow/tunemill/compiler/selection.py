@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunemill.errors import ModelError
+from tunemill.rewriting import find
 from tunemill.schedules.spaces import design_space, workload
 from tunemill.target import Target
 from tunemill.tasks import Task
@@ -49,7 +50,7 @@ def replay(task: Task, module: tvm.IRModule, record: tvm_ffi.Object) -> tvm.IRMo
     """A record that exists must be used: compiling the default instead would hide lost tuning."""
     unusable = f"the tuning record of {task.name} does not fit its kernel"
     advice = f"remove task {task.id} from the database and tune again"
-    if not tvm_ffi.structural_equal(record.workload.mod["main"].body, module["main"].body, True):
+    if _loop_nests(record.workload.mod["main"]) != _loop_nests(module["main"]):
         raise ModelError("fail_build", f"{unusable}; {advice}")
     sch = s_tir.Schedule(module)
     try:
@@ -57,6 +58,13 @@ def replay(task: Task, module: tvm.IRModule, record: tvm_ffi.Object) -> tvm.IRMo
     except s_tir.ScheduleError as error:
         raise ModelError("fail_build", f"{unusable}; {advice}") from error
     return sch.mod
+
+
+def _loop_nests(function: tirx.PrimFunc) -> list[tuple[str, ...]]:
+    """All that a trace depends on. It still applies after a release has mended the arithmetic."""
+    blocks = find(function.body, s_tir.SBlock)
+    nests = [(b.name_hint, *(str(var.dom.extent) for var in b.iter_vars)) for b in blocks]
+    return [*nests, *(tuple(map(str, buffer.shape)) for buffer in function.params)]
 
 
 def _gpu_default(module: tvm.IRModule, target: Target) -> tvm.IRModule:

@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 from tvm import relax
 
+from tunemill.arithmetic.passes import STOCK_PIPELINE
 from tunemill.frontend.builder import TVM_ERRORS, Builder
 from tunemill.frontend.convert import Conversion
 from tunemill.frontend.graph import AtenGraph, call_operator, describe, is_item, operator_name
@@ -129,7 +130,8 @@ def widened(value: Any) -> Any:
 
 def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     legalized = relax.transform.LegalizeOps(LEGALIZERS)(module)
-    machine = relax.VirtualMachine(tvm.compile(legalized, "llvm"), tvm.cpu())
+    executable = tvm.compile(legalized, "llvm", tir_pipeline=STOCK_PIPELINE)
+    machine = relax.VirtualMachine(executable, tvm.cpu())
     results = machine["main"](*(tvm.runtime.tensor(to_numpy(each)) for each in arguments))
     return [to_torch(from_tvm(result)) for result in results or ()]
 

@@ -14,10 +14,9 @@ from tunemill.schedules.product import Product
 from tunemill.schedules.rows import Rows
 from tunemill.schedules.window import Window
 
+# These bound the code of one kernel. Task ids depend on where they cut a chain.
 _LARGEST_TERM = 250
-"""TIR repeats a shared value at each use, so an unbounded chain could grow exponentially."""
 _DEEPEST_NESTING = 2
-"""TVM 0.27's code generator expands each polynomial inside the next: three take it minutes."""
 
 
 def _buildable(term: Term) -> bool:

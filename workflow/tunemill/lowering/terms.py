@@ -20,7 +20,7 @@ class Term:
 
     @cached_property
     def size(self) -> int:
-        """Its operations, counting shared ones at each use, as TIR will hold them."""
+        """Its operations, counting shared ones at each use."""
         return 1 + sum(arg.size for arg in self.args)
 
     @cached_property

@@ -10,7 +10,7 @@ from math import gcd
 import tvm_ffi
 from tvm import tirx
 
-from tunemill.schedules.rewriting import STATIC, analyzer_for, find, substitute
+from tunemill.rewriting import STATIC, analyzer_for, find, substitute
 
 
 def divide_once_per_tile(body: tirx.Stmt) -> tirx.Stmt:

@@ -8,10 +8,10 @@ from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
 from tunemill.schedules.addressing import divide_once_per_tile
-from tunemill.schedules.approximations import approximate_functions, compare_for_nan
+from tunemill.arithmetic.passes import STOCK_PIPELINE, emit_arithmetic, hide_arithmetic
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.schedules.prefetch import insert_prefetches
-from tunemill.schedules.rewriting import body_pass, find
+from tunemill.rewriting import body_pass, find
 from tunemill.schedules.tails import separate_tails, shorten_vectors
 from tunemill.target import Target
 from tunemill.tvm_target import tvm_target
@@ -54,6 +54,7 @@ def fill_bfloat16_serially(body: tirx.Stmt) -> tirx.Stmt:
 def lowering_passes() -> list[tvm.transform.Pass]:
     """Unlike TVM's pipeline, this unrolls before it vectorizes, which decides the tails' guards."""
     return [
+        hide_arithmetic(approximates=True),
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
@@ -73,10 +74,9 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         tirx.transform.StmtSimplify(),
         body_pass(shorten_vectors),
         body_pass(fill_bfloat16_serially),
-        body_pass(compare_for_nan),
         tirx.transform.VectorizeLoop(),
-        body_pass(approximate_functions),
         body_pass(keep_tiles_on_the_stack),
+        emit_arithmetic(),
     ]
 
 
@@ -97,7 +97,7 @@ tirx.register_tir_pipeline(_PIPELINE, _pipeline)
 def pipeline_for(module: tvm.IRModule) -> str:
     """Ours for our kernels. Those of `space: stock` get TVM's, or they would be no reference."""
     ours = any(OWN_KERNEL in function.attrs for function in module.functions.values())
-    return _PIPELINE if ours else "default"
+    return _PIPELINE if ours else STOCK_PIPELINE
 
 
 def build_kernel(module: tvm.IRModule, target: Target) -> tvm.runtime.Module:

@@ -1,12 +1,12 @@
 """Elementwise expressions: the epilogue that every kernel applies to its result."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from tvm import te, tirx
 
+from tunemill.arithmetic.formula import Capture
 from tunemill.records import Value
 from tunemill.schedules.access import Access
 
@@ -17,8 +17,13 @@ def constant(value: float, like: Scalar) -> Scalar:
     return tirx.const(value, like.ty.dtype)
 
 
-def _sigmoid(x: Scalar) -> Scalar:
-    return constant(1, x) / (constant(1, x) + tirx.exp(-x))
+def _negative(x: Scalar) -> Scalar:
+    return tirx.Mul(x, constant(-1, x))
+
+
+def _sigmoid(x: Scalar, scale: Scalar | None = None) -> Scalar:
+    one = constant(1, x)
+    return tirx.Div(one if scale is None else scale, one + tirx.exp(_negative(x)))
 
 
 def _gelu(x: Scalar) -> Scalar:
@@ -33,12 +38,12 @@ def _gelu_tanh(x: Scalar) -> Scalar:
 
 
 OPERATORS: dict[str, Callable[..., Scalar]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": tirx.div,
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
+    "divide": tirx.Div,
     "power": tirx.power,
-    "negative": operator.neg,
+    "negative": _negative,
     "square": lambda x: x * x,
     "abs": tirx.abs,
     "floor": tirx.floor,
@@ -52,7 +57,7 @@ OPERATORS: dict[str, Callable[..., Scalar]] = {
     "erf": tirx.erf,
     "tanh": tirx.tanh,
     "sigmoid": _sigmoid,
-    "silu": lambda x: x / (constant(1, x) + tirx.exp(-x)),
+    "silu": lambda x: _sigmoid(x, scale=x),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "relu": lambda x: tirx.Select(x < constant(0, x), constant(0, x), x),
@@ -69,7 +74,7 @@ OPERATORS: dict[str, Callable[..., Scalar]] = {
     "logical_not": tirx.Not,
     "where": tirx.Select,
 }
-"""By Relax's names, where it has one."""
+"""By Relax's names, where it has one. Python's operators would fold `x + 0` and `x * 0`."""
 
 COSTLY = (
     "gelu",
@@ -131,7 +136,10 @@ class Expression(Value):
         step: int = -1,
         known: Mapping[int, Scalar] | None = None,
     ) -> Scalar:
-        """The value of a step at a position, given the kernel's result and any known steps."""
+        """The value of a step at a position, given the kernel's result and any known steps.
+
+        It is an opaque formula, because TVM simplifies a tensor expression as it makes the function.
+        """
         values = dict(known or {})
 
         def value_of(number: int) -> Scalar:
@@ -150,4 +158,4 @@ class Expression(Value):
                 return tirx.Cast(step.dtype, value_of(step.args[0]))
             return OPERATORS[step.op](*map(value_of, step.args))
 
-        return value_of(step % len(self.steps))
+        return Capture().hide(value_of(step % len(self.steps)))

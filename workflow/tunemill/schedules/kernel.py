@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import DataType, te, tirx
 
+from tunemill.arithmetic.formula import expand_with_lets
 from tunemill.records import Value
 from tunemill.schedules.access import Access
 from tunemill.schedules.expression import Expression
@@ -94,7 +95,8 @@ class FusedKernel(Kernel):
         """The inputs, then the output, which is named `out`."""
 
     def function(self, variant: str) -> tirx.PrimFunc:
-        return te.create_prim_func(self.tensors(variant)).with_attr(OWN_KERNEL, self.FAMILY)
+        function = te.create_prim_func(self.tensors(variant))
+        return function.with_body(expand_with_lets(function.body)).with_attr(OWN_KERNEL, self.FAMILY)
 
 
 def dimensions(*sizes: int) -> str:

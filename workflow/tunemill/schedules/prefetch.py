@@ -15,7 +15,7 @@ from tvm.s_tir.schedule import LoopRV
 
 from tunemill.schedules.kernel import ceil_div
 from tunemill.schedules.nest import Nest
-from tunemill.schedules.rewriting import find, substitute, with_body
+from tunemill.rewriting import find, substitute, with_body
 
 _BLOCK = "tunemill.prefetch_block"
 _STEP = "tunemill.prefetch_step"

@@ -60,6 +60,19 @@ class Rows(FusedKernel):
         return [number for number, step in enumerate(steps) if step.op in (*_REDUCTIONS, KEEP)]
 
     @property
+    def _means(self) -> dict[int, int]:
+        """For each step that is a mean, the step of its sum. These are taken in float64, so that
+        the mean of equal numbers is that number: a norm magnifies any difference by up to
+        1 / sqrt(epsilon). A variance's own error is not magnified."""
+        steps, share = self.epilogue.steps, repr(1 / self.shape[1])
+        return {
+            number: step.args[0]
+            for number, step in enumerate(steps)
+            if step.op == "multiply" and steps[step.args[1]].value == share
+            if (total := steps[step.args[0]]).op == "sum" and steps[total.args[0]].op != "square"
+        }
+
+    @property
     def _widths(self) -> list[int]:
         """How many partial results each stage of a reduction has."""
         _, length, inner = self.shape
@@ -68,14 +81,20 @@ class Rows(FusedKernel):
     def tensors(self, variant: str) -> list[te.Tensor]:
         operands = self.epilogue.placeholders()
         stages: dict[int, te.Tensor] = {}
+        means, share = self._means, tirx.const(1 / self.shape[1], "float64")
 
-        def element(step: int) -> Element:
+        def element(step: int, wide: bool = False) -> Element:
             def evaluate(o: tirx.Expr, k: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
                 known = {
                     number: stage(o, k if self.epilogue.steps[number].op == KEEP else 0, i)
                     for number, stage in stages.items()
                 }
-                return self.epilogue.evaluate(operands, (o, k, i), step=step, known=known)
+                for mean, total in means.items():
+                    if total in known:
+                        known[mean] = tirx.Cast("float32", known[total] * share)
+                        known[total] = tirx.Cast("float32", known[total])
+                value = self.epilogue.evaluate(operands, (o, k, i), step=step, known=known)
+                return tirx.Cast("float64", value) if wide else value
 
             return evaluate
 
@@ -84,7 +103,8 @@ class Rows(FusedKernel):
             if step.op == KEEP:
                 stages[number] = te.compute(self.shape, element(step.args[0]), name)
             else:
-                stages[number] = self._reduce(step.op, element(step.args[0]), name)
+                terms = element(step.args[0], wide=number in means.values())
+                stages[number] = self._reduce(step.op, terms, name)
         return [*operands, te.compute(self.output_shape, element(-1), "out")]
 
     def _reduce(self, kind: str, element: Element, name: str) -> te.Tensor:

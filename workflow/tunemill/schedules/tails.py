@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm import sym, tirx
 from tvm.ir import TensorLoad
 
-from tunemill.schedules.rewriting import STATIC, analyzer_for, find, substitute, with_body
+from tunemill.rewriting import STATIC, analyzer_for, find, substitute, with_body
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import tvm
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import Trace
 
+from tunemill.arithmetic.passes import STOCK_PIPELINE
 from tunemill.errors import TunemillError
 from tunemill.runtime.weights import save_weights
 from tunemill.schedules import build, spaces
@@ -68,7 +69,7 @@ class Builder:
         arguments = spaces.example_arguments(task, variant, target, self._seed)
         is_here = target.cpu is not None and not self._is_remote
         host = tvm_target(target) if is_here else tvm.target.Target("llvm")
-        module = tvm.tirx.build(self._workload(task_id, variant), target=host)
+        module = tvm.tirx.build(self._workload(task_id, variant), host, STOCK_PIPELINE)
         tensors = [tvm.runtime.tensor(array) for array in arguments]
         module["main"](*tensors)
         outputs = tensors[len(spaces.kernel_of(task).inputs) :]
