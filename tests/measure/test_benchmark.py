@@ -72,6 +72,7 @@ def test_every_runner_is_checked_and_timed(measure, built, tmp_path):
     assert [kernel.name for kernel in measurement.kernels] == [kernel.name for kernel in compiled]
     assert all(kernel.time_us > 0 for kernel in measurement.kernels)
     assert measurement.peak_gflops > 0
+    assert measurement.tvm_share == 1
     assert {"processor", "torch", "apache-tvm", "openvino"} <= measurement.environment.keys()
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["measurement.json"]
 

@@ -25,8 +25,10 @@ class Results:
         self.subjects, self.trials = [], []
         self.generator = np.random.default_rng(seed)
 
-    def timed(self, model, noise=0.01, tasks=("conv", "dense"), shape="1x3x8x8", **latency_ms):
-        """A runner's latency may also be a status, such as "fail_accuracy"."""
+    def timed(
+        self, model, noise=0.01, tasks=("conv", "dense"), shape="1x3x8x8", facts=None, **latency_ms
+    ):
+        """A runner's latency may also be a status. `facts` are further fields of `Measurement`."""
         contest = Contest(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
         for runner, latency in latency_ms.items():
             if isinstance(latency, str):
@@ -59,6 +61,7 @@ class Results:
             peak_gflops=110,
             environment={"processor": self.processor},
             measured_at=START,
+            **facts or {},
         ).write(folder / MEASUREMENT_FILE)
         bundle = self.root / "bundles" / "host" / model
         place = (model, "host", self.machine)

@@ -6,9 +6,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
+from tunemill.measure.measurement import MEASUREMENT_FILE
 from tunemill.report.effort import Effort
 from tunemill.report.findings import read_findings, total
-from tunemill.report.tables import SCHEMAS
+from tunemill.report.tables import SCHEMAS, read_table
 
 
 def test_verdicts_are_against_the_best_peer_that_answers_rightly(results):
@@ -72,7 +73,7 @@ def test_the_tables_agree_with_each_other(results, capsys):
     assert tables["trials"].status.tolist() == ["ok", "crash"]
     assert str(tables["trials"].measured_at.dtype) == "datetime64[us, UTC]"
     assert len(pd.read_csv(results.report / "results.csv")) == len(rows)
-    assert json.loads((results.report / "manifest.json").read_text())["version"] == 1
+    assert json.loads((results.report / "manifest.json").read_text())["version"] == 2
     assert "1 of 3 passed" in capsys.readouterr().out
 
 
@@ -132,3 +133,56 @@ def test_the_summary_of_a_huge_suite_fits_a_pull_request(results):
     summary = (results.report / "summary.md").read_text()
     assert len(summary) < 65_536
     assert summary.count("more are in index.html") == 2
+
+
+def test_a_time_that_is_pytorchs_is_warned_of_and_is_in_no_mean(results, capsys):
+    results.timed("whole", facts={"tvm_share": 1}, tvm=5, eager=10)
+    results.timed("little", facts={"tvm_share": 0.2}, tvm=1, eager=10)
+    results.timed("nothing", facts={"tvm_share": 0}, tasks=(), tvm=1, eager=10)
+    findings = read_findings(results.run())
+    results.write()
+
+    assert [each.verdict for each in findings] == ["faster", "mostly PyTorch", "nothing compiled"]
+    totals = total(findings)
+    assert (totals.against_best_peer, totals.against_eager) == pytest.approx((2, 2), rel=0.02)
+    pages = [(results.report / file).read_text() for file in ("summary.md", "index.html")]
+    for text in (*pages, capsys.readouterr().out):
+        assert "Of those, 2 ran mostly or wholly in PyTorch. Verdicts: 1 faster." in text
+        assert "Left out of the mean: little, nothing." in text
+        assert "Warning: nothing was compiled for nothing." in text
+        assert "Warning: little runs in TVM for little (20% of its time)" in text
+    shares = read_table(results.report, "results", ["tvm_share"])["tvm_share"].to_pylist()
+    assert shares == [1, None, 0.2, None, 0, None]
+
+
+@pytest.mark.parametrize(
+    ("fallback_ops", "tasks", "share"), [(0, ("a",), 1), (3, ("a",), 0.2), (3, (), 0)]
+)
+def test_a_measurement_of_version_1_gets_its_share_from_its_kernels(
+    results, fallback_ops, tasks, share
+):
+    results.timed("net", tasks=tasks, tvm=10, eager=10)
+    file = results.subjects[0].benchmark / MEASUREMENT_FILE
+    fields = json.loads(file.read_text()) | {"version": 1, "fallback_ops": fallback_ops}
+    later = ("tvm_share", "refused_schedules", "revision")
+    file.write_text(json.dumps({key: fields[key] for key in fields if key not in later}))
+    assert read_findings(results.run())[0].tvm_share == pytest.approx(share, rel=0.02)
+
+
+def test_a_table_of_version_1_reads_with_null_in_the_later_columns(results):
+    results.timed("net", facts={"tvm_share": 1, "revision": "abc"}, tvm=5, eager=10)
+    results.write()
+    path, columns = results.report / "results.parquet", SCHEMAS["results"].names
+    rows = read_table(results.report, "results", columns).to_pylist()
+    pq.write_table(pq.read_table(path).drop_columns(["tvm_share", "revision"]), path)
+    older = read_table(results.report, "results", columns).to_pylist()
+    assert older == [row | {"tvm_share": None, "revision": None} for row in rows]
+
+
+def test_a_refused_schedule_is_warned_of(results, capsys):
+    results.timed("net", facts={"refused_schedules": ["conv: other knobs"]}, tvm=5, eager=10)
+    results.write()
+    pages = [(results.report / file).read_text() for file in ("summary.md", "index.html")]
+    for text in (*pages, capsys.readouterr().out):
+        assert "Warning: TVM refused the schedule of 1 kernel(s) of net" in text
+        assert "conv: other knobs" in text

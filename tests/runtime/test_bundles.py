@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,8 +18,12 @@ from torch import nn
 
 import tunemill
 from tunemill.compiler.stage import compile_bundle
-from tunemill.errors import TunemillError
+from tunemill.errors import AccuracyWarning, TunemillError
 from tunemill.frontend.stage import import_module
+from tunemill.outcome import Failure, Outcome
+from tunemill.paths import Layout
+from tunemill.runtime.bundle import CHECKS_FILE
+from tunemill.runtime.checks import Check, mark_never_checked, record_check
 from tunemill.runtime.weights import ALIGNMENT, map_weights, read_weights, save_weights
 
 MANUAL = Path(__file__).parents[2] / "docs" / "bundles.md"
@@ -214,6 +219,56 @@ def test_a_bundle_that_cannot_run_here_is_refused(copy, change, message):
     edit_manifest(copy, change)
     with pytest.raises(TunemillError, match=message):
         tunemill.load(copy)
+
+
+def warning_at_load(bundle):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tunemill.load(bundle)
+    return " ".join(str(each.message) for each in caught if each.category is AccuracyWarning)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "warning"),
+    [
+        ({}, "never checked against PyTorch"),
+        ({"a": "pass"}, "^$"),
+        ({"a": "pass", "b": "skipped"}, "^$"),
+        ({"a": "skipped"}, r"not checked against PyTorch on a \(skipped\): the cause"),
+        ({"a": "unchecked"}, r"right from wrong on a \(unchecked\): the cause"),
+        ({"a": "fail_accuracy", "b": "pass"}, "gave wrong answers on a .*: the cause$"),
+        ({"a": "pass", "b": "timeout"}, r"did not finish its benchmark on b \(timeout\)"),
+    ],
+)
+def test_a_copy_of_a_bundle_warns_unless_it_passed(copy, tmp_path, statuses, warning):
+    mark_never_checked(copy)
+    for machine, status in statuses.items():
+        record_check(copy, machine, Check(status=status, reason="the cause"))
+    assert re.search(warning, warning_at_load(shutil.copytree(copy, tmp_path / "elsewhere")))
+
+
+def test_a_later_check_replaces_an_earlier_one_and_holds_for_one_build(copy):
+    record_check(copy, "a", Check(status="fail_run", reason="it crashed"))
+    record_check(copy, "a", Check(status="pass"))
+    assert not warning_at_load(copy)
+    edit_manifest(copy, lambda fields: fields["target"].update(name="another"))
+    assert "never checked" in warning_at_load(copy)
+    (copy / CHECKS_FILE).write_text("{")
+    assert "may not have passed" in warning_at_load(copy)
+
+
+def test_a_bundle_of_the_first_release_is_judged_by_its_results_folder(copy, tmp_path):
+    layout = Layout(tmp_path / "results")
+    bundle = shutil.copytree(copy, layout.bundle("host", "net"))
+    benchmark = layout.outcome("benchmark", "desk", "host", "net")
+    wrong = Failure(stage="benchmark", status="fail_accuracy", reason="the cause", log="")
+    assert not warning_at_load(copy)
+    Outcome(key="").write(benchmark)
+    Outcome(key="").write(layout.outcome("compile", "host", "net"))
+    assert "never checked" in warning_at_load(bundle)
+    Outcome(key="", failure=wrong).write(benchmark)
+    assert "gave wrong answers on desk" in warning_at_load(bundle)
+    Outcome(key="").write(benchmark)
+    assert not warning_at_load(bundle)
 
 
 def test_another_folder_is_not_a_bundle(tmp_path):

@@ -4,9 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
 
 import pytest
 
+import tunemill
+from tunemill.errors import AccuracyWarning
 from tunemill.runtime.weights import map_weights, save_weights
 
 
@@ -37,6 +40,13 @@ def test_each_model_gets_a_true_row_and_the_report_is_written(project):
     assert "model.py" in (project.results / "logs" / "export" / "crashes.log").read_text()
     assert "no luck with <script>" not in (project.results / "report" / "index.html").read_text()
     assert project.table("trials") == []
+
+
+def test_the_bundle_that_passed_loads_silently_and_its_benchmark_warned_of_nothing(project):
+    with warnings.catch_warnings(action="error", category=AccuracyWarning):
+        tunemill.load(project.results / project.tvm_rows()["small"]["bundle"])
+    (log,) = project.results.glob("logs/benchmark/*/host/small.log")
+    assert "AccuracyWarning" not in log.read_text()
 
 
 def test_a_second_run_repeats_the_verdict_and_no_work(project):
@@ -81,3 +91,6 @@ def test_wrong_weights_give_fail_accuracy_no_speedup_and_a_failed_run(project):
     project.snakemake(passes=False)
     row = project.tvm_rows()["small"]
     assert (row["status"], row["speedup"]) == ("fail_accuracy", None)
+    with pytest.warns(AccuracyWarning, match="gave wrong answers") as caught:
+        tunemill.load(project.results / row["bundle"])
+    assert row["reason"] in str(caught.pop(AccuracyWarning).message)

@@ -1,7 +1,10 @@
 """Tune PyTorch models with TVM's MetaSchedule, check them, and compare them with their peers."""
 
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from tunemill.errors import AccuracyWarning
 
 if TYPE_CHECKING:
     from tunemill.runtime.model import Model
@@ -12,7 +15,13 @@ def load(bundle: str | Path, threads: int | None = None) -> "Model":
 
     A bundle is native code, so load only those from people you trust. `threads` defaults to the
     count that it was tuned for, or to the number of usable CPUs if that is smaller.
+
+    An `AccuracyWarning` gives the reason if the bundle has not passed the accuracy gate.
     """
+    from tunemill.runtime.checks import why_not_passed
     from tunemill.runtime.model import Model
 
-    return Model(Path(bundle), threads)
+    model = Model(Path(bundle), threads)
+    if reason := why_not_passed(Path(bundle)):
+        warnings.warn(f"the bundle {bundle} {reason}", AccuracyWarning, stacklevel=2)
+    return model

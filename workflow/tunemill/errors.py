@@ -27,3 +27,7 @@ class ModelError(TunemillError):
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(reason)
         self.status: Status = status
+
+
+class AccuracyWarning(UserWarning):
+    """The bundle that is being loaded has not passed the accuracy gate."""

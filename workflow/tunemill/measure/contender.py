@@ -14,6 +14,7 @@ from tunemill.errors import ModelError, Status, TunemillError
 from tunemill.measure.kernels.in_model import Profiler
 from tunemill.measure.measurement import KernelTime, RunnerResult
 from tunemill.measure.runners.base import Engine, Job, Settings
+from tunemill.measure.share import tvm_share
 from tunemill.models import accuracy
 from tunemill.models.exported import Exported
 from tunemill.text import one_line
@@ -97,6 +98,10 @@ class Contender:
         from tunemill.measure.kernels.alone import time_bundle
 
         return time_bundle(self.bundle, Device(self.job.target), self.shapes)
+
+    def tvm_share(self) -> float:
+        inputs = Exported(self.job.export).arrays()[0].inputs
+        return tvm_share(self.bundle, inputs, self.job.target.threads)
 
     def wrong_operator(self) -> str | None:
         from tunemill.frontend.stage import find_wrong_operator

@@ -1,7 +1,10 @@
 """What the benchmark stage leaves behind for one model, target and machine."""
 
+import statistics
 from datetime import datetime
 from pathlib import Path
+from types import MappingProxyType
+from typing import Any
 
 from tunemill.errors import Status
 from tunemill.records import Record, Value
@@ -54,12 +57,31 @@ class KernelTime(Value):
         return self.flops / self.time_us / 1000 if self.time_us else 0.0
 
 
+def _with_estimated_share(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 did not measure `tvm_share`. Its kernels' times over the latency come close."""
+    times_ms = [time for block in fields["rows"][0]["blocks"] for time in block]
+    if not times_ms:
+        return fields
+    if not fields["fallback_ops"]:
+        return fields | {"tvm_share": 1.0}
+    kernels_ms = sum(kernel["time_us"] * kernel["calls"] for kernel in fields["kernels"]) / 1000
+    return fields | {"tvm_share": min(kernels_ms / statistics.median(times_ms), 1.0)}
+
+
 class Measurement(Record):
     FORMAT = "tunemill-measurement"
+    VERSION = 2
+    UPGRADES = MappingProxyType({1: _with_estimated_share})
 
     shape: str
     threads: int
     fallback_ops: int
+    tvm_share: float | None = None
+    """The share of the tuned model's time that is spent in TVM. None if it was not timed."""
+    refused_schedules: tuple[str, ...] = ()
+    """For each kernel whose schedule TVM refused: its name, and what compile took in its place."""
+    revision: str | None = None
+    """The commit of a hub model."""
     rows: tuple[RunnerResult, ...]
     """The tuned model's comes first."""
     kernels: tuple[KernelTime, ...]

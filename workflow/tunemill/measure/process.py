@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from tunemill.errors import ModelError
+from tunemill.errors import AccuracyWarning, ModelError
 from tunemill.machine import thread_environment
 from tunemill.measure.contender import Contender, failed
 from tunemill.measure.runners import find_runner
@@ -74,6 +75,8 @@ class ContenderProcess:
 
 def _serve(connection: Connection) -> None:
     die_with_parent()
+    # This process is the check that the warning would ask for.
+    warnings.simplefilter("ignore", AccuracyWarning)
     job: Job = connection.recv()
     contender = Contender(job, lambda job: find_runner(job.runner)(job))
     while True:

@@ -35,6 +35,7 @@ class _Extras:
 
     threads: int
     kernels: list[KernelTime] = field(default_factory=list)
+    tvm_share: float | None = None
     peak_gflops: float | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -96,6 +97,7 @@ def _benchmark(
             shape=Exported(export).info.shape,
             threads=extras.threads,
             fallback_ops=Manifest.read(bundles["tvm"] / MANIFEST_FILE).fallback_ops,
+            tvm_share=extras.tvm_share,
             rows=contest.rows(),
             kernels=tuple(extras.kernels),
             peak_gflops=extras.peak_gflops,
@@ -127,6 +129,7 @@ def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:
             contest.time(sample_kernels)
             extras.kernels = contest.ask_aside("kernels", Contender.kernel_times) or []
             extras.peak_gflops = contest.ask_aside("peak", Contender.peak_gflops)
+            extras.tvm_share = contest.ask_aside("share in TVM", Contender.tvm_share)
             contest.close()
     return extras
 
@@ -163,6 +166,7 @@ def _measure_remotely(contest: Contest, jobs: list[Job], rpc: RpcConfig, out: Pa
         kernels = contest.ask_aside(
             "kernels", lambda tvm: time_bundle(tvm.bundle, device, tvm.shapes)
         )
+        share = contest.ask_aside("share in TVM", Contender.tvm_share)
     if device.unreachable:
         raise device.unreachable
-    return _Extras(device.threads, kernels or [])
+    return _Extras(device.threads, kernels or [], share)

@@ -35,6 +35,8 @@ class Step:
     """A file or folder that is removed first, and then appears whole or not at all."""
     updates: tuple[Path, ...] = ()
     """What the work changes in place, by its own safe means."""
+    changed_later: tuple[Path, ...] = ()
+    """Files inside `makes` that later jobs write to, which does not make this job stale."""
     needs: tuple[Job, ...] = ()
     """If one of these failed, its failure is passed on and no work is done."""
     fails_as: Status | None = None
@@ -43,6 +45,8 @@ class Step:
     """Judges what was made. Unlike a failure of the work, one here leaves it in place."""
     records: Callable[[], str] = str
     """Gives `Outcome.records`."""
+    finish: Callable[[Outcome], None] | None = None
+    """Runs in the parent, however the work ended, before the outcome is written."""
     echo: bool = False
 
 
@@ -57,6 +61,8 @@ def execute(run: Run, job: Job, step: Step) -> Outcome:
             outcome = Outcome(key=job.key(run), failure=failure)
         else:
             outcome = _work(run, job, step, scratch / "new")
+            if step.finish is not None:
+                step.finish(outcome)
         outcome.write(job.outcome(run))
     return outcome
 
@@ -81,10 +87,12 @@ def _work(run: Run, job: Job, step: Step, staging: Path) -> Outcome:
     limits = run.config.limits
     memory_gb = limits.memory_gb if step.fails_as else None
     ending = supervise(in_child, job.log(run), limits.minutes(job.stage), memory_gb, step.echo)
+    root = run.layout.root
+    files = list_files(root, *filter(None, (step.makes, *step.updates)))
     return Outcome(
         key=job.key(run),
         failure=_failure(run, job, step, ending),
-        files=list_files(run.layout.root, *filter(None, (step.makes, *step.updates))),
+        files={name: size for name, size in files.items() if root / name not in step.changed_later},
         limits=limits_of(run, job),
         peers=peers_of(run, job),
         records=step.records(),

@@ -6,14 +6,19 @@ Stages are imported inside the work, which is to say in the child: most of them 
 from functools import partial
 from pathlib import Path
 
+from filelock import FileLock
+
 from tunemill import machine
 from tunemill.errors import ModelError
 from tunemill.machine_lock import busy_machine
 from tunemill.measure.measurement import read_measurements
+from tunemill.outcome import Outcome
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
 from tunemill.quick_import import import_tvm_without_torch
+from tunemill.runtime.bundle import CHECKS_FILE
+from tunemill.runtime.checks import Check, check_of, mark_never_checked, record_check
 from tunemill.target import Target
 from tunemill.tasks import TaskList
 from tunemill.tuning.database import Database
@@ -69,17 +74,27 @@ def compile_step(run: Run, model: str, target: str, untuned: bool) -> Step:
         space, executor = config.tuning.space, config.benchmark.executor
         compile_bundle(layout.imported(model), resolved, database, space, out, executor)
         check_tasks_compiled(TaskList.read(layout.tasks(target, model)), out)
+        mark_never_checked(out)
 
     needs = [Job("extract", target=target, model=model)]
     if run.tunes and not untuned:
         needs.append(Job("winners", target=target, model=model))
     bundle = layout.untuned_bundle(target, model) if untuned else layout.bundle(target, model)
-    return Step(work, makes=bundle, needs=tuple(needs), fails_as="fail_build")
+    return Step(
+        work,
+        makes=bundle,
+        changed_later=(bundle / CHECKS_FILE,),
+        needs=tuple(needs),
+        fails_as="fail_build",
+    )
 
 
 def benchmark_step(run: Run, model: str, target: str) -> Step:
     layout = run.layout
     folder = layout.benchmark(run.machine, target, model)
+    bundles = {"tvm": layout.bundle(target, model)}
+    if run.builds_untuned and layout.untuned_bundle(target, model).exists():
+        bundles["tvm_untuned"] = layout.untuned_bundle(target, model)
 
     def work(out: Path) -> None:
         resolved = Target.read(layout.target(target))
@@ -87,11 +102,10 @@ def benchmark_step(run: Run, model: str, target: str) -> Step:
         from tunemill.measure.stage import benchmark
 
         out.mkdir()
-        untuned = layout.untuned_bundle(target, model)
         benchmark(
             layout.export(model),
-            layout.bundle(target, model),
-            untuned if run.builds_untuned and untuned.exists() else None,
+            bundles["tvm"],
+            bundles.get("tvm_untuned"),
             resolved,
             run.config.benchmark,
             run.targets[target].rpc,
@@ -99,13 +113,37 @@ def benchmark_step(run: Run, model: str, target: str) -> Step:
         )
 
     def check() -> None:
-        for measurement in read_measurements(folder):
-            if (tuned := measurement.rows[0]).status != "pass":
-                raise ModelError(tuned.status, str(tuned.reason))
+        if (tuned := _worst_check(folder, "tvm")).status != "pass":
+            raise ModelError(tuned.status, str(tuned.reason))
+
+    def finish(outcome: Outcome) -> None:
+        with FileLock(layout.scratch / "checks.lock"):  # other machines write to the same file
+            for runner, bundle in bundles.items():
+                result = _worst_check(folder, runner) if folder.exists() else check_of(outcome)
+                if bundle.exists():
+                    record_check(bundle, run.machine, result)
 
     needs = (Job("compile", target=target, model=model),)
     records = partial(records_in_use, run, model, target)
-    return Step(work, makes=folder, needs=needs, fails_as="fail_run", check=check, records=records)
+    return Step(
+        work,
+        makes=folder,
+        needs=needs,
+        fails_as="fail_run",
+        check=check,
+        records=records,
+        finish=finish,
+    )
+
+
+def _worst_check(benchmark: Path, runner: str) -> Check:
+    """Of a dynamic model's samples, a wrong one counts before any other that did not pass."""
+    rows = (row for each in read_measurements(benchmark) for row in each.rows)
+    worst = max(
+        (row for row in rows if row.runner == runner),
+        key=lambda row: (row.status == "fail_accuracy", row.status != "pass"),
+    )
+    return Check(status=worst.status, reason=worst.reason)
 
 
 def records_in_use(run: Run, model: str, target: str) -> str:

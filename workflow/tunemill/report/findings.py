@@ -19,7 +19,19 @@ from tunemill.measure.measurement import (
 from tunemill.report.inputs import Failure, ReportInputs, Subject
 from tunemill.text import one_line
 
-Verdict = Literal["faster", "slower", "no clear difference", "no peer", "unchecked", "failed"]
+Verdict = Literal[
+    "faster",
+    "slower",
+    "no clear difference",
+    "no peer",
+    "mostly PyTorch",
+    "nothing compiled",
+    "unchecked",
+    "failed",
+]
+
+# With less of its time in TVM than this, a bundle's latency is mostly PyTorch's.
+LEAST_TVM_SHARE = 0.5
 
 # When the middle half of the blocks spans more than this, differences of that size mean little.
 NOISY_SPREAD = 0.10
@@ -41,6 +53,15 @@ class Finding:
     def passed(self) -> bool:
         return self.tvm.status == "pass"
 
+    @property
+    def tvm_share(self) -> float | None:
+        return self.measurement.tvm_share if self.measurement else None
+
+    @property
+    def mostly_pytorch(self) -> bool:
+        """Then its time says little about TVM, and is kept out of the means."""
+        return self.tvm_share is not None and self.tvm_share < LEAST_TVM_SHARE
+
     @cached_property
     def medians(self) -> dict[str, float]:
         """In ms, for the runners that were timed."""
@@ -60,6 +81,8 @@ class Finding:
     def verdict(self) -> Verdict:
         if not self.passed:
             return "unchecked" if self.tvm.status == "unchecked" else "failed"
+        if self.mostly_pytorch:
+            return "mostly PyTorch" if self.tvm_share else "nothing compiled"
         if self.lead is None:
             return "no peer"
         if self.lead.low is not None and self.lead.low > 1:
@@ -109,12 +132,15 @@ class Finding:
 class Totals:
     models: int
     passed: int
+    mostly_pytorch: int
+    """Of those that passed."""
     verdicts: Counter[Verdict]
     """Of the rows of the table, where a dynamic model has one for each sample."""
     against_best_peer: float | None
     against_eager: float | None
     left_out: list[Finding]
-    """Those that are not in the geometric means: they did not pass, or no peer did."""
+    """Those that are not in the geometric means: they or their peers did not pass, or they run
+    mostly in PyTorch."""
 
 
 def read_findings(run: ReportInputs) -> list[Finding]:
@@ -151,17 +177,20 @@ def total(findings: list[Finding]) -> Totals:
         models[finding.subject].append(finding)
 
     def mean(ratio_of: Callable[[Finding], Ratio | None]) -> float | None:
-        ratios = ([r.value for r in map(ratio_of, samples) if r] for samples in models.values())
+        in_tvm = ([f for f in samples if not f.mostly_pytorch] for samples in models.values())
+        ratios = ([r.value for r in map(ratio_of, samples) if r] for samples in in_tvm)
         means = [statistics.geometric_mean(values) for values in ratios if values]
         return statistics.geometric_mean(means) if means else None
 
+    passed = [samples for samples in models.values() if all(each.passed for each in samples)]
     return Totals(
         models=len(models),
-        passed=sum(all(each.passed for each in samples) for samples in models.values()),
+        passed=len(passed),
+        mostly_pytorch=sum(all(each.mostly_pytorch for each in samples) for samples in passed),
         verdicts=Counter(finding.verdict for finding in findings),
         against_best_peer=mean(lambda finding: finding.lead),
         against_eager=mean(lambda finding: finding.tvm.speedup),
-        left_out=[finding for finding in findings if not (finding.lead and finding.tvm.speedup)],
+        left_out=[f for f in findings if f.mostly_pytorch or not (f.lead and f.tvm.speedup)],
     )
 
 

@@ -42,3 +42,10 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def share(value: float | None) -> str:
+    """As `percent`, but only all is 100%, and only none is 0%."""
+    if value is not None and 0 < value < 1:
+        return {"0%": "<1%", "100%": ">99%"}.get(percent(value), percent(value))
+    return percent(value)

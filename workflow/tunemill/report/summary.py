@@ -3,6 +3,7 @@
 import html
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from math import inf
 
 from tunemill.config.benchmark import is_peer
@@ -14,6 +15,7 @@ from tunemill.text import one_line, some_of
 _TABLE_CHARACTERS = 40_000
 _FAILURE_CHARACTERS = 15_000
 _NOTES_SHOWN = 10
+_REFUSALS_SHOWN = 3
 _OPEN_ROWS = 20
 _COUNTED: tuple[Verdict, ...] = ("faster", "slower", "no clear difference")
 
@@ -27,6 +29,7 @@ def summary_rows(findings: list[Finding]) -> list[dict[str, str]]:
             "model": finding.label,
             "status": finding.tvm.status,
             "tvm ms": formats.number(finding.medians.get("tvm")),
+            "in TVM": formats.share(finding.tvm_share),
             "vs eager": formats.ratio(finding.tvm.speedup),
             "best peer": finding.best_peer.runner if finding.best_peer else formats.NOTHING,
             "vs best peer": formats.ratio(finding.lead),
@@ -38,6 +41,8 @@ def summary_rows(findings: list[Finding]) -> list[dict[str, str]]:
 
 def headline(totals: Totals) -> str:
     sentences = [f"{totals.passed} of {totals.models} passed."]
+    if totals.mostly_pytorch:
+        sentences.append(f"Of those, {totals.mostly_pytorch} ran mostly or wholly in PyTorch.")
     if totals.against_best_peer:
         if totals.verdicts.total() > 1:
             counts = (f"{n} {each}" for each in _COUNTED if (n := totals.verdicts[each]))
@@ -52,7 +57,7 @@ def headline(totals: Totals) -> str:
 
 
 def warnings(findings: list[Finding]) -> list[str]:
-    found = []
+    found = [*_pytorch_warnings(findings), *_schedule_warnings(findings)]
     if noisy := [finding for finding in findings if finding.noise > NOISY_SPREAD]:
         worst = formats.percent(max(finding.noise for finding in noisy))
         found.append(
@@ -69,6 +74,32 @@ def warnings(findings: list[Finding]) -> list[str]:
     if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
         found.append(f"Expected to fail, but passed: {_names(mended)}.")
     return found
+
+
+def _pytorch_warnings(findings: list[Finding]) -> Iterator[str]:
+    advice = "A bundle's manifest.json lists what stayed in PyTorch, and why."
+    if nothing := [finding for finding in findings if finding.tvm_share == 0]:
+        yield (
+            f"Warning: nothing was compiled for {_names(nothing)}. No kernel runs in TVM, so the "
+            f"time under tvm is PyTorch's. {advice}"
+        )
+    if little := [finding for finding in findings if finding.mostly_pytorch and finding.tvm_share]:
+        shares = [f"{each.label} ({formats.share(each.tvm_share)} of its time)" for each in little]
+        yield (
+            f"Warning: little runs in TVM for {some_of(shares)}, so the time under tvm is mostly "
+            f"PyTorch's. {advice}"
+        )
+
+
+def _schedule_warnings(findings: list[Finding]) -> Iterator[str]:
+    for finding in findings:
+        if finding.measurement and (refused := finding.measurement.refused_schedules):
+            examples = "; ".join(one_line(each, 300) for each in refused[:_REFUSALS_SHOWN])
+            yield (
+                f"Warning: TVM refused the schedule of {len(refused)} kernel(s) of "
+                f"{finding.label}, and compile fell back, so it may be slower than it could be. "
+                f"The bundle's kernels.json has them all: {examples}"
+            )
 
 
 def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:

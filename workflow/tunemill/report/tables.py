@@ -41,6 +41,8 @@ SCHEMAS = {
             "fallback_ops": _WHOLE,
             "bundle": _TEXT,
             "setting": _TEXT,
+            "tvm_share": _REAL,
+            "revision": _TEXT,
         }
     ),
     "samples": pa.schema(_PLACE | {"runner": _TEXT, "block": _WHOLE, "time_ms": _REAL}),
@@ -71,6 +73,9 @@ SCHEMAS = {
     ),
 }
 
+# Tables of format version 1 lack these, which then read as null.
+_LATER_COLUMNS = ("tvm_share", "revision")
+
 # A spreadsheet runs a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -79,6 +84,7 @@ class TablesManifest(Record):
     """The tables' version stands beside them, since saving a table again would drop metadata."""
 
     FORMAT = "tunemill-report"
+    VERSION = 2
 
     tables: tuple[str, ...]
     processors: dict[str, str] = Field(default_factory=dict)
@@ -115,9 +121,12 @@ def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
     schema = pa.schema([SCHEMAS[name].field(column) for column in columns])
     try:
         missing = [column for column in columns if column not in pq.read_schema(path).names]
-        if missing:
-            raise TunemillError(f"{path} has no column {missing[0]!r}; write the report again")
-        return pq.read_table(path, columns=columns).cast(schema)
+        if needed := [column for column in missing if column not in _LATER_COLUMNS]:
+            raise TunemillError(f"{path} has no column {needed[0]!r}; write the report again")
+        table = pq.read_table(path, columns=[each for each in columns if each not in missing])
+        for column in missing:
+            table = table.append_column(column, pa.nulls(len(table)))
+        return table.select(columns).cast(schema)
     except (pa.ArrowException, OSError):
         raise TunemillError(f"{path} is not a whole {name} table; write the report again") from None
 
@@ -156,6 +165,10 @@ def _result_rows(finding: Finding, results: Path) -> Iterator[Row]:
             row["p_value"] = result.speedup.p_value
         if result.runner.startswith("tvm") and finding.measurement:
             row["fallback_ops"] = finding.measurement.fallback_ops
+        if finding.measurement:
+            row["revision"] = finding.measurement.revision
+        if result.runner == "tvm":
+            row["tvm_share"] = finding.tvm_share
         if result.runner == "tvm" and finding.subject.bundle:
             row["bundle"] = relative(finding.subject.bundle, results)
         yield row

@@ -14,6 +14,8 @@ from tunemill.target import Target
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.pickle"
 """The model's Python code. Only a bundle made of TorchDynamo's subgraphs has it."""
+CHECKS_FILE = "checks.json"
+"""The one file that changes after compile, and so has no checksum."""
 
 
 class Manifest(Record):
@@ -24,7 +26,7 @@ class Manifest(Record):
     target: Target
     tvm_version: str
     checksums: dict[str, str]
-    """The SHA-256 of every other file."""
+    """The SHA-256 of every other file but `CHECKS_FILE`."""
 
     @property
     def fallback_ops(self) -> int:
@@ -47,7 +49,8 @@ def write_bundle(imported: Path, out: Path, target: Target) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for file in carried:
         shutil.copyfile(file, out / file.name)
-    files = sorted(file for file in out.iterdir() if file.is_file() and file.name != MANIFEST_FILE)
+    unlisted = (MANIFEST_FILE, CHECKS_FILE)
+    files = sorted(file for file in out.iterdir() if file.is_file() and file.name not in unlisted)
     manifest = Manifest(
         program=program,
         target=target,

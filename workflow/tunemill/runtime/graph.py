@@ -17,17 +17,29 @@ from tunemill.target import Target
 Run = Callable[[Sequence[Any], bool], list[Any]]
 """Takes the inputs, and whether they are torch tensors or NumPy arrays. Returns the same kind."""
 
+Instrument = Callable[[Step, Run], Run]
+"""Gives what to call in place of a step's own function."""
+
 
 class LoadedStep(Protocol):
     def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]: ...
 
 
 class LoadedGraph:
-    def __init__(self, graph: Graph, bundle: Path, target: Target, threads: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        bundle: Path,
+        target: Target,
+        threads: int,
+        instrument: Instrument | None = None,
+    ) -> None:
         self.steps = {step.name: _load(step, bundle, target, threads) for step in graph.steps}
-        self._plan = [
-            (self.steps[step.name].run, step.inputs, step.outputs) for step in graph.steps
-        ]
+        self._plan = []
+        for step in graph.steps:
+            run: Run = self.steps[step.name].run
+            run = instrument(step, run) if instrument else run
+            self._plan.append((run, step.inputs, step.outputs))
         self._empty_slots = [None] * (graph.slots - graph.inputs)
         self._outputs = graph.outputs
         self._guards = graph.guards

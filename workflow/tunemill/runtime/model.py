@@ -13,7 +13,7 @@ from tunemill.errors import TunemillError
 from tunemill.instructions import why_not_here
 from tunemill.runtime.bundle import verify_bundle
 from tunemill.runtime.dispatch import Dispatcher
-from tunemill.runtime.graph import LoadedGraph, Run
+from tunemill.runtime.graph import Instrument, LoadedGraph, Run
 from tunemill.runtime.structure import TensorInfo
 from tunemill.runtime.tensors import Array, dtype_name, to_torch
 from tunemill.runtime.threads import default_threads
@@ -23,7 +23,9 @@ from tunemill.runtime.tvm_step import TvmStep
 class Model:
     """Call it as you would the PyTorch model, from as many threads as you like."""
 
-    def __init__(self, bundle: Path, threads: int | None = None) -> None:
+    def __init__(
+        self, bundle: Path, threads: int | None = None, instrument: Instrument | None = None
+    ) -> None:
         if threads is not None and threads < 1:
             raise TunemillError(f"threads is {threads}; give 1 or more")
         self.manifest = verify_bundle(bundle)
@@ -36,7 +38,9 @@ class Model:
 
         self.threads = threads or default_threads(target)
         self.signature = program.signature
-        self._graphs = [LoadedGraph(each, bundle, target, self.threads) for each in program.graphs]
+        self._graphs = [
+            LoadedGraph(each, bundle, target, self.threads, instrument) for each in program.graphs
+        ]
         inputs, parameters = self.signature.inputs, self.signature.parameters
         self._expected = [(i, info.shape, np.dtype(info.dtype)) for i, info in enumerate(inputs)]
         self._result = self.signature.result
