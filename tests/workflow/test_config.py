@@ -11,7 +11,9 @@ from tunemill.config import reference
 from tunemill.config.load import check_config, load_config
 from tunemill.errors import TunemillError
 from tunemill.paths import DEFAULT_CONFIG
+from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
+from tunemill.pipeline.stale import limits_of
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """\
@@ -96,6 +98,27 @@ def test_overrides_merge_into_mappings_replace_lists_and_may_be_text(load):
         pytest.param(ALIAS_BOMB, "more than the limit of 200,000 values", id="bomb"),
         pytest.param("#" * 3_000_000, "larger than the limit of 2 MiB", id="large"),
         ("models: &a [*a]", "stands inside itself"),
+        (MODELS + "2030-01-02: x", "unknown key '2030-01-02'"),
+        (MODELS + "tuning: {2030-13-45 10:00:00: x}", "tuning: unknown key '2030-13-45 10:00:00'"),
+        (MODELS + "on: x", "unknown key 'on'"),
+        (MODELS + "~: x", "unknown key '~'"),
+        (MODELS + "[a, b]: x", "line 2: a list or mapping cannot be a key"),
+        (MODELS + "machine: !!binary /w==", "line 2: a config cannot hold !!binary"),
+        (MODELS + "retry_failed: !!bool maybe", "line 2: the value cannot be read as bool"),
+        (MODELS + "tuning: {minutes: 1:30}", "expected a valid number, not '1:30'"),
+        (MODELS + "results: 2030", "results: expected a path, not 2030; put it in quotes"),
+        (MODELS + "results: ~no-such-user/a", "unknown user's home"),
+        *(
+            pytest.param(f"{MODELS}{key}: {path}", f"{key}: {message}", id=f"{key} {message}")
+            for key in ("results", "lock_dir", "torchbench_dir")
+            for path, message in (("a/" + "é" * 128, "the name"), ("abc/" * 600, "the whole path"))
+        ),
+        *(
+            pytest.param(
+                f"a: &a {value}\nmodels: [{'*a,' * 100}]", "aliases expand to more than", id="text"
+            )
+            for value in ("x" * 100_000, f"[{'x' * 100_000}]", f"{{? {'x' * 100_000} : 1}}")
+        ),
     ],
 )
 def test_a_bad_config_gets_one_line_with_the_key_and_the_fix(load, content, message):
@@ -105,11 +128,25 @@ def test_a_bad_config_gets_one_line_with_the_key_and_the_fix(load, content, mess
     assert "\n" not in str(refusal.value)
 
 
+def test_keys_and_dates_are_the_text_that_was_typed(load):
+    config = load(
+        "results: 2030-01-02\n"
+        "models:\n"
+        "- &first {model: a, batch_size: 010, config: {id2label: {0: cat, no: 2030-01-02}}}\n"
+        "- {<<: *first, model: b}\n"
+    )
+    assert config.results == Path("2030-01-02")
+    assert [(spec.model, spec.batch_size) for spec in config.models] == [("a", 10), ("b", 10)]
+    assert config.models[1].config == {"id2label": {"0": "cat", "no": "2030-01-02"}}
+
+
 def test_a_run_reads_back_as_it_was_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = Run.start(load_config(DEFAULT_CONFIG))
     run.write(tmp_path / "run.json")
-    assert Run.read(tmp_path / "run.json") == run
+    read = Run.read(tmp_path / "run.json")
+    assert read == run
+    assert limits_of(read, Job("export")) == limits_of(run, Job("export"))
 
 
 def test_the_reference_and_the_schema_follow_the_typed_models():

@@ -109,7 +109,7 @@ def _hand_over(settings: dict[str, Any], directory: Path) -> Path:
 
     from tunemill.records import write_atomically
 
-    text = json.dumps(settings, indent=1, default=str)
+    text = json.dumps(settings, indent=1)
     name = hashlib.sha256(text.encode()).hexdigest()[:12]
     copy = directory.absolute() / ".snakemake" / "tunemill" / name / "config.json"
     write_atomically(copy, text)

@@ -1,8 +1,10 @@
 """What all parts of the config share."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from pydantic import (
@@ -15,6 +17,10 @@ from pydantic import (
 )
 
 MAX_NAME_BYTES = 120
+MAX_COMPONENT_BYTES = 255
+MAX_FOLDER_BYTES = 2048
+"""Half of Linux's limit on a path. The rest is for the files inside, and for Snakemake's records
+of them, whose names are a third longer."""
 NAME_PATTERN = r"\w[\w.+-]*"
 
 RELAY_IS_GONE = (
@@ -46,7 +52,7 @@ class Section(BaseModel):
                 if key in _RELAY_KEYS:
                     raise ValueError(f"unknown key {key!r}; {RELAY_IS_GONE}")
                 if key not in known:
-                    raise ValueError(f"unknown key {key!r}; {suggest(str(key), known)}")
+                    raise ValueError(f"unknown key {str(key)[:80]!r}; {suggest(str(key), known)}")
         return given
 
     @field_validator("*", mode="before")
@@ -85,3 +91,27 @@ def check_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+
+
+def check_folder(given: Path) -> Path:
+    """Refuses a folder that the system could not create, or not fill. Expands a leading ~."""
+    if "\0" in str(given):
+        raise ValueError("the path holds a NUL character; remove it")
+    try:
+        folder = given.expanduser()
+    except RuntimeError:
+        raise ValueError("the path starts in an unknown user's home; spell it out") from None
+    for part in folder.parts:
+        if (size := len(os.fsencode(part))) > MAX_COMPONENT_BYTES:
+            raise ValueError(
+                f"the name {part[:20]!r}... is too long for a folder, at {size} bytes; "
+                f"shorten it to at most {MAX_COMPONENT_BYTES}"
+            )
+    if (size := len(os.fsencode(folder.absolute()))) > MAX_FOLDER_BYTES:
+        raise ValueError(
+            f"the whole path is too long, at {size} bytes; shorten it to at most {MAX_FOLDER_BYTES}"
+        )
+    return folder
+
+
+Folder = Annotated[Path, AfterValidator(check_folder)]

@@ -28,4 +28,6 @@ class LimitsConfig(Section):
 
     def minutes(self, stage: str) -> float | None:
         limited_as = "compile" if stage == "untuned" else stage
-        return getattr(self, f"{limited_as}_minutes", None)
+        minutes = getattr(self, f"{limited_as}_minutes", None)
+        # Outcomes hold the limit as text, and a default of 60 comes back from run.json as 60.0.
+        return None if minutes is None else float(minutes)

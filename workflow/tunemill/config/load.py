@@ -50,9 +50,11 @@ def _describe(error: ErrorDetails) -> str:
         problem = str(context["error"])
     elif error["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"])
-        problem = f"{given!r} is not a choice; {suggest(str(given), choices)}"
+        problem = f"{one_line(repr(given), 60)} is not a choice; {suggest(str(given), choices)}"
     else:
         problem = f"expected {_expectation(error)}, not {one_line(repr(given), 60)}"
+        if error["type"] in ("string_type", "path_type") and isinstance(given, int | float):
+            problem += "; put it in quotes"
     return f"{key}: {problem}" if key else problem
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from tunemill.config.base import Name, Section
+from tunemill.config.base import Folder, Name, Section, check_folder
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.limits import LimitsConfig
 from tunemill.config.model import ModelSpec
@@ -42,11 +42,11 @@ class Config(Section):
     """Names or shell-style patterns of models whose failure does not fail the run."""
     retry_failed: bool = False
     """Run the stages that failed again, though nothing changed. Meant for `--config`."""
-    torchbench_dir: Path | None = None
+    torchbench_dir: Folder | None = None
     """A checkout of pytorch/benchmark, for `torchbench:` models."""
     machine: Name | None = None
     """The name under which benchmarks are filed. Default: from the host and its processor."""
-    lock_dir: Path = DEFAULT_LOCK_FOLDER
+    lock_dir: Folder = DEFAULT_LOCK_FOLDER
     """A local folder through which all runs on a machine take turns at timing. Containers on
     one host must mount the same one."""
 
@@ -82,10 +82,10 @@ class Config(Section):
         # Snakemake formats paths, and leaves them in double quotes in a cluster job's script.
         if not text.strip() or not text.isprintable() or set(text) & set('{}$`"\\'):
             raise ValueError(
-                f"{text!r} cannot be the results folder; give a path without braces, control "
+                f"{text[:80]!r} cannot be the results folder; give a path without braces, control "
                 "characters, $, backticks, backslashes or double quotes"
             )
-        return os.path.normpath(Path(text).expanduser())
+        return os.path.normpath(check_folder(Path(text)))
 
     def expects_failure(self, model: str) -> bool:
         """A pattern may be written as in `models`, with a source or an owner before the name."""

@@ -10,6 +10,7 @@ from tunemill.config.base import Name, Section
 
 HOST = "host"
 MAX_THREADS = 4096
+MAX_TARGET_LENGTH = 20_000
 
 _LIST_OPTIONS = ("mattr", "keys", "libs", "cl-opt")
 _TRUTH_WORDS = {"true": True, "false": False}
@@ -63,6 +64,8 @@ class TargetConfig(Section):
 
 def parse_target(text: str) -> dict[str, Any]:
     """Read `llvm -mcpu=skylake -num-cores 6`, which TVM 0.27 refuses and older scripts hold."""
+    if len(text) > MAX_TARGET_LENGTH:
+        raise ValueError(f"the target is longer than {MAX_TARGET_LENGTH:,} characters; shorten it")
     if text.lstrip().startswith("{"):
         return json.loads(text)
     words = shlex.split(text)

@@ -13,11 +13,46 @@ from tunemill.text import MEBIBYTE, one_line, read_text, without_fences
 MAX_BYTES = 2 * MEBIBYTE
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
+MAX_CHARACTERS = 4_000_000
 
 _SPACING = re.compile(r"(^|[:,-])[ \u00a0]+", re.MULTILINE)
 """Where YAML needs plain spaces, and text copied from a page may have no-break ones."""
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG = "tag:yaml.org,2002:"
+_MISREAD_NUMBER = re.compile(r"[-+]?0[0-9_]+|.*:.*")
+"""YAML 1.1 takes 010 for 8, and 1:30 for 90."""
+
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):
+    """Gives only what JSON can hold, since the config travels to the jobs as JSON.
+
+    Keys and dates stay the text that was typed.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
+        self.flatten_mapping(node)
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _refusal(key, "a list or mapping cannot be a key; write a name")
+        return {key.value: self.construct_object(value, deep) for key, value in node.value}
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix(_TAG)
+        if isinstance(node, yaml.ScalarNode) and (
+            kind in ("timestamp", "value", "merge")
+            or (kind in ("int", "float") and _MISREAD_NUMBER.fullmatch(node.value))
+        ):
+            return node.value
+        if kind in ("binary", "set", "omap", "pairs"):
+            raise _refusal(node, f"a config cannot hold !!{kind}; remove the tag")
+        if kind == "map" and not isinstance(node, yaml.MappingNode):
+            raise _refusal(node, "the value is no mapping; remove the tag")
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, TypeError):
+            raise _refusal(node, f"the value cannot be read as {kind}; correct it") from None
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -56,6 +91,7 @@ class _Collection:
     is_mapping: bool
     anchor: str | None
     values_before: int
+    characters_before: int
     children: int = 0
     depth: int = 1
     keys: set[str] = field(default_factory=set)
@@ -66,31 +102,44 @@ def _check_structure(text: str) -> None:
 
     This reads the parser's events, so that nothing is built and no recursion starts.
     """
-    opened = [_Collection(is_mapping=False, anchor=None, values_before=0)]
-    anchors: dict[str | None, tuple[int, int]] = {}
-    values = 0
+    opened = [_Collection(is_mapping=False, anchor=None, values_before=0, characters_before=0)]
+    anchors: dict[str | None, tuple[int, int, int]] = {}
+    values = characters = 0
     for event in yaml.parse(text, Loader=_Loader):
-        size, depth = 1, 0
+        size, length, depth = 1, 0, 0
         if isinstance(event, yaml.CollectionEndEvent):
             closed = opened.pop()
-            anchors[closed.anchor] = (values - closed.values_before, closed.depth)
+            anchors[closed.anchor] = (
+                values - closed.values_before,
+                characters - closed.characters_before,
+                closed.depth,
+            )
             opened[-1].depth = max(opened[-1].depth, closed.depth + 1)
         if not isinstance(event, yaml.NodeEvent):
             continue
         _add_child(opened[-1], event)
         if isinstance(event, yaml.CollectionStartEvent):
             is_mapping = isinstance(event, yaml.MappingStartEvent)
-            opened.append(_Collection(is_mapping, event.anchor, values))
+            opened.append(_Collection(is_mapping, event.anchor, values, characters))
+        elif isinstance(event, yaml.ScalarEvent):
+            length = len(event.value)
+            anchors[event.anchor] = (size, length, depth)
         elif isinstance(event, yaml.AliasEvent):
             if any(collection.anchor == event.anchor for collection in opened):
                 raise _refusal(event, f"*{event.anchor} stands inside itself; write the value out")
-            size, depth = anchors.get(event.anchor, (size, depth))
+            size, length, depth = anchors.get(event.anchor, (size, length, depth))
             opened[-1].depth = max(opened[-1].depth, depth + 1)
-        values += size
+        values, characters = values + size, characters + length
         if len(opened) - 1 + depth > MAX_DEPTH:
             raise _refusal(event, f"nested deeper than the limit of {MAX_DEPTH}; flatten it")
         if values > MAX_VALUES:
             raise _refusal(event, f"more than the limit of {MAX_VALUES:,} values; split the config")
+        if characters > MAX_CHARACTERS:
+            raise _refusal(
+                event,
+                f"its aliases expand to more than the limit of {MAX_CHARACTERS:,} characters; "
+                "shorten what they repeat",
+            )
 
 
 def _add_child(parent: _Collection, event: yaml.NodeEvent) -> None:
@@ -102,5 +151,5 @@ def _add_child(parent: _Collection, event: yaml.NodeEvent) -> None:
         parent.keys.add(event.value)
 
 
-def _refusal(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+def _refusal(where: yaml.Event | yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)  # type: ignore[arg-type]

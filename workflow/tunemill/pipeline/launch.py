@@ -14,6 +14,7 @@ from tunemill.errors import TunemillError
 from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE, Layout
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.stale import stale_jobs
+from tunemill.text import one_line
 
 STATE = Path(".snakemake")
 
@@ -32,8 +33,8 @@ def start_run(workflow: Any) -> Run:
         if not workflow.is_main_process:
             return Run.read(Layout(config.results).run)
         run = Run.start(config)
-    except TunemillError as error:
-        sys.exit(f"tunemill: {error}")
+    except (TunemillError, OSError) as error:
+        sys.exit(f"tunemill: {one_line(str(error), 2000)}")
     _clear_dead_locks(run)
     _force_stale(workflow, run)
     return run

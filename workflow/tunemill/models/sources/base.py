@@ -16,6 +16,7 @@ from tunemill.errors import TunemillError
 from tunemill.models.entry import PRETRAINED, RANDOM, ModelEntry
 from tunemill.packages import how_to_install
 from tunemill.records import Record
+from tunemill.text import one_line
 
 if TYPE_CHECKING:
     from torch import nn
@@ -57,7 +58,9 @@ class Folders:
         try:
             found = resolved.is_file()
         except OSError as error:
-            raise TunemillError(f"cannot read {path}: {error.strerror}; check the path") from None
+            raise TunemillError(
+                f"cannot read {one_line(path, 200)}: {error.strerror}; check the path"
+            ) from None
         if not found:
             raise TunemillError(f"there is no file {resolved}; check the path")
         return resolved
@@ -167,6 +170,6 @@ def _checkpoint(path: str, folders: Folders) -> Path:
         return folders.file(path)
     except TunemillError:
         raise TunemillError(
-            f"weights: there is no file {folders.resolve(path)}; "
+            f"weights: there is no file {one_line(str(folders.resolve(path)), 300)}; "
             f"use {RANDOM}, {PRETRAINED} or the path of a checkpoint"
         ) from None
