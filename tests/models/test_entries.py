@@ -59,6 +59,9 @@ def test_source_and_name(entries, tmp_path, model, source, name):
         ({"suite": "tim"}, "did you mean 'timm'"),
         ({"suite": "timm", "only": "resnet81"}, "timm:resnet18"),
         ({"suite": "timm", "include": "nothing*"}, "no model is selected"),
+        ({"suite": "torchvision", "include": ["vgg11", "alexnt"]}, "did you mean alexnet"),
+        ({"suite": "timm", "config": {"a": "x" * 2**20}}, "add up to more than 64 MiB"),
+        ({"model": "torchvision:alexnet", "weights": "x" * 300}, "weights: there is no file"),
         ({"model": "torchvision:alexnet", "seq_len": 8}, "`seq_len` does not apply"),
         ({"model": "torchvision:alexnet", "shard": "1/2"}, "`shard` does not apply"),
         ({"model": "torchvision:alexnet", "weights": "pretraind"}, "use random, pretrained or"),
@@ -113,6 +116,11 @@ def test_suite_patterns(entries):
     assert names(found) == ["resnet18", "resnet34", "resnet50"]
 
 
+def test_an_exclusion_that_matches_nothing_warns(entries, caplog):
+    assert "alexnet" in names(entries({"suite": "torchvision", "exclude": "alexnt"}))
+    assert "`exclude` has 'alexnt'" in caplog.text
+
+
 def test_shards_divide_a_suite(entries):
     shards = [names(entries({"suite": "torchvision", "shard": f"{n}/8"})) for n in range(1, 9)]
     assert sorted(name for shard in shards for name in shard) == names(
@@ -125,6 +133,21 @@ def test_only_from_the_environment_yields_to_the_config(entries, monkeypatch):
     monkeypatch.setenv("TORCHBENCH_ONLY_MODELS", "alexnet, vgg11,hf_Bert")
     assert names(entries({"suite": "torchvision"})) == ["alexnet", "vgg11"]
     assert names(entries({"suite": "torchvision", "only": ["vgg16"]})) == ["vgg16"]
+
+
+def test_a_name_in_the_environment_that_selects_nothing_is_told(
+    entries, monkeypatch, tmp_path, caplog
+):
+    (tmp_path / "mine.txt").write_text("timm:resnet18\n")
+    both = ("list:mine.txt", {"suite": "huggingface"})
+    monkeypatch.setenv("TORCHBENCH_ONLY_MODELS", "resnet18,BertModel")
+    assert (names(entries(*both)), caplog.text) == (["resnet18", "BertModel"], "")
+    monkeypatch.setenv("TORCHBENCH_ONLY_MODELS", "resnet18,resnet10t")
+    assert names(entries(*both)) == ["resnet18"]
+    assert "'resnet10t', which is no model of the config's" in caplog.text
+    monkeypatch.setenv("TORCHBENCH_ONLY_MODELS", "resnet18,BertModle")
+    with pytest.raises(TunemillError, match=r"ONLY_MODELS has 'BertModle'.*did you mean BertModel"):
+        entries(*both)
 
 
 def test_published_lists_read_as_they_are(entries, tmp_path):
@@ -159,7 +182,7 @@ def test_lists_as_people_save_them(tmp_path, seed):
         ("resnet18", 8),
         ("timm:vit_tiny", None),
         ("path:a b.py,class:N", 2),
-        ("c d.pt2", None),
+        ("c, d.pt2", None),
     ]
     separator = rng.choice([",", ", ", " ", "\t", ";", "   "])
     lines = rng.choice([[], [f"Model{separator}Batch size"], ["# mine", "name"]])
@@ -181,6 +204,50 @@ def test_bad_line_is_named(entries, tmp_path, line):
     (tmp_path / "mine.txt").write_text(f"vit_b_32\n{line}\n")
     with pytest.raises(TunemillError, match=r"mine\.txt, line 2"):
         entries("list:mine.txt")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a,"1,024"\npath:b.py,class:B',
+        '"a" "1,024"\n"path:b.py,class:B"',
+        "Text,Values\nmodel,batch\na 1.024E+03,\npath:b.py,class:B\nTotal,1024",
+        "a;1 024\npath:b.py,class:B;",
+        "a\t1,024.00\npath:b.py,class:B",
+        'Model,Batch size,Notes\na,1024,"one; two, #3\nand more"\npath:b.py,class:B,,model',
+        'notes;Batch size (rows);Model name\n5" disk;1024,0;a\n;;path:b.py,class:B',
+        ",model,batch_size\n0,a,1024\n1,path:b.py,class:B,",
+        "Our models for spring,,\n\nmodel,batch\na,1024\nmodel,batch\npath:b.py,class:B",
+        "model  batch size  owner\na  1024  me\npath:b.py,class:B",
+        "| model | batch size |\n| --- | --: |\n| a | 1024 |\n| path:b.py,class:B | |",
+    ],
+)
+def test_further_columns_titles_and_grouped_digits(tmp_path, text):
+    (tmp_path / "list").write_text(text)
+    found = [(each.model, each.batch_size) for each in read_list(tmp_path / "list")]
+    assert found == [("a", 1024), ("path:b.py,class:B", None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a\ntimm:b,1,024", "line 2: cannot read the further column '024'"),
+        ("timm:b,8,fast", "line 1: cannot read the further column 'fast'"),
+        ("batch,model\n1,024,b", "line 2: it has more cells"),
+        ("model,batch,notes\nb,1,024", "line 2: 1,024 may be one number"),
+        ("b,1.000", "line 1: '1.000' may mean 1 or 1000"),
+        ("b;2,000", "line 1: '2,000' may mean 2 or 2000"),
+        ("model,batch,seq_len\nb,1,64", "line 1: a list cannot set `seq_len`"),
+        ("model,rows\nb,8", "line 2: 8 may be a batch size"),
+        ("model,batch\n,8", "line 2: its model is empty"),
+        ('model,batch,notes\na,1,"open\nb,2,x', "line 2: a quote is never closed"),
+        ("Our many models\na,1", "line 1: cannot read"),
+    ],
+)
+def test_an_ambiguous_row_is_refused_with_its_line(tmp_path, text, message):
+    (tmp_path / "list").write_text(text)
+    with pytest.raises(TunemillError, match=message):
+        read_list(tmp_path / "list")
 
 
 def test_too_many_models(entries, tmp_path):

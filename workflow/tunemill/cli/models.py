@@ -20,7 +20,7 @@ def models(
 ) -> None:
     """List the model names that the installed suites know."""
     from tunemill.models import catalogue
-    from tunemill.models.entries import matches
+    from tunemill.models.selection import matches
     from tunemill.models.sources import SUITES
     from tunemill.models.sources.base import Folders
 

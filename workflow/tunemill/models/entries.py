@@ -1,27 +1,28 @@
 """From the config's `models:` to named entries. The Snakefile runs this, so it needs no torch."""
 
-import fnmatch
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tunemill.config.base import suggest
-from tunemill.config.model import ModelSpec, parse_shard
+from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models import catalogue
 from tunemill.models.entry import PRETRAINED, RANDOM, ModelEntry
 from tunemill.models.lists import Listed, read_list, suite_of
+from tunemill.models.selection import ONLY_VARIABLE, Selection
 from tunemill.models.sources import SOURCES, SUITES, saved_program
 from tunemill.models.sources.base import Folders, Source, Suite, plain_name, unknown_model
-from tunemill.text import one_line
+from tunemill.text import MEBIBYTE, one_line
 
 MAX_MODELS = 5000
 TOO_MANY = f"more than {MAX_MODELS} models; split the run with `shard`"
-ONLY_VARIABLE = "TORCHBENCH_ONLY_MODELS"
 LIST_PREFIX = "list:"
 SELECTION_KEYS = frozenset({"include", "exclude", "only", "shard"})
 SOURCE_KEYS = frozenset().union(*(source.options for source in SOURCES.values()))
 """The keys that only some sources take."""
+
+MAX_SETTINGS_BYTES = 64 * MEBIBYTE
+"""Each model of a list or suite gets its own copy of the keys beside it."""
 
 Named = tuple[ModelEntry, str]
 """An entry, and how the user wrote it."""
@@ -35,8 +36,14 @@ def expand(
     if torchbench_dir is not None:
         folders = Folders(folders.base, folders.resolve(str(torchbench_dir)))
     taken: dict[str, Named] = {}
+    selection, size = Selection(folders), 0
     for spec in specs:
-        for entry, written in _expand_spec(spec, folders):
+        for entry, written in _expand_spec(spec, folders, selection):
+            if (size := size + len(entry.model_dump_json())) > MAX_SETTINGS_BYTES:
+                raise TunemillError(
+                    f"the models' settings add up to more than {MAX_SETTINGS_BYTES // MEBIBYTE} "
+                    "MiB; shorten the keys beside a list or suite, which each of its models gets"
+                )
             # Names become folders, and some file systems ignore case.
             key = entry.name.casefold()
             if key in taken:
@@ -47,6 +54,7 @@ def expand(
             taken[key] = entry, written
             if len(taken) > MAX_MODELS:
                 raise TunemillError(f"the config names {TOO_MANY}")
+    selection.check_environment()
     if not taken:
         raise TunemillError(
             "no model is selected; check `models`, its `include`, `exclude`, `only` and `shard`, "
@@ -55,27 +63,16 @@ def expand(
     return [entry for entry, _ in taken.values()]
 
 
-def matches(name: str, patterns: Sequence[str]) -> bool:
-    """Whether a shell pattern, in any case, matches the model as written or its bare name."""
-    forms = _forms(name.lower())
-    return any(fnmatch.fnmatchcase(form, each.lower()) for each in patterns for form in forms)
-
-
-def _forms(model: str) -> set[str]:
-    """`huggingface:org/net` is also `org/net` and `net`; `path:a.py,class:Net` is also `Net`."""
-    ref = model.rpartition(":")[2]
-    return {model, ref, ref.rpartition("/")[2].removesuffix(saved_program.SUFFIX)}
-
-
-def _expand_spec(spec: ModelSpec, folders: Folders) -> Iterator[Named]:
+def _expand_spec(spec: ModelSpec, folders: Folders, selection: Selection) -> Iterator[Named]:
     if spec.suite is not None and spec.suite not in SUITES:
         raise TunemillError(f"unknown suite {spec.suite!r}; {suggest(spec.suite, SUITES)}")
     if spec.model is None:
-        return _expand_suite(SUITES[str(spec.suite)], spec, folders)
+        return _expand_suite(SUITES[str(spec.suite)], spec, folders, selection)
     if spec.model.startswith(LIST_PREFIX):
         return _expand_list(
-            folders.file(spec.model.removeprefix(LIST_PREFIX).strip()), spec, folders
+            folders.file(spec.model.removeprefix(LIST_PREFIX).strip()), spec, folders, selection
         )
+    selection.offer([spec.model])
     return _expand_model(spec.model, spec, folders)
 
 
@@ -91,23 +88,27 @@ def _expand_model(model: str, spec: ModelSpec, folders: Folders) -> Iterator[Nam
             yield _prefixed(entry, spec), model
 
 
-def _expand_suite(suite: Suite, spec: ModelSpec, folders: Folders) -> Iterator[Named]:
+def _expand_suite(
+    suite: Suite, spec: ModelSpec, folders: Folders, selection: Selection
+) -> Iterator[Named]:
     _refuse_keys(spec, SOURCE_KEYS - suite.options, f"the suite {suite.prefix}")
     listing = catalogue.listing(suite, folders)
     if listing is None:
         raise TunemillError(f"the suite {suite.prefix} is not set up; {suite.setup}")
     members = [Listed(f"{suite.prefix}:{name}") for name in listing.names]
-    for member in _select(members, spec, suite.prefix):
+    for member in selection.select(members, spec, suite.prefix):
         for entry in suite.entries(member.model.partition(":")[2], spec, folders):
             yield _prefixed(entry, spec), member.model
 
 
-def _expand_list(file: Path, spec: ModelSpec, folders: Folders) -> Iterator[Named]:
+def _expand_list(
+    file: Path, spec: ModelSpec, folders: Folders, selection: Selection
+) -> Iterator[Named]:
     suite = spec.suite or suite_of(file)
     if spec.weights and spec.weights not in (RANDOM, PRETRAINED):
         spec = spec.model_copy(update={"weights": str(folders.resolve(spec.weights))})
     beside_list = Folders(file.parent, folders.torchbench)
-    members = _select(read_list(file), spec, file.name)
+    members = selection.select(read_list(file), spec, file.name)
     if len(members) > MAX_MODELS:
         raise TunemillError(f"{file.name} has {TOO_MANY}")
     for member in members:
@@ -126,21 +127,6 @@ def _expand_list(file: Path, spec: ModelSpec, folders: Folders) -> Iterator[Name
             raise TunemillError(one_line(f"{where}: {error}")) from None
         for entry in entries:
             yield _prefixed(entry, spec), f"{member.model} ({where})"
-
-
-def _select(members: list[Listed], spec: ModelSpec, where: str) -> list[Listed]:
-    known = {form for member in members for form in _forms(member.model)}
-    for name in spec.only:
-        if name not in known:
-            raise unknown_model(name, where, (member.model for member in members))
-    from_environment = os.environ.get(ONLY_VARIABLE, "").replace(",", " ").split()
-    if only := set(spec.only or from_environment):
-        members = [member for member in members if _forms(member.model) & only]
-    if spec.include:
-        members = [member for member in members if matches(member.model, spec.include)]
-    members = [member for member in members if not matches(member.model, spec.exclude)]
-    part, parts = parse_shard(spec.shard or "1/1")
-    return members[part - 1 :: parts]
 
 
 def _identify(model: str, suite: str | None, folders: Folders) -> tuple[Source, str]:

@@ -1,0 +1,91 @@
+"""Which members of a list or suite a run keeps: `only`, `include`, `exclude` and `shard`."""
+
+import difflib
+import fnmatch
+import logging
+import os
+from collections.abc import Iterable, Sequence
+
+from tunemill.config.model import ModelSpec, parse_shard
+from tunemill.errors import TunemillError
+from tunemill.models import catalogue
+from tunemill.models.lists import Listed
+from tunemill.models.sources import SUITES, saved_program
+from tunemill.models.sources.base import Folders, unknown_model
+from tunemill.text import one_line
+
+ONLY_VARIABLE = "TORCHBENCH_ONLY_MODELS"
+
+# A name this similar to a member's, by difflib's ratio, is taken for a misspelling of it.
+_MISSPELT = 0.8
+
+log = logging.getLogger(__name__)
+
+
+class Selection:
+    """One serves a whole config, since the variable's names may lie in different suites."""
+
+    def __init__(self, folders: Folders) -> None:
+        self._folders = folders
+        self._from_environment = os.environ.get(ONLY_VARIABLE, "").replace(",", " ").split()
+        self._environment_applied = False
+        self._offered: set[str] = set()
+
+    def offer(self, models: Iterable[str]) -> None:
+        """Note models that the config names, whether or not they are then kept."""
+        self._offered.update(form for model in models for form in _forms(model))
+
+    def select(self, members: list[Listed], spec: ModelSpec, where: str) -> list[Listed]:
+        models = [member.model for member in members]
+        self.offer(models)
+        known = {form for model in models for form in _forms(model)}
+        for name in spec.only:
+            if name not in known:
+                raise unknown_model(name, where, models)
+        lowered = [form.lower() for form in known]
+        for key, patterns in (("include", spec.include), ("exclude", spec.exclude)):
+            for pattern in dict.fromkeys(patterns):
+                if not fnmatch.filter(lowered, pattern.lower()):
+                    self._report_unmatched(f"`{key}`", pattern, where, known)
+        self._environment_applied |= not spec.only
+        if only := set(spec.only or self._from_environment):
+            members = [member for member in members if _forms(member.model) & only]
+        if spec.include:
+            members = [member for member in members if matches(member.model, spec.include)]
+        members = [member for member in members if not matches(member.model, spec.exclude)]
+        part, parts = parse_shard(spec.shard or "1/1")
+        return members[part - 1 :: parts]
+
+    def check_environment(self) -> None:
+        for name in self._from_environment if self._environment_applied else ():
+            if name not in self._offered:
+                where = "the config's lists and suites"
+                self._report_unmatched(ONLY_VARIABLE, name, where, self._offered)
+
+    def _report_unmatched(self, key: str, name: str, where: str, known: set[str]) -> None:
+        """A misspelling that would lose a model stops the run. Any other name only warns: people
+        keep one list of names for several suites, and for several versions of a suite."""
+        fault = f"{key} has {one_line(name, 80)!r}, which is no model of {where}"
+        by_lowered = {each.lower(): each for each in sorted(known)}
+        nearest = difflib.get_close_matches(name.lower(), by_lowered, n=1, cutoff=_MISSPELT)
+        fix = f"did you mean {by_lowered[nearest[0]]}?" if nearest else "check its spelling"
+        loses_a_model = key != "`exclude`" and not set(name) & set("*?[")
+        if nearest and loses_a_model and not self._is_in_a_suite(name):
+            raise TunemillError(f"{fault}; {fix}")
+        log.warning("tunemill: warning: %s, and has no effect; %s", fault, fix)
+
+    def _is_in_a_suite(self, name: str) -> bool:
+        listings = (catalogue.listing(suite, self._folders) for suite in SUITES.values())
+        return any(name.rpartition(":")[2] in each.accepted for each in listings if each)
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a shell pattern, in any case, matches the model as written or its bare name."""
+    forms = _forms(name.lower())
+    return any(fnmatch.fnmatchcase(form, each.lower()) for each in patterns for form in forms)
+
+
+def _forms(model: str) -> set[str]:
+    """`huggingface:org/net` is also `org/net` and `net`; `path:a.py,class:Net` is also `Net`."""
+    ref = model.rpartition(":")[2]
+    return {model, ref, ref.rpartition("/")[2].removesuffix(saved_program.SUFFIX)}
