@@ -1,0 +1,129 @@
+"""What a release stored opens with today's code, and gives the same answers."""
+
+import importlib
+import json
+import pkgutil
+import platform
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import tunemill
+from tunemill.cli import app
+from tunemill.compiler.kernels import KERNELS_FILE, KernelList
+from tunemill.compiler.stage import check_tasks_compiled, compile_bundle
+from tunemill.frontend.stage import import_module
+from tunemill.lowering.stage import extract
+from tunemill.records import Record
+from tunemill.report.tables import read_table
+from tunemill.runtime.bundle import verify_bundle
+from tunemill.tasks import TaskList
+from tunemill.tuning.database import Database, check_readable, read_existing
+from tunemill.tuning.history import setup_key
+
+SPACES = {"static": "auto", "dynamic": "auto", "partial": "auto", "stock": "stock"}
+
+
+def tunemill_json(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"])
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def kernels_of(bundle):
+    return KernelList.read(bundle / KERNELS_FILE).kernels
+
+
+def test_every_record_opens(release):
+    for module in pkgutil.walk_packages(tunemill.__path__, "tunemill."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    readers = {record.FORMAT: record for record in Record.__subclasses__()}
+    opened = set()
+    for path in release.folder.rglob("*.json"):
+        if path.read_bytes().startswith(b'{\n "format"'):
+            kind = json.loads(path.read_bytes())["format"]
+            readers[kind].read(path)
+            opened.add(kind)
+    assert len(opened) >= 15
+
+
+@pytest.mark.parametrize("space", ["auto", "stock"])
+def test_the_journals_and_the_database_hold_every_trial(release, space, caplog):
+    layout, setup = release.layout(space), setup_key(release.target)
+    folder = layout.database(release.target_name)
+    contents = read_existing(folder)
+    check_readable(folder, contents)
+    histories = release.histories(space)
+    assert contents.histories == {(setup, task): each for task, each in histories.items()}
+    trials = sum(len(each.trials) for each in histories.values())
+    assert trials == len(read_table(layout.report, "trials", ["task"])) > 0
+    assert sum(row["records"] for row in tunemill_json("database", "inspect", folder)) == trials
+    assert Database(folder).tuned_target() == release.target
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("model", SPACES)
+def test_bundles_give_the_right_answers(release, model):
+    bundle = release.layout(SPACES[model]).bundle(release.target_name, model)
+    manifest = verify_bundle(bundle)
+    assert bool(manifest.program.dynamic) == (model == "dynamic")
+    assert bool(manifest.fallback_ops) == (model == "partial")
+    release.check_answers(bundle, model)
+
+
+def test_the_tables_read_and_compare(release):
+    layout = release.layout()
+    columns = [line.partition(":")[0].split(".") for line in release.names["columns"]]
+    for table in ("results", "samples", "kernels", "trials"):
+        assert len(read_table(layout.report, table, [c for t, c in columns if t == table])) > 0
+    rows = tunemill_json("compare", layout.root, layout.root)
+    assert {(row["model"], row["regression"]) for row in rows} == {
+        (model, False) for model in ("static", "dynamic", "partial")
+    }
+
+
+def check_records_applied(release, imported, model, out):
+    """Compile as `mode: eval` does: for the database's own target."""
+    if platform.machine() != "x86_64":
+        pytest.skip("linking for another architecture needs a cross compiler")
+    space = SPACES[model]
+    layout = release.layout(space)
+    database = layout.database(release.target_name)
+    Database(database).check_usable()
+    compile_bundle(imported, Database(database).tuned_target(), database, space, out)
+    check_tasks_compiled(release.task_lists(space)[model], out)
+    stored = kernels_of(layout.bundle(release.target_name, model))
+    applied = {(kernel.task, kernel.variant) for kernel in kernels_of(out) if kernel.tuned}
+    assert applied == {(kernel.task, kernel.variant) for kernel in stored if kernel.tuned} != set()
+    release.check_answers(out, model)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model", ["static", "partial", "stock"])
+def test_a_model_imported_afresh_has_the_same_tasks_and_gets_their_records(
+    release, model, tmp_path
+):
+    module, imported, listing = release.module(model), tmp_path / "import", tmp_path / "tasks.json"
+    imported.mkdir()
+    import_module(module, module.get_example_inputs(), imported, check=False)
+    extract(imported, release.target, SPACES[model], listing)
+    stored, fresh = release.task_lists(SPACES[model])[model], TaskList.read(listing)
+    assert [(use.task.name, use.task.id, use.calls) for use in fresh.tasks] == [
+        (use.task.name, use.task.id, use.calls) for use in stored.tasks
+    ]
+    check_records_applied(release, imported, model, tmp_path / "bundle")
+    # A generic kernel has no design space, and so no record.
+    kernels = kernels_of(tmp_path / "bundle")
+    assert [each.name for each in kernels if not each.tuned and each.family != "generic"] == []
+
+
+def test_a_stored_dynamic_import_compiles_with_its_records(release, tmp_path):
+    check_records_applied(release, release.layout().imported("dynamic"), "dynamic", tmp_path)
+
+
+def test_the_stored_winners_include_both_kinds_of_convolution(release):
+    kernels = kernels_of(release.layout().bundle(release.target_name, "static"))
+    variants = {each.variant for each in kernels if each.family == "convolution" and each.tuned}
+    assert {variant.startswith("winograd") for variant in variants} == {True, False}
