@@ -201,5 +201,5 @@ class Accumulator(nn.Module):
 
 
 def test_a_model_with_state_is_refused(imported):
-    with pytest.raises(ModelError, match=r"changes its buffer model\.total"):
+    with pytest.raises(ModelError, match=r"keeps state between calls in self\.total"):
         imported(Accumulator(), torch.ones(3))

@@ -29,6 +29,7 @@ from tunemill.lowering.stage import extract
 from tunemill.models import accuracy
 from tunemill.paths import Layout
 from tunemill.resolve import resolve_target
+from tunemill.runtime import padded_encoder
 from tunemill.runtime.dynamo import describe_argument, run_subgraph
 from tunemill.runtime.graph import LoadedGraph
 from tunemill.runtime.nesting import Tree
@@ -47,6 +48,8 @@ _OPTIONS = ("results", "target", "space")
 _NO_SIGNATURE = Signature(parameters=(), returns=Tree(kind="tuple"), inputs=(), outputs=())
 _SAMPLES_PER_AXIS = 3
 _compiling = threading.Lock()
+
+padded_encoder.use_in_dynamo()
 
 
 def compile_subgraph(

@@ -1,6 +1,5 @@
 """Writes a partitioned graph's segments, and numbers the slots that connect them."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,11 @@ def assemble(
     """`prefix` keeps apart the files of several graphs in one folder."""
     assembly = _Assembly(graph, out, prefix)
     segments = partition(graph, refused)
-    for index, segment in enumerate(segments):
-        later = itertools.chain.from_iterable(each.operations for each in segments[index + 1 :])
-        needed = {*outputs, *(read for node in later for read in node.all_input_nodes)}
+    segment_of = {node: at for at, segment in enumerate(segments) for node in segment.operations}
+    needed = set(outputs)
+    for node, at in segment_of.items():
+        needed.update(read for read in node.all_input_nodes if segment_of.get(read) != at)
+    for segment in segments:
         results = [node for node in segment.operations if node in needed]
         add = assembly.add_tvm if segment.in_tvm else assembly.add_torch
         add(segment.operations, results)

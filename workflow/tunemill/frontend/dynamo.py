@@ -3,17 +3,21 @@
 import contextlib
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from tunemill.errors import ModelError
 from tunemill.frontend.graph import AtenGraph, trace
 from tunemill.frontend.importer import import_graph
 from tunemill.frontend.partition import views_behind
 from tunemill.frontend.recording import Recording, SubgraphCall
+from tunemill.models import fast_paths, tracing
+from tunemill.models.calls import FlatModule
+from tunemill.models.exported import Case
 from tunemill.runtime.dynamo import share_memory
 from tunemill.runtime.program import Fallback, Program, Subgraph
 from tunemill.runtime.structure import Signature
@@ -30,9 +34,17 @@ def import_split_model(
     examples: Sequence[Sequence[torch.Tensor]],
     refusal: str,
     out: Path,
+    answers: Mapping[str, Case] | None = None,
 ) -> Program:
-    """Every subgraph that the examples reach is imported."""
+    """Every subgraph that the examples reach is imported.
+
+    `answers` are eager's, which the model must also give under TorchDynamo.
+    """
     recording = Recording(model, signature, examples, out)
+    for which, case in (answers or {}).items():
+        if difference := tracing.difference(recording.answer(case.inputs), case, which, signature):
+            queries = tracing.mode_queries(FlatModule(model, signature), case.inputs)
+            raise ModelError("fail_import", tracing.other_path(difference, queries))
     subgraphs: list[Subgraph] = []
     untraceable = []
     breaks = [Fallback(operator="Python code", module="", reason=refusal)]
@@ -106,7 +118,9 @@ def _trace(call: SubgraphCall) -> tuple[AtenGraph, dict[Node, int]]:
     fixed = {i: tensors[i] for i, position in enumerate(positions) if position in call.weights}
     try:
         with torch.no_grad():
-            graph = trace(torch.export.export(_WithNumbers(call.graph, call.args), tensors), fixed)
+            with fast_paths.Unfused():
+                program = torch.export.export(_WithNumbers(call.graph, call.args), tensors)
+            graph = trace(program, fixed)
     except Exception as error:  # Tracing runs arbitrary operators' code, which raises anything.
         cause = "its arguments share memory, and " if share_memory(tensors) else ""
         raise Untraceable(cause + one_line(str(error), 200)) from error

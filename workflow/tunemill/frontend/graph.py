@@ -13,11 +13,18 @@ from torch.fx.node import map_arg
 
 from tunemill.errors import ModelError
 from tunemill.frontend.converters import decompositions
+from tunemill.models.state import refusal
 from tunemill.text import one_line
 
 aten = torch.ops.aten
 
 _ASSERTIONS = {aten._assert_scalar.default, aten._assert_async.default, aten._assert_async.msg}
+_OVERWRITES = {
+    aten.copy.default,
+    aten.full_like.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+}
 _UNINITIALIZED = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_like.default}
 
 
@@ -76,13 +83,11 @@ def trace(program: ExportedProgram, weights: Mapping[int, torch.Tensor] | None =
 
     assertions = [node for node in program.graph.nodes if node.target in _ASSERTIONS]
     live = _ancestors([*graph.outputs, *graph.updates.values(), *assertions])
-    for name in changed_state:
-        if name in state and state[name][0] in live:
-            raise ModelError(
-                "fail_import",
-                f"the model changes its buffer {name} on every call, and a bundle holds no state; "
-                "call eval(), or pass the state in and return it",
-            )
+    read = _ancestors([*graph.outputs, *graph.updates.values()], _values_read)
+    if kept := [name for name in changed_state if name in state and state[name][0] in read]:
+        raise ModelError(
+            "fail_import", refusal(f"self.{name.removeprefix('model.')}" for name in kept)
+        )
     with torch.no_grad():
         fold(graph, [node for node in program.graph.nodes if node in live])
     return graph
@@ -139,14 +144,26 @@ def _literal_tensors(program: ExportedProgram) -> set[Node]:
     return {node for node in program.graph.nodes if node.name in names}
 
 
-def _ancestors(roots: Iterable[Any]) -> set[Node]:
+def _values_read(node: Node) -> list[Node]:
+    """Leaves out what the operator overwrites in fixed places, as in a scratch buffer."""
+    return [
+        read
+        for read in node.all_input_nodes
+        if node.target not in _OVERWRITES or read is not node.args[0] or read in node.args[1:]
+    ]
+
+
+def _ancestors(
+    roots: Iterable[Any],
+    reads: Callable[[Node], list[Node]] = operator.attrgetter("all_input_nodes"),
+) -> set[Node]:
     found: set[Node] = set()
     pending = [root for root in roots if isinstance(root, Node)]
     while pending:
         node = pending.pop()
         if node not in found:
             found.add(node)
-            pending.extend(node.all_input_nodes)
+            pending.extend(reads(node))
     return found
 
 

@@ -1,6 +1,7 @@
 """Runs a model under TorchDynamo, as its bundle will, and notes what runs where."""
 
 import inspect
+import io
 import pickle
 import sys
 from collections.abc import Collection, Sequence
@@ -63,6 +64,14 @@ class Recording:
             ]
             self.calls[key] = replace(call, weights=steady)
 
+    def answer(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The model's outputs under TorchDynamo. Subgraphs that are new here are not recorded."""
+        recorded = dict(self.calls)
+        try:
+            return self._split([tensor.clone() for tensor in inputs])
+        finally:
+            self.calls = recorded
+
     def _record(self, graph: GraphModule, key: str, args: Sequence[Any]) -> Any:
         with profiler.record_function(_SUBGRAPH):
             if key not in self.calls:
@@ -97,6 +106,17 @@ def _snapshot(arg: Any) -> Any:
     return arg.detach().clone() if isinstance(arg, torch.Tensor) else arg
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """TorchScript refuses to be pickled, and has a format of its own."""
+        if not isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            return super().reducer_override(value)
+        archive = io.BytesIO()
+        torch.jit.save(value, archive)
+        archive.seek(0)
+        return torch.jit.load, (archive,)
+
+
 def _pickled(model: torch.nn.Module) -> bytes:
     """Code that is not installed, such as the user's own file, goes into the pickle itself."""
     with ExitStack() as stack:
@@ -105,7 +125,9 @@ def _pickled(model: torch.nn.Module) -> bytes:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return cloudpickle.dumps(model)
+            stream = io.BytesIO()
+            _Pickler(stream).dump(model)
+            return stream.getvalue()
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             reason = (
                 "torch.export refuses the model, and it cannot be pickled for TorchDynamo: "

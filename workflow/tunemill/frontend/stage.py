@@ -15,8 +15,10 @@ from tunemill.frontend.partition import refusals
 from tunemill.models.calls import FlatModule, signature_of
 from tunemill.models.exported import Exported
 from tunemill.models.sources.base import Call
+from tunemill.models.tracing import export_program
 from tunemill.runtime.program import PROGRAM_FILE, Program
 from tunemill.runtime.structure import Signature
+from tunemill.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,9 @@ def import_model(export: Path, out: Path) -> None:
     elif refusal is None:
         program = _import_whole(exported.program(), signature, examples[0], out)
     else:
-        program = import_split_model(exported.module(), signature, examples, refusal, out)
+        described = exported.checks().described() if exported.info.repeatable else {}
+        answers = {which: case.converted(to_torch) for which, case in described.items()}
+        program = import_split_model(exported.module(), signature, examples, refusal, out, answers)
     for fallback in program.fallbacks:
         place = fallback.module or "forward"
         log.info("%s in %s stays in PyTorch: %s", fallback.operator, place, fallback.reason)
@@ -46,9 +50,7 @@ def import_module(
     """Import a module that is at hand, without the export stage."""
     result = model(*(tensor.clone() for tensor in inputs))
     signature = signature_of(model, Call(tuple(inputs)), result, fills={})
-    # torch.export would take one tensor given twice for a single input.
-    copies = tuple(tensor.clone() for tensor in inputs)
-    exported = torch.export.export(FlatModule(model, signature), copies)
+    exported = export_program(FlatModule(model, signature), tuple(inputs), signature)
     program = _import_whole(exported, signature, inputs if check else None, out)
     program.write(out / PROGRAM_FILE)
     return program

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import safetensors.numpy
 
-from tunemill.models.exported import Case, Exported
+from tunemill.models.exported import Case, Checks, Exported
 from tunemill.runtime.dimensions import describe_sizes
 from tunemill.runtime.tensors import to_numpy
 
@@ -64,23 +64,29 @@ def check(
             "PyTorch itself answers differently from call to call; "
             "remove randomness and state from the model's evaluation mode",
         )
-    cases = exported.arrays()
-    signature = exported.info.signature
+    checks, signature = exported.checks(), exported.info.signature
     outputs = [tensor.name for tensor in signature.outputs]
     verdicts: list[Verdict] = []
-    for number, case in enumerate(cases, start=1):
+    for number, (which, case) in enumerate(checks.described().items()):
         actual = run(tuple(array.copy() for array in case.inputs))
-        which = f"on input {number} of {len(cases)}"
         if signature.dimensions:
             which = f"at {describe_sizes(signature.sizes_of([x.shape for x in case.inputs]))}"
         names = [f"{name} {which}" for name in outputs]
-        verdicts.append(compare(actual, case.outputs, case.exact, metric, names))
-        if save_to is not None and verdicts[-1].status == "fail_accuracy":
+        verdict = compare(actual, case.outputs, case.exact, metric, names)
+        # Hard inputs are chosen by the rule of `auto`, and a fixed tolerance does not fit their
+        # scale. Their errors would also drown those of the ordinary inputs in the figures.
+        is_hard = number >= len(checks.cases)
+        if is_hard and (verdict.passed or compare(actual, case.outputs).passed):
+            continue
+        verdicts.append(verdict)
+        if save_to is not None and verdict.status == "fail_accuracy":
             _save_failure(save_to, case, actual)
             save_to = None  # only the first failure, which is the one that the reason names
     verdict = _worst(verdicts)
-    if verdict.passed and (reason := blind_spot(cases, metric)):
-        return Verdict("unchecked", reason, verdict.max_error, verdict.cosine)
+    if verdict.passed:
+        reason = blind_spot(checks.cases, metric) or dead_output(checks, outputs, metric)
+        if reason:
+            return Verdict("unchecked", reason, verdict.max_error, verdict.cosine)
     return verdict
 
 
@@ -120,6 +126,29 @@ def blind_spot(cases: Sequence[Case], metric: Metric = "auto") -> str | None:
         return f"PyTorch's outputs are so small that zeros would pass; {fix}"
     if all(map(passes, itertools.repeat(outputs[0]), cases[1:])):
         return f"PyTorch gives the same outputs for every input tried; {fix}"
+    return None
+
+
+def dead_output(checks: Checks, names: Sequence[str], metric: Metric = "auto") -> str | None:
+    """The blind spot of any one output that is computed from the inputs."""
+    if checks.steady_outputs is None:
+        return None
+    for index, name in enumerate(names):
+        if index in checks.steady_outputs:
+            continue
+        alone = [
+            Case((), (case.outputs[index],), case.exact and (case.exact[index],))
+            for case in checks.cases
+        ]
+        # NaN gets through even a product with zero, and so shows nothing.
+        hard = (_array(case.outputs[index]) for case in checks.hard.values())
+        alone += [Case((), (output,)) for output in hard if np.isfinite(output).all()]
+        if blind_spot(alone, metric):
+            return (
+                f"one fixed answer for {name} would pass on every input tried, though it is "
+                "computed from them; use pretrained weights, or example inputs that move it, "
+                "or do not return it"
+            )
     return None
 
 

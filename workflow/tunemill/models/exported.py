@@ -1,7 +1,7 @@
 """The export stage's folder. Only the methods that return torch objects import torch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,8 +39,24 @@ class Case:
         return Case(tuple(map(convert, self.inputs)), tuple(map(convert, self.outputs)), exact)
 
 
+@dataclass(frozen=True)
+class Checks:
+    """All that a model is checked on at one shape."""
+
+    cases: Sequence[Case]
+    hard: Mapping[str, Case] = field(default_factory=dict)
+    steady_outputs: tuple[int, ...] | None = None
+
+    def described(self) -> dict[str, Case]:
+        """By the words that name each case in a reason."""
+        count = len(self.cases)
+        plain = {f"on input {at} of {count}": case for at, case in enumerate(self.cases, start=1)}
+        return plain | {f"on the input with {name}": case for name, case in self.hard.items()}
+
+
 class ExportInfo(Record):
     FORMAT = "tunemill-export"
+    VERSION = 2
 
     entry: ModelEntry
     signature: Signature
@@ -52,6 +68,12 @@ class ExportInfo(Record):
     torch_version: str
     sizes: str = ""
     """Tells a dynamic model's samples apart, where their shapes as shown would not."""
+    hard_cases: tuple[str, ...] = ()
+    """What each of the padded, constant and extreme inputs holds. They follow the other cases."""
+    steady_outputs: tuple[int, ...] | None = None
+    """The outputs that may be the same for every input. None if they were not looked for."""
+    uses_autograd: bool = False
+    """Whether the model takes gradients inside `forward`, which inference mode does not allow."""
 
     @property
     def shape(self) -> str:
@@ -103,30 +125,38 @@ class Exported:
 
     def arrays(self) -> list[Case]:
         """The cases as NumPy arrays. The first is the one to time."""
+        return [self._case(index) for index in range(self.info.cases)]
+
+    def hard_arrays(self) -> dict[str, Case]:
+        """The padded, constant and extreme cases as NumPy arrays, by what they hold."""
+        names = enumerate(self.info.hard_cases, start=self.info.cases)
+        return {name: self._case(index) for index, name in names}
+
+    def checks(self) -> Checks:
+        """All the cases, as NumPy arrays."""
+        return Checks(self.arrays(), self.hard_arrays(), self.info.steady_outputs)
+
+    def _case(self, index: int) -> Case:
         inputs, outputs = len(self.info.signature.inputs), len(self.info.signature.outputs)
-        cases = []
-        for index in range(self.info.cases):
-            arrays = tuple(map_weights(self.folder / CASES_FOLDER, str(index)))
-            answers = arrays[inputs:]
-            cases.append(Case(arrays[:inputs], answers[:outputs], answers[outputs:] or None))
-        return cases
+        arrays = tuple(map_weights(self.folder / CASES_FOLDER, str(index)))
+        answers = arrays[inputs:]
+        return Case(arrays[:inputs], answers[:outputs], answers[outputs:] or None)
 
     def cases(self) -> list[Case]:
         """The cases as torch tensors."""
         return [case.converted(to_torch) for case in self.arrays()]
 
 
-def save_samples(out: Path, whole: ExportInfo, samples: Sequence[Sequence[Case]]) -> None:
+def save_samples(out: Path, whole: ExportInfo, samples: Sequence[Checks]) -> None:
     """What a static export at each sample would be, so that peers run as they would there."""
-    infos = [_sample_info(whole, cases) for cases in samples]
+    infos = [_sample_info(whole, checks.cases) for checks in samples]
     are_alike = len({info.shape for info in infos}) < len(infos)
     all_sizes = sample_sizes(whole.signature.dimensions)
-    for index, (info, cases) in enumerate(zip(infos, samples, strict=True)):
+    for index, (info, checks) in enumerate(zip(infos, samples, strict=True)):
         folder = out / SAMPLES_FOLDER / str(index)
-        save_cases(folder, cases)
-        (folder / STATE_FILE).symlink_to(Path("..", "..", STATE_FILE))
         sizes = describe_sizes(all_sizes[index]) if are_alike else ""
-        info.model_copy(update={"sizes": sizes}).write(folder / INFO_FILE)
+        save_checks(folder, info.model_copy(update={"sizes": sizes}), checks)
+        (folder / STATE_FILE).symlink_to(Path("..", "..", STATE_FILE))
 
 
 def _sample_info(whole: ExportInfo, cases: Sequence[Case]) -> ExportInfo:
@@ -141,11 +171,17 @@ def _sample_info(whole: ExportInfo, cases: Sequence[Case]) -> ExportInfo:
         outputs=sized(whole.signature.outputs, cases[0].outputs),
     )
     refusal = "a sample has no program of its own"
-    changes = {"signature": signature, "cases": len(cases), "refusal": refusal}
-    return whole.model_copy(update=changes)
+    return whole.model_copy(update={"signature": signature, "refusal": refusal})
 
 
-def save_cases(out: Path, cases: Sequence[Case]) -> None:
-    for index, case in enumerate(cases):
+def save_checks(out: Path, info: ExportInfo, checks: Checks) -> None:
+    """Writes the cases, and then `info` with their description."""
+    for index, case in enumerate([*checks.cases, *checks.hard.values()]):
         tensors = (*case.inputs, *case.outputs, *(case.exact or ()))
         save_weights(out / CASES_FOLDER, str(index), [to_numpy(tensor) for tensor in tensors])
+    description = {
+        "cases": len(checks.cases),
+        "hard_cases": tuple(checks.hard),
+        "steady_outputs": checks.steady_outputs,
+    }
+    info.model_copy(update=description).write(out / INFO_FILE)

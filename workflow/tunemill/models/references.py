@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from tunemill.errors import TunemillError
 from tunemill.models import accuracy
 from tunemill.models.calls import FlatModule, Tensors
-from tunemill.models.exported import Case
+from tunemill.models.dependence import steady_outputs
+from tunemill.models.exported import Case, Checks
 from tunemill.models.variations import candidates, is_continuous
 
 CASES = 3
@@ -21,7 +22,7 @@ _SHIFT = 2.0**-36
 log = logging.getLogger(__name__)
 
 
-def run(module: FlatModule, inputs: Tensors) -> Tensors:
+def run(module: torch.nn.Module, inputs: Tensors) -> Tensors:
     """On copies, since a model may write to its inputs, and return them or its own buffers."""
     return copied(module(*copied(inputs)))
 
@@ -55,12 +56,19 @@ def collect(module: FlatModule, first: Case, draw: Callable[[int], Tensors]) -> 
             log.warning("dropped a varied input, on which the model's output is not finite")
             continue
         cases.append(Case(inputs, outputs))
-        if len(cases) == MAX_CASES or (len(cases) >= CASES and not accuracy.blind_spot(cases)):
+        if len(cases) == MAX_CASES or (len(cases) >= CASES and _move_every_output(module, cases)):
             break
     return cases
 
 
-def with_exact_outputs(module: FlatModule, cases: list[Case]) -> list[Case]:
+def _move_every_output(module: FlatModule, cases: list[Case]) -> bool:
+    if accuracy.blind_spot(cases):
+        return False
+    checks = Checks(cases, steady_outputs=steady_outputs(module, cases))
+    return not accuracy.dead_output(checks, [""] * len(cases[0].outputs))
+
+
+def with_exact_outputs(module: FlatModule, cases: Sequence[Case]) -> Sequence[Case]:
     """Add the answers in float64, which show how much of a difference is only rounding.
 
     This casts the module in place: a copy would double the memory, and some modules allow none.

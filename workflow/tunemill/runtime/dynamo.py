@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from tunemill.errors import TunemillError
+from tunemill.runtime import padded_encoder
 from tunemill.runtime.bundle import MODEL_FILE
 from tunemill.runtime.graph import Run
 from tunemill.runtime.program import Program, Subgraph
@@ -42,6 +43,7 @@ class SplitModel:
         self.weights = [tensor for _, tensor in state]
         self._signature = signature
         self._dispatch = dispatch
+        padded_encoder.use_in_dynamo()
         self._compiled = torch.compile(model, backend=self._backend, dynamic=False)
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

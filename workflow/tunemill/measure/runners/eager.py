@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,12 +13,17 @@ from tunemill.models.exported import Exported
 from tunemill.runtime.structure import Signature
 from tunemill.runtime.tensors import to_torch
 
+Mode = Callable[[], AbstractContextManager[Any]]
+
 
 class TorchEngine(Engine):
     """Any PyTorch callable that takes and returns flat tensors."""
 
-    def __init__(self, function: Callable[..., Any], on_gpu: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], on_gpu: bool, mode: Mode = torch.inference_mode
+    ) -> None:
         self.function = function
+        self.mode = mode
         self.on_gpu = on_gpu
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
@@ -35,19 +41,19 @@ class TorchEngine(Engine):
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         call = self.bind(inputs)
-        with torch.inference_mode():
+        with self.mode():
             return call()
 
     def time(self, call: Callable[[], Any], count: int) -> list[float]:
-        with torch.inference_mode():
+        with self.mode():
             return super().time(call, count)
 
 
 class BareEngine(TorchEngine):
     """Times the user's module itself, so that eager does not pay for our flattening of its call."""
 
-    def __init__(self, flat: torch.nn.Module, signature: Signature) -> None:
-        super().__init__(flat, on_gpu=False)
+    def __init__(self, flat: torch.nn.Module, signature: Signature, mode: Mode) -> None:
+        super().__init__(flat, on_gpu=False, mode=mode)
         self.model = flat.model
         self.signature = signature
 
@@ -56,7 +62,7 @@ class BareEngine(TorchEngine):
         return functools.partial(self.model, *args, **kwargs)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return TorchEngine(self.function, on_gpu=False).run(inputs)
+        return TorchEngine(self.function, on_gpu=False, mode=self.mode).run(inputs)
 
 
 def _tensors(inputs: Sequence[Any]) -> list[torch.Tensor]:
@@ -78,10 +84,14 @@ def load_module(job: Job) -> torch.nn.Module:
 
 
 def settings(job: Job) -> Settings:
+    info = Exported(job.export).info
+    # Inference mode cannot be left again by a model that takes gradients in `forward`.
+    mode = torch.no_grad if info.uses_autograd else torch.inference_mode
+
     def build() -> Engine:
         module = load_module(job)
         if job.on_gpu:
-            return TorchEngine(module, on_gpu=True)
-        return BareEngine(module, Exported(job.export).info.signature)
+            return TorchEngine(module, on_gpu=True, mode=mode)
+        return BareEngine(module, info.signature, mode)
 
-    return {"inference mode": build}
+    return {"no_grad" if info.uses_autograd else "inference mode": build}

@@ -1,0 +1,123 @@
+"""Tells whether PyTorch's answer to an input is one that every right implementation must give.
+
+The model runs with a small error added to each operator that may round, as another order of
+summation or another algorithm would. If that moves the answer, the input proves nothing.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tunemill.models import accuracy
+from tunemill.models.calls import Tensors
+
+aten = torch.ops.aten
+
+_EXACT = {
+    *(aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub, aten.neg, aten.abs, aten.sign),
+    *(aten.relu, aten.relu_, aten.clamp, aten.clamp_, aten.clamp_min, aten.clamp_max),
+    *(aten.hardtanh, aten.hardtanh_, aten.maximum, aten.minimum, aten.nan_to_num),
+    *(aten.max, aten.min, aten.amax, aten.amin, aten.max_pool2d_with_indices),
+    *(aten.where, aten.masked_fill, aten.masked_fill_, aten.fill_, aten.tril, aten.triu),
+    *(aten.clone, aten.copy_, aten._to_copy, aten._unsafe_view, aten.cat, aten.stack, aten.repeat),
+    *(aten.embedding, aten.index, aten.index_select, aten.gather, aten.constant_pad_nd),
+    *(aten.flip, aten.roll, aten.full, aten.full_like, aten.new_full, aten.scalar_tensor),
+    *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided),
+}
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.dot, aten.convolution}
+_SUMS = {aten.sum, aten.mean, aten.var, aten.std, aten.var_mean, aten.linalg_vector_norm}
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_ULPS = 4
+_MARGIN = 4
+"""The answer must stay within the gate's tolerance even if it moves this many times as far."""
+_LARGEST_COUNT = 2**16
+
+
+class IllConditioned(Exception):
+    pass
+
+
+class OtherRounding(TorchDispatchMode):
+    """`extreme` inputs must not reach an operator that makes sizes or loop bounds of values."""
+
+    def __init__(self, inputs: Tensors, extreme: bool) -> None:
+        super().__init__()
+        self.extreme = extreme
+        self.has_nan = any(tensor.isnan().any() for tensor in inputs)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind = getattr(func, "overloadpacket", None)
+        if self.extreme and _READS_VALUES.intersection(func.tags) and kind is not aten.index:
+            raise IllConditioned(f"{func} may make a size of it")
+        result = func(*args, **kwargs or {})
+        if kind is aten._to_copy:
+            _check_cast(args[0], result)
+        if kind in _EXACT or func.is_view or torch.Tag.inplace_view in func.tags:
+            return result
+        for tensor in filter(_is_dense_float, tree_leaves(result)):
+            self._disturb(func, args, tensor)
+        return result
+
+    def _disturb(self, func: Any, args: Any, result: torch.Tensor) -> None:
+        highest = float(result.max())
+        is_pointwise = torch.Tag.pointwise in func.tags
+        # Minus infinity marks masked scores, which every implementation allows for.
+        if not highest < math.inf and not is_pointwise:
+            raise IllConditioned(
+                f"how far {func} spreads NaN and infinity depends on its algorithm"
+            )
+        if math.isnan(highest) and not self.has_nan:
+            raise IllConditioned(f"whether {func} makes NaN depends on its formula")
+        step = torch.finfo(result.dtype).eps * (_ULPS if result.dtype.itemsize >= 4 else 1)
+        noise = self._noise(result)
+        if func.overloadpacket in _PRODUCTS:
+            # Terms cancel, and Winograd's tiles mix neighbours, so even a zero is not exact.
+            factors = args[1:3] if func.overloadpacket in (aten.addmm, aten.baddbmm) else args[:2]
+            largest_term = math.prod(map(_largest, factors))
+            result.add_(noise, alpha=step * largest_term)
+            return
+        if func.overloadpacket in _SUMS:
+            # The errors of adding equal terms do not cancel.
+            step *= max(1, args[0].numel() / result.numel() / 64)
+        # Whole numbers are counts and masks, and come out exact.
+        noise.masked_fill_((result == result.round()) & (result.abs() < _LARGEST_COUNT), 0)
+        result.mul_(noise.mul_(step).add_(1))
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        """Uniform from -1 to 1. It repeats after a prime count, since drawing is slow."""
+        count = like.numel()
+        drawn = torch.empty(min(count, 65_521), dtype=like.dtype)
+        drawn.uniform_(-1, 1, generator=self.generator)
+        return drawn.repeat(-(-count // len(drawn)))[:count].view(like.shape)
+
+
+def require_stable(expected: Tensors, disturbed: Tensors) -> None:
+    def exaggerated(plain: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+        if not plain.is_floating_point() or plain.shape != moved.shape:
+            return moved
+        return torch.where(plain.isfinite(), plain + _MARGIN * (moved - plain), moved)
+
+    verdict = accuracy.compare(list(map(exaggerated, expected, disturbed)), expected)
+    if not verdict.passed:
+        raise IllConditioned(f"with other rounding, {verdict.reason}")
+
+
+def _check_cast(source: torch.Tensor, result: torch.Tensor) -> None:
+    to_integers = not (result.is_floating_point() or result.is_complex())
+    if _is_dense_float(source) and to_integers and result.dtype != torch.bool:
+        limits, (lowest, highest) = torch.iinfo(result.dtype), map(float, source.aminmax())
+        if not limits.min - 1 < lowest <= highest < limits.max + 1:
+            raise IllConditioned("a cast to integers out of their range has no defined result")
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return max(abs(float(end)) for end in tensor.aminmax()) if _is_dense_float(tensor) else 0.0
+
+
+def _is_dense_float(value: Any) -> bool:
+    is_dense = torch.is_tensor(value) and value.layout == torch.strided and not value.is_nested
+    return is_dense and value.is_floating_point() and value.numel() > 0

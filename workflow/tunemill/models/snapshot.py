@@ -1,0 +1,221 @@
+"""A copy of everything that a model's call can change, to compare with and to go back to."""
+
+import collections
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A number, a text or an array."""
+
+    attribute: str
+    """What the user calls it, or the list or dict that holds it."""
+    value: Any
+    """An array's is a copy, as a tensor."""
+    write: Callable[[Any], None] | None
+
+
+class Snapshot:
+    """Covers the attributes of the model and of the objects in it. In the user's own code it also
+    covers class attributes, globals, closures and default arguments."""
+
+    def __init__(self, model: nn.Module, like: "Snapshot | None" = None) -> None:
+        """Weights that are as in `like` are not copied again."""
+        self.leaves: dict[str, Leaf] = {}
+        self._like = like.leaves if like else {}
+        self._undo: list[Callable[[], None]] = []
+        self._pending: collections.deque[tuple[str, Any, Any]] = collections.deque()
+        self._pending.append(("self", model, None))
+        seen: dict[int, Any] = {}
+        while self._pending:
+            path, value, write = self._pending.popleft()
+            if isinstance(value, _PLAIN):
+                self._add(path, value, write)
+            elif isinstance(value, torch.Tensor | np.ndarray):
+                self._add_array(path, value)
+            elif id(value) not in seen:
+                seen[id(value)] = value
+                self._look_into(path, value)
+        self._like = {}
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def differences(self, other: "Snapshot") -> list[str]:
+        """The paths of the leaves that only one has, or that are not the same in both."""
+        ours, theirs = self.leaves, other.leaves
+        return [
+            path
+            for path in ours | theirs
+            if not (path in ours and path in theirs and same(ours[path].value, theirs[path].value))
+        ]
+
+    def _add(self, path: str, value: Any, write: Callable[[Any], None] | None) -> None:
+        self.leaves[path] = Leaf(path.partition("[")[0], value, write)
+
+    def _add_array(self, path: str, array: Any) -> None:
+        if isinstance(array, np.ndarray):
+            is_numeric = array.dtype.kind in "biuf" and array.dtype.isnative
+            if not (is_numeric and array.flags.writeable and min(array.strides, default=0) >= 0):
+                return
+            array = torch.from_numpy(array)
+        is_dense = array.layout == torch.strided and not (array.is_quantized or array.is_nested)
+        if type(array) not in (torch.Tensor, nn.Parameter) or not is_dense or array.is_meta:
+            return
+        known = self._like[path].value if path in self._like else None
+        copy = known if same(known, array) else array.detach().clone()
+        self._add(path, copy, functools.partial(_overwrite, array))
+        self._undo.append(functools.partial(_overwrite, array, copy))
+
+    def _look_into(self, path: str, value: Any) -> None:
+        prefix = f"{path}."
+        if isinstance(value, dict):
+            self._add_mapping(value, lambda key: f"{path}[{key!r}]")
+        elif isinstance(value, list | tuple | collections.deque | set):
+            self._add_sequence(path, value)
+        elif isinstance(value, types.FunctionType):
+            self._add_function(value)
+        elif isinstance(value, types.MethodType | staticmethod | classmethod):
+            self._pending.append((path, value.__func__, None))
+            self._pending.append((path, getattr(value, "__self__", None), None))
+        elif isinstance(value, type | types.ModuleType):
+            self._add_namespace(value)
+        elif isinstance(value, torch.jit.ScriptModule):
+            parts = *value.named_parameters(), *value.named_buffers()
+            self._pending += [(prefix + name, tensor, None) for name, tensor in parts]
+        elif _is_record(value):
+            registries = _REGISTRIES if isinstance(value, nn.Module) else ()
+            for name in registries:
+                self._add_mapping(vars(value)[name], lambda key: prefix + key)
+            self._add_mapping(vars(value), lambda key: prefix + key, skip=registries)
+            self._pending += [("", cls, None) for cls in type(value).__mro__]
+
+    def _add_mapping(self, mapping: dict, name: Callable[[Any], str], skip: Any = ()) -> None:
+        saved = dict(mapping)
+
+        def undo() -> None:
+            for key in mapping.keys() - saved.keys():
+                del mapping[key]
+            for key, value in saved.items():
+                if mapping.get(key, _MISSING) is not value:
+                    mapping[key] = value
+
+        self._undo.append(undo)
+        self._pending += [
+            (name(key), value, functools.partial(mapping.__setitem__, key))
+            for key, value in saved.items()
+            if key not in skip
+        ]
+
+    def _add_sequence(self, path: str, items: Any) -> None:
+        saved = list(items)
+        for index, item in enumerate(saved):
+            is_fixed = isinstance(items, tuple | set)
+            write = None if is_fixed else functools.partial(items.__setitem__, index)
+            self._pending.append((f"{path}[{index}]", item, write))
+
+        def undo() -> None:
+            items.clear()
+            (items.update if isinstance(items, set) else items.extend)(saved)
+
+        if not isinstance(items, tuple):
+            self._undo.append(undo)
+
+    def _add_variable(self, path: str, value: Any, write: Callable[[Any], None]) -> None:
+        self._undo.append(functools.partial(write, value))
+        self._pending.append((path, value, write))
+
+    def _add_namespace(self, owner: type | types.ModuleType) -> None:
+        module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+        if not _is_users(getattr(module, "__file__", None)):
+            return
+        for key, value in vars(owner).items():
+            if callable(value) or not key.startswith("__"):
+                write = functools.partial(_rebind, owner, key)
+                self._add_variable(f"{owner.__name__}.{key}", value, write)
+
+    def _add_function(self, function: types.FunctionType) -> None:
+        code, names = function.__code__, function.__globals__
+        self._add_mapping(vars(function), lambda key: f"{function.__name__}.{key}")
+        if not _is_users(code.co_filename):
+            return
+        for name in dict.fromkeys(_names_in(code)):
+            if name in names:
+                write = functools.partial(names.__setitem__, name)
+                self._add_variable(f"the global {name}", names[name], write)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                write = functools.partial(setattr, cell, "cell_contents")
+                self._add_variable(f"{name} in {function.__qualname__}", cell.cell_contents, write)
+        defaults = function.__defaults__, function.__kwdefaults__
+        self._pending.append((f"a default argument of {function.__qualname__}", defaults, None))
+
+
+def same(first: Any, second: Any) -> bool:
+    """NaN is the same as NaN."""
+    if first is second:
+        return True
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return type(first) is type(second) and repr(first) == repr(second)
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(first, second) or not unequal(first, second).any()
+
+
+def unequal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first != second) & ~(first.isnan() & second.isnan())
+
+
+def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+        tensor.data = value.clone()
+    elif not same(tensor, value):
+        tensor.data.copy_(value)
+
+
+def _rebind(owner: Any, name: str, value: Any) -> None:
+    """Some classes, such as enumerations, refuse an assignment even of the same value."""
+    if vars(owner).get(name, _MISSING) is not value:
+        setattr(owner, name, value)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _is_record(value: Any) -> bool:
+    """Not the standard library's objects: a logger leads to every other, and to their files."""
+    package = type(value).__module__.partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and type(value) is not types.SimpleNamespace
+    return isinstance(getattr(value, "__dict__", None), dict) and not is_standard
+
+
+@functools.cache
+def _is_users(file: str | None) -> bool:
+    """Whether the code is neither installed nor ours."""
+    path = Path(file or "")
+    libraries = Path(collections.__file__).parents[1], Path(__file__).parents[1]
+    return (
+        path.is_absolute()
+        and not {"site-packages", "dist-packages"} & set(path.parts)
+        and not any(map(path.is_relative_to, libraries))
+    )
