@@ -215,3 +215,14 @@ assert loaded.module(**loaded.example(0).kwargs).last_hidden_state.shape == (1, 
 """
     (entry,) = entries("bert.pt2")
     subprocess.run([sys.executable, "-c", script, entry.model_dump_json()], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [("BigBird", TEXT), ("Reformer", {"attn_layers": ["local"], "feed_forward_size": 8})],
+)
+def test_a_family_name_of_pytorchs_list_is_its_masked_language_model(entries, name, config):
+    (entry,) = entries({"model": f"huggingface:{name}", "config": config, "seq_len": 8})
+    loaded = build(entry)
+    assert (entry.name, type(loaded.module).__name__) == (name, f"{name}ForMaskedLM")
+    assert answers(loaded, 0)[0].shape[:2] == (1, 8)

@@ -1,5 +1,6 @@
 """The errors that users see, and the statuses that rows carry."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 Status = Literal[
@@ -31,3 +32,15 @@ class ModelError(TunemillError):
 
 class AccuracyWarning(UserWarning):
     """The bundle that is being loaded has not passed the accuracy gate."""
+
+
+class NetworkError(TunemillError):
+    """A download failed for a reason that may pass. It is a fault of the machine, and no row."""
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, then the one that it was raised from or during, and so on."""
+    cause: BaseException | None = error
+    while cause is not None:
+        yield cause
+        cause = cause.__cause__ or cause.__context__

@@ -76,6 +76,9 @@ class ModelSpec(Section):
     architecture: str | None = None
     """The transformers class for a hub id or folder. Default: the one that its config names,
     without a masked-language or pre-training head."""
+    revision: str | None = Field(default=None, min_length=1, max_length=255)
+    """The branch, tag or commit of a Hugging Face hub id. Default: `main`, as it is when the model
+    is exported. The report gives the commit."""
     depends_on: Texts = ()
     """Data files that a `path:` model reads. A change to one exports the model again."""
     graphs: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(one_or_many)] = ()

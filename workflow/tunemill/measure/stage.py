@@ -98,6 +98,7 @@ def _benchmark(
             threads=extras.threads,
             fallback_ops=Manifest.read(bundles["tvm"] / MANIFEST_FILE).fallback_ops,
             tvm_share=extras.tvm_share,
+            revision=Exported(export).info.entry.revision,
             rows=contest.rows(),
             kernels=tuple(extras.kernels),
             peak_gflops=extras.peak_gflops,

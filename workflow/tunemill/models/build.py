@@ -2,32 +2,36 @@
 
 import dataclasses
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
+from tunemill.errors import ModelError, TunemillError
 from tunemill.models.calls import take_apart
 from tunemill.models.checkpoint import load_checkpoint
+from tunemill.models.downloads import network_faults
 from tunemill.models.entry import RANDOM, ModelEntry
 from tunemill.models.lively import liven
 from tunemill.models.sources import SOURCES, SUITES
 from tunemill.models.sources.base import Call, LoadedModel
+from tunemill.text import one_line
 
 
 def build(entry: ModelEntry, state: Path | None = None) -> LoadedModel:
     """`state` is what `save_state` wrote for an earlier build, whose weights this one takes."""
     seed_everything(entry.seed)
-    if entry.source in SUITES:
-        SUITES[entry.source].check_installed()
-    loaded = SOURCES[entry.source].load(entry)
+    with _using_source(entry):
+        loaded = SOURCES[entry.source].load(entry)
     module = loaded.module
     if any(map(nn.parameter.is_lazy, module.parameters())):
         call = _example(loaded, entry.seed, 0, dtype=None)
         module(*call.args, **call.kwargs)
     if entry.checkpoint:
-        load_checkpoint(module, entry.checkpoint)
+        load_checkpoint(module, entry.checkpoint, loaded.checkpoint)
     elif entry.weights == RANDOM and state is None:
         liven(module, _example(loaded, entry.seed, 0, dtype=None))
     dtype = getattr(torch, entry.dtype) if entry.dtype else None
@@ -39,8 +43,28 @@ def build(entry: ModelEntry, state: Path | None = None) -> LoadedModel:
         for name, tensor in _state(module).items():
             tensor.data = saved[name].clone()
     return dataclasses.replace(
-        loaded, example=lambda index: _example(loaded, entry.seed, index, dtype)
+        loaded, checkpoint=None, example=lambda index: _example(loaded, entry.seed, index, dtype)
     )
+
+
+def pinned(entry: ModelEntry) -> ModelEntry:
+    """With a hub model's revision resolved to a commit."""
+    try:
+        with _using_source(entry):
+            return SOURCES[entry.source].pinned(entry)
+    except (TunemillError, OSError) as error:
+        raise ModelError("fail_load", one_line(str(error))) from error
+
+
+@contextmanager
+def _using_source(entry: ModelEntry) -> Iterator[None]:
+    """Only suites download. What a user's own code raises is always that model's failure."""
+    if entry.source in SUITES:
+        SUITES[entry.source].check_installed()
+        with network_faults(entry.ref):
+            yield
+    else:
+        yield
 
 
 def save_state(module: nn.Module, file: Path) -> None:

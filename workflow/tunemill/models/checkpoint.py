@@ -1,7 +1,8 @@
 """Weights from a user's checkpoint file."""
 
 import pickle
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,36 @@ WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 """What DistributedDataParallel and torch.compile put before every name."""
 
 
-def load_checkpoint(module: nn.Module, file: Path) -> None:
-    """Every weight must be there: a model that is partly random would pass every later check."""
-    expected = module.state_dict(keep_vars=True)
+def read_checkpoint(file: Path, expected: Container[str] = ()) -> Mapping[str, Any]:
+    """The state dict. A wrapper's prefix stays on names that are `expected` with it."""
     state = _unwrapped(_read(file), expected)
     if not isinstance(state, Mapping):
         raise TunemillError(f"{file} holds no state dict; save model.state_dict()")
+    return state
+
+
+def load_checkpoint(module: nn.Module, file: Path, state: Mapping[str, Any] | None = None) -> None:
+    """Every weight must be there: a model that is partly random would pass every later check."""
+    expected = module.state_dict(keep_vars=True)
+    state = read_checkpoint(file, expected) if state is None else state
+    if state.keys() >= expected.keys() and not hasattr(state, "_metadata"):
+        # Modules ask for the version of their part, which safetensors does not keep.
+        state = OrderedDict(state)
+        vars(state)["_metadata"] = vars(expected).get("_metadata")
+    # Modules rename the weights of their older versions here, so names are compared afterwards.
+    try:
+        result = module.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        first = str(error).strip().split("\n\t")[:2][-1].rstrip(". ")
+        raise TunemillError(
+            f"{file} does not fit the model ({first}); use a checkpoint of this model, built with "
+            "the same arguments"
+        ) from error
     # safetensors stores tied weights under only one of their names.
-    given = {id(expected[name]) for name in state if name in expected}
+    given = {id(expected[name]) for name in expected.keys() - set(result.missing_keys)}
     faults = {
         "lacks": [name for name, tensor in expected.items() if id(tensor) not in given],
-        "has the unknown": [name for name in state if name not in expected],
+        "has the unknown": result.unexpected_keys,
     }
     for fault, names in faults.items():
         weights = [name for name in names if not str(name).endswith("num_batches_tracked")]
@@ -36,7 +56,32 @@ def load_checkpoint(module: nn.Module, file: Path) -> None:
             raise TunemillError(
                 f"{file} {fault} weight {weights[0]}{others}; use a checkpoint of this model"
             )
-    module.load_state_dict(state, strict=False)
+
+
+def with_classes_of(
+    state: Mapping[str, Any], construct: Callable[..., nn.Module], classes: int
+) -> nn.Module:
+    """`construct()` has `classes` classes, and a fine-tuned checkpoint often has another number.
+
+    A head has a fixed number of rows for each class, so its rows give the checkpoint's number.
+    """
+    module = construct()
+    others = list(_other_shapes(module.state_dict(), state))
+    if not others or any(shape[1:] != given[1:] or not given for _, shape, given in others):
+        return module
+    counts = {classes * given[0] / shape[0] for _, shape, given in others}
+    count = counts.pop()
+    return construct(num_classes=int(count)) if not counts and count.is_integer() else module
+
+
+def _other_shapes(
+    expected: Mapping[str, Any], state: Mapping[str, Any]
+) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:
+    for name, tensor in expected.items():
+        given: Any = state.get(name)
+        are_tensors = isinstance(tensor, torch.Tensor) and isinstance(given, torch.Tensor)
+        if are_tensors and tensor.dim() and tensor.shape != given.shape:
+            yield name, tuple(tensor.shape), tuple(given.shape)
 
 
 def _read(file: Path) -> Any:
@@ -51,7 +96,7 @@ def _read(file: Path) -> Any:
         ) from error
 
 
-def _unwrapped(state: Any, expected: Mapping[str, Any]) -> Any:
+def _unwrapped(state: Any, expected: Container[str]) -> Any:
     if not isinstance(state, Mapping):
         return state
     for key in WRAPPER_KEYS:

@@ -34,6 +34,8 @@ class ModelEntry(Value):
     dtype: Dtype | None = None
     config: dict[str, Any] = Field(default_factory=dict)
     architecture: str | None = None
+    revision: str | None = Field(default=None, exclude_if=is_empty)
+    """In an export, the commit that it was resolved to."""
     dynamic: dict[str, DimensionSpec] = Field(default_factory=dict, exclude_if=is_empty)
 
     @property

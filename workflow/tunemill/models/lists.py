@@ -63,7 +63,8 @@ def read_list(file: Path) -> list[Listed]:
     # Text before the first model is the table's title if a header follows, and a fault if not.
     title: TunemillError | None = None
     for line in lines:
-        number, cells = lines.number, []
+        number = lines.number
+        cells: list[str] = []
         try:
             cells, delimiter = _split(line, lines, header)
             if not "".join(cells).strip("-: "):  # blank, or the rule under a Markdown header

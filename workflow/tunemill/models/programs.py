@@ -1,10 +1,13 @@
 """Reading a saved `torch.export` program, which needs whatever it names to be imported first."""
 
+import contextlib
+import functools
 import importlib
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -14,6 +17,7 @@ _OPERATOR = re.compile(rb'"target": "torch\.ops\.(\w+)\.(\w+)')
 
 
 def load_program(file: Path) -> "ExportedProgram":
+    """On the CPU, wherever it was saved."""
     import torch
 
     description = _description(file)
@@ -22,8 +26,30 @@ def load_program(file: Path) -> "ExportedProgram":
         modules.add("torchvision")
     for module in modules:
         importlib.import_module(module)
-    with file.open("rb") as stream:
+    with file.open("rb") as stream, _onto_cpu():
         return torch.export.load(stream)
+
+
+@contextlib.contextmanager
+def _onto_cpu() -> Iterator[None]:
+    """torch.export.load has no `map_location` in 2.14, and without the device it cannot load.
+
+    Weights, the graph's tensors and arguments such as `device=` go through `deserialize_device`.
+    Example inputs go through `torch.load`.
+    """
+    from unittest import mock
+
+    import torch
+
+    def device(saved: Any) -> torch.device:
+        return torch.device("meta" if saved.type == "meta" else "cpu")
+
+    with (
+        mock.patch("torch._export.serde.serialize.deserialize_device", device),
+        mock.patch("torch.export.pt2_archive._package.deserialize_device", device),
+        mock.patch("torch.load", functools.partial(torch.load, map_location="cpu")),
+    ):
+        yield
 
 
 def undefined_operators(file: Path) -> list[str]:

@@ -27,10 +27,11 @@ from tunemill.tuning.database import Database
 def export_step(run: Run, model: str) -> Step:
     @busy_machine()
     def work(out: Path) -> None:
+        from tunemill.models.build import pinned
         from tunemill.models.stage import export
 
         out.mkdir()
-        export(run.models[model].entry, out)
+        export(pinned(run.models[model].entry), out)
 
     return Step(work, makes=run.layout.export(model), fails_as="fail_export")
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tunemill.errors import TunemillError
 from tunemill.machine_lock import busy_machine
+from tunemill.models.sources import SOURCES
 from tunemill.outcome import Outcome
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job, benchmarks_elsewhere, for_each_pair
@@ -73,6 +74,8 @@ def _report_inputs(run: Run) -> inputs.ReportInputs:
         f"Results from {name} were built from other tuning records than this folder's."
         for name in sorted(map(str, otherwise_tuned))
     ]
+    entries = (model.entry for model in run.models.values())
+    notes += filter(None, (SOURCES[entry.source].assumption(entry) for entry in entries))
     if not run.tunes:
         notes += _missing_from_database(subjects, histories)
     return inputs.ReportInputs(

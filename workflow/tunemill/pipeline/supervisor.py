@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from tunemill.errors import ModelError, Status, TunemillError
+from tunemill.errors import ModelError, NetworkError, Status, TunemillError, causes
 from tunemill.machine_lock import seconds_waited
 from tunemill.processes import adopt_orphans, describe_exit, die_with_parent
 from tunemill.text import one_line
@@ -157,11 +157,11 @@ def _child(work: Callable[[], None], log: Path, sender: Connection, supervisor: 
 
 
 def _classify(error: BaseException) -> Fault:
-    cause: BaseException | None = error
-    while cause is not None:
+    for cause in causes(error):
+        if isinstance(cause, NetworkError):
+            return Fault(one_line(str(cause)), of_machine=True)
         if _is_disk_fault(cause):
             return Fault(f"{one_line(str(cause))}; make room and run again", of_machine=True)
-        cause = cause.__cause__ or cause.__context__
     if isinstance(error, ModelError):
         return Fault(one_line(str(error)), error.status)
     if isinstance(error, TunemillError):

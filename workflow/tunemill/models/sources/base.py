@@ -38,6 +38,8 @@ class LoadedModel:
     """Makes example number 0, 1, ..., under a seed of its own. The first is the one to time."""
     fills: Mapping[str, int] = field(default_factory=dict)
     """The inputs that a caller may leave out, and the value that each is then full of."""
+    checkpoint: Mapping[str, Any] | None = None
+    """The entry's checkpoint, if the source has read it to see how to build the model."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,14 @@ class Source(ABC):
         """The models that `prefix:ref` stands for. Quick, and without torch."""
         return [self.entry(ref, spec, folders, name=ref)]
 
+    def pinned(self, entry: ModelEntry) -> ModelEntry:
+        """The entry to export, whose model is the same whenever a later stage builds it again."""
+        return entry
+
+    def assumption(self, entry: ModelEntry) -> str | None:
+        """For the report: what `load` takes for granted, and no check could show to be wrong."""
+        return None
+
     @abstractmethod
     def load(self, entry: ModelEntry) -> LoadedModel:
         """Build the model. The caller seeds first, and applies checkpoints and dtypes after."""
@@ -105,6 +115,7 @@ class Source(ABC):
             location=location,
             files=tuple(files),
             weights=weights,
+            revision=spec.revision,
             dynamic=spec.dynamic,
             **spec.model_dump(include=copied),
         )

@@ -1,6 +1,8 @@
 """`huggingface:` a hub id, a local folder, or a transformers class with its default config."""
 
+import contextlib
 import difflib
+import functools
 import inspect
 import logging
 import os
@@ -15,14 +17,24 @@ from tunemill.runtime.nesting import OUTPUT, describe, flattener
 
 ALIASES = {
     "AllenaiLongformerBase": ("allenai/longformer-base-4096", "LongformerForMaskedLM"),
+    "BigBird": ("BigBirdForMaskedLM", "BigBirdForMaskedLM"),
+    "CamemBert": ("almanach/camembert-base", "CamembertForMaskedLM"),
     "DistillGPT2": ("distilbert/distilgpt2", "GPT2LMHeadModel"),
     "GoogleFnet": ("google/fnet-base", "FNetForMaskedLM"),
+    "Reformer": ("ReformerForMaskedLM", "ReformerForMaskedLM"),
     "T5Small": ("google-t5/t5-small", "T5ForConditionalGeneration"),
     "YituTechConvBert": ("YituTech/conv-bert-base", "ConvBertForMaskedLM"),
 }
-"""What PyTorch's huggingface_models_list.txt means by names that are neither class nor hub id."""
+"""What PyTorch's huggingface_models_list.txt means by names that are neither class nor hub id:
+where the config comes from, and the class."""
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+HUB_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 
 log = logging.getLogger(__name__)
@@ -31,16 +43,20 @@ log = logging.getLogger(__name__)
 class HuggingFace(Suite):
     prefix = "huggingface"
     package = "transformers"
-    options = frozenset({"seq_len", "image_size", "config", "architecture"})
+    options = frozenset({"seq_len", "image_size", "config", "architecture", "revision"})
 
     def listing(self, folders: Folders) -> Listing:
-        return Listing(names=tuple(_class_names()), aliases=tuple(ALIASES))
+        return Listing(names=tuple(_class_names()))
 
     def listed_name(self, ref: str, folders: Folders) -> str | None:
-        return ref if _is_class_name(ref) and not _is_folder(ref, folders) else None
+        """Listings are cached by transformers' version, so our own aliases stay out of them."""
+        if not _is_class_name(ref) or _is_folder(ref, folders):
+            return None
+        return ALIASES[ref][1] if ref in ALIASES else ref
 
     def entries(self, ref: str, spec: ModelSpec, folders: Folders) -> list[ModelEntry]:
         if _is_folder(ref, folders):
+            _refuse_revision(spec, f"the folder {ref}")
             return [self._folder_entry(folders.resolve(ref), spec, folders)]
         if ref.startswith(("/", ".", "~")) or ref.count("/") > 1:
             raise TunemillError(f"there is no folder {folders.resolve(ref)}; check the path")
@@ -48,7 +64,9 @@ class HuggingFace(Suite):
         if ref in ALIASES:
             ref, architecture = ALIASES[ref]
             spec = spec.model_copy(update={"architecture": spec.architecture or architecture})
-        elif _is_class_name(ref) and spec.weights == PRETRAINED:
+        if _is_class_name(ref):
+            _refuse_revision(spec, f"the class {ref}")
+        if _is_class_name(ref) and spec.weights == PRETRAINED:
             raise TunemillError(
                 f"the class {ref} has no pretrained weights; "
                 f"name a hub id or a folder, with `architecture: {ref}`"
@@ -65,6 +83,17 @@ class HuggingFace(Suite):
         name = folder.resolve().name
         return self.entry(str(folder), spec, folders, name=name, location=folder, files=files)
 
+    def pinned(self, entry: ModelEntry) -> ModelEntry:
+        if entry.location or _is_class_name(entry.ref):
+            return entry
+        from transformers.utils import cached_file
+
+        # The hub's cache keeps each file in a folder that is named after its commit.
+        config = cached_file(entry.ref, "config.json", revision=entry.revision)
+        if config is None:
+            raise TunemillError(f"{entry.ref} has no config.json; name a transformers model")
+        return entry.model_copy(update={"revision": Path(config).parent.name})
+
     def load(self, entry: ModelEntry) -> LoadedModel:
         import torch
 
@@ -77,9 +106,7 @@ class HuggingFace(Suite):
             config = _stored_config(entry)
             cls = _model_class(entry.architecture or _named_architecture(config))
         if entry.weights == PRETRAINED:
-            module, loading = cls.from_pretrained(
-                entry.ref, config=config, dtype=torch.float32, output_loading_info=True
-            )
+            module, loading = _pretrained(cls, config, entry)
             missing = sorted(loading["missing_keys"])
         else:
             module, missing = cls._from_config(config, dtype=torch.float32), []
@@ -88,6 +115,37 @@ class HuggingFace(Suite):
         if missing := _drop_untrained_pooler(module, missing):
             _refuse_if_read(loaded, missing, entry)
         return loaded
+
+
+def _pretrained(cls: Any, config: Any, entry: ModelEntry) -> tuple[Any, dict[str, Any]]:
+    """transformers 5.27 says that a repository has no weights when it only could not reach them.
+    Asking for the files again gives the true error, or the weights."""
+    import torch
+    from huggingface_hub import errors, hf_hub_download
+
+    load = functools.partial(
+        cls.from_pretrained,
+        entry.ref,
+        revision=entry.revision,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+    )
+    try:
+        return load()
+    except OSError:
+        if entry.location:
+            raise
+    for name in HUB_WEIGHT_FILES:
+        with contextlib.suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(entry.ref, name, revision=entry.revision)
+            break
+    return load()
+
+
+def _refuse_revision(spec: ModelSpec, what: str) -> None:
+    if spec.revision:
+        raise TunemillError(f"`revision` does not apply to {what}; remove it, or name a hub id")
 
 
 def _drop_untrained_pooler(module: Any, missing: list[str]) -> list[str]:
@@ -153,7 +211,7 @@ def _model_class(name: str) -> Any:
 
     cls = getattr(transformers, name, None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
-        raise unknown_model(name, "transformers", _class_names())
+        raise unknown_model(name, f"transformers {transformers.__version__}", _class_names())
     return cls
 
 
@@ -182,9 +240,11 @@ def _default_config(cls: Any, entry: ModelEntry) -> Any:
 def _stored_config(entry: ModelEntry) -> Any:
     from transformers import AutoConfig
 
-    stored = AutoConfig.from_pretrained(entry.ref, trust_remote_code=False)
+    stored = AutoConfig.from_pretrained(entry.ref, revision=entry.revision, trust_remote_code=False)
     changes = _changes(stored, entry)
-    return type(stored).from_pretrained(entry.ref, **changes) if changes else stored
+    if not changes:
+        return stored
+    return type(stored).from_pretrained(entry.ref, revision=entry.revision, **changes)
 
 
 def _changes(config: Any, entry: ModelEntry) -> dict[str, Any]:

@@ -1,7 +1,12 @@
 """`timm:NAME`, with or without a weights tag, as in `timm:resnet50.a1_in1k`."""
 
+from typing import Any
+
 from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Call, Folders, Listing, LoadedModel, Suite, unknown_model
+
+NOT_IN_CHECKPOINT = {"fbnetc_100": "bn_eps"}
+"""The argument that published weights change, and that leaves no trace in a state dict."""
 
 
 class Timm(Suite):
@@ -19,9 +24,22 @@ class Timm(Suite):
         is_hub_id = ":" in ref  # timm's own `hf-hub:ORG/NAME`
         return None if is_hub_id else ref.partition(".")[0]
 
+    def assumption(self, entry: ModelEntry) -> str | None:
+        key = NOT_IN_CHECKPOINT.get(entry.ref.partition(".")[0])
+        if not (entry.checkpoint and key) or key in entry.config:
+            return None
+        return (
+            f"{entry.name} is built with the {key} of timm's published weights. If its checkpoint "
+            f"does not descend from them, set {key} under config."
+        )
+
     def load(self, entry: ModelEntry) -> LoadedModel:
+        from unittest import mock
+
         import timm
         import torch
+
+        from tunemill.models.checkpoint import read_checkpoint, with_classes_of
 
         if ":" not in entry.ref and not timm.is_model(entry.ref):
             raise unknown_model(entry.ref, self.prefix, timm.list_models())
@@ -29,10 +47,26 @@ class Timm(Suite):
         defaults = timm.get_pretrained_cfg(entry.ref)
         if entry.image_size and defaults and defaults.fixed_input_size:
             arguments.setdefault("img_size", entry.image_size)
-        module = timm.create_model(entry.ref, pretrained=entry.weights == PRETRAINED, **arguments)
+        state = read_checkpoint(entry.checkpoint) if entry.checkpoint else None
+        if state is None:
+            module = timm.create_model(
+                entry.ref, pretrained=entry.weights == PRETRAINED, **arguments
+            )
+        else:
+
+            def build(**changes: Any) -> Any:
+                """As for the published weights, which timm 1.0 has no option to leave out."""
+                with mock.patch("timm.models._builder.load_pretrained"):
+                    return timm.create_model(entry.ref, pretrained=True, **changes | arguments)
+
+            module = with_classes_of(
+                state, build, (defaults or timm.models.PretrainedCfg()).num_classes
+            )
 
         channels, *sides = module.pretrained_cfg["input_size"]
         size = arguments.get("img_size", entry.image_size) or sides
         sides = [size, size] if isinstance(size, int) else size
         shape = (entry.batch_size or 1, arguments.get("in_chans", channels), *sides)
-        return LoadedModel(module.eval(), lambda index: Call((torch.randn(shape),)))
+        return LoadedModel(
+            module.eval(), lambda index: Call((torch.randn(shape),)), checkpoint=state
+        )

@@ -11,6 +11,7 @@ from tunemill.errors import TunemillError
 from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
 from tunemill.models.sources.huggingface import disable_caches
+from tunemill.models.sources.torchvision import builds_as_published
 
 MODELS = Path("torchbenchmark", "models")
 WEIGHT_LOADERS = {
@@ -47,10 +48,9 @@ class TorchBench(Suite):
         if entry.ref not in names:
             raise unknown_model(entry.ref, f"the checkout {entry.location}", names)
         sys.path.insert(0, str(entry.location))
-        downloads = contextlib.nullcontext if entry.weights == PRETRAINED else _without_downloads
         try:
             # Some models open their data by relative paths.
-            with contextlib.chdir(entry.location), downloads():
+            with contextlib.chdir(entry.location), _without_downloads(entry):
                 cls = importlib.import_module("torchbenchmark").load_model_by_name(entry.ref)
                 benchmark = cls(test="eval", device="cpu", batch_size=_batch_size(cls, entry))
                 module, inputs = benchmark.get_module()
@@ -83,12 +83,16 @@ def _names(checkout: Path) -> list[str]:
     return sorted(file.parent.name for file in (checkout / MODELS).glob("*/__init__.py"))
 
 
-def _without_downloads() -> contextlib.ExitStack:
+def _without_downloads(entry: ModelEntry) -> contextlib.ExitStack:
     """TorchBench always asks torchvision and timm for pretrained weights, and has no option."""
     from unittest import mock
 
     patches = contextlib.ExitStack()
     for package, function in WEIGHT_LOADERS.items():
-        if importlib.util.find_spec(package):
+        if entry.weights == PRETRAINED or not importlib.util.find_spec(package):
+            continue
+        if package == "torchvision" and entry.checkpoint:
+            patches.enter_context(builds_as_published({}))
+        else:
             patches.enter_context(mock.patch(f"{package}.{function}", return_value=None))
     return patches

@@ -1,0 +1,58 @@
+"""Tells a network that is down from a model that does not exist."""
+
+import http.client
+import socket
+import ssl
+import sys
+import urllib.error
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tunemill.errors import NetworkError, causes
+from tunemill.text import one_line
+
+_TRY_LATER = (408, 429)
+_CONNECTION_FAULTS = (
+    ConnectionError,
+    TimeoutError,
+    socket.gaierror,
+    ssl.SSLError,
+    urllib.error.URLError,
+    http.client.IncompleteRead,
+)
+
+
+@contextmanager
+def network_faults(model: str) -> Iterator[None]:
+    """Libraries wrap a failed download in errors of their own, so the whole chain is read."""
+    try:
+        yield
+    except Exception as error:
+        if (fault := _network_fault(error)) is None:
+            raise
+        raise NetworkError(
+            f"cannot download {model} ({one_line(str(fault), 200)}); "
+            "check the network or the proxy, and run again"
+        ) from error
+
+
+def _network_fault(error: Exception) -> BaseException | None:
+    faults: tuple[type, ...] = _CONNECTION_FAULTS
+    not_cached: tuple[type, ...] = ()
+    if hub := sys.modules.get("huggingface_hub.errors"):
+        import httpx2
+
+        faults, not_cached = (*faults, httpx2.TransportError), (hub.LocalEntryNotFoundError,)
+    for cause in causes(error):
+        if status := _http_status(cause):
+            return cause if status >= 500 or status in _TRY_LATER else None
+        if isinstance(cause, faults):
+            return cause
+    # In offline mode no request is made.
+    return next((cause for cause in causes(error) if isinstance(cause, not_cached)), None)
+
+
+def _http_status(error: BaseException) -> int | None:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code
+    return getattr(getattr(error, "response", None), "status_code", None)
