@@ -92,7 +92,9 @@ def from_call(call: ir.Call) -> tuple[Formula, list[Expr]]:
 
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Formula:
-    return tuple(Operation(kind, dtype, tuple(args), x) for kind, dtype, args, x in json.loads(text))
+    return tuple(
+        Operation(kind, dtype, tuple(args), x) for kind, dtype, args, x in json.loads(text)
+    )
 
 
 class Capture:

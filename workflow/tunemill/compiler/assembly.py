@@ -70,6 +70,11 @@ def assemble(
     }
 
     def shaped(buffer: Buffer, shape: tuple[int, ...]) -> relax.Var:
+        if buffer.within is not None:
+            whole, start = buffer.within
+            skipped = start * tvm.DataType(buffer.dtype).itemsize
+            part = builder.emit(relax.op.memory.view(values[whole], shape, None, skipped))
+            return builder.emit(relax.op.memory.ensure_zero_offset(part))
         if shape_of(values[buffer]) != shape:
             values[buffer] = builder.emit(relax.op.reshape(values[buffer], shape))
         return values[buffer]

@@ -24,9 +24,14 @@ class CompiledKernel(Value):
     arguments: tuple[Argument, ...]
     """The inputs, then the outputs."""
     modules: tuple[str, ...]
+    fallback: str = ""
+    """If TVM refused its schedule: what it said, and what stands in for it."""
+    replaces: tuple[str, ...] = ()
+    """The fused tasks that TVM refused, of which this kernel is a part."""
 
 
 class KernelList(Record):
     FORMAT = "tunemill-kernels"
+    VERSION = 2
 
     kernels: tuple[CompiledKernel, ...]

@@ -1,5 +1,7 @@
-"""Choose each task's variant and schedule: the database's winner, or the default."""
+"""Choose each task's variant and schedule: the database's winner, the default, or a fallback."""
 
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import tvm
@@ -7,12 +9,18 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunemill.errors import ModelError
+from tunemill.frontend.legalize import TVM_ERRORS
 from tunemill.rewriting import find
+from tunemill.schedules.build import build_kernel
 from tunemill.schedules.spaces import design_space, workload
 from tunemill.target import Target
 from tunemill.tasks import Task
+from tunemill.text import one_line
 from tunemill.tuning.database import Database
 from tunemill.tvm_target import tvm_target
+
+_OTHER_POINTS = 8
+"""How many more points of a variant's space are tried when TVM refuses its default."""
 
 
 @dataclass(frozen=True)
@@ -20,8 +28,12 @@ class Selected:
     task: Task
     variant: str
     function: tirx.PrimFunc
-    """Scheduled."""
+    """Scheduled, unless `refusal` is set."""
     tuned: bool
+    fallback: str = ""
+    """What TVM refused, and what stands in for it."""
+    refusal: str = ""
+    """What TVM said, if it refused every schedule."""
 
     @property
     def symbol(self) -> str:
@@ -29,21 +41,67 @@ class Selected:
 
 
 def select(
-    task: Task, target: Target, database: Database | None, default: str | None = None
+    task: Task,
+    target: Target,
+    database: Database | None,
+    default: str | None = None,
+    equivalents: Sequence[Task] = (),
+    must_build: bool = False,
 ) -> Selected:
-    """`default` is the variant to take if the database has no winner."""
-    winner = database.best(task, target) if database else None
-    variant = winner.variant if winner else default or task.variants[0]
-    module = workload(task, variant, target)
+    """`default` is the variant to take if the database has no winner, for the task or for one of
+    its `equivalents`. With `must_build`, each schedule is also built on its own to try it."""
+    winners = (database.best(each, target) for each in (task, *equivalents)) if database else ()
+    winner = next(filter(None, winners), None)
+    first = winner.variant if winner else default or task.variants[0]
+    module = workload(task, first, target)
+    if target.cpu is None:
+        scheduled = replay(task, module, winner.record) if winner else _gpu_default(module, target)
+        return Selected(task, first, scheduled["main"], tuned=winner is not None)
+
+    cause = refused = ""
     if winner:
         scheduled = replay(task, module, winner.record)
-    elif target.cpu is None:
-        scheduled = _gpu_default(module, target)
-    else:
-        sch = s_tir.Schedule(module)
-        design_space(task, variant, target).apply(sch, {})
-        scheduled = sch.mod
-    return Selected(task, variant, scheduled["main"], tuned=winner is not None)
+        try:
+            if must_build:
+                build_kernel(scheduled, target)
+            return Selected(task, first, scheduled["main"], tuned=True)
+        except TVM_ERRORS as error:
+            refused, cause = "tuned", _cause(error)
+    for variant, decisions in _points(task, first, target):
+        space = design_space(task, variant, target)
+        try:
+            sch = s_tir.Schedule(module if variant == first else workload(task, variant, target))
+            space.apply(sch, decisions)
+            if must_build:
+                build_kernel(sch.mod, target)
+        except TVM_ERRORS as error:
+            refused, cause = refused or "default", cause or _cause(error)
+            continue
+        knobs = "other knobs" if decisions else "the default knobs"
+        instead = knobs if variant == first else f"variant {variant}"
+        fallback = refused and f"TVM refused its {refused} schedule ({cause}), so it has {instead}"
+        return Selected(task, variant, sch.mod["main"], tuned=False, fallback=fallback)
+    fallback = f"TVM refused every schedule ({cause}), so it runs unscheduled, which is slow"
+    return Selected(task, first, module["main"], tuned=False, fallback=fallback, refusal=cause)
+
+
+def _points(task: Task, first: str, target: Target) -> Iterator[tuple[str, dict[str, int]]]:
+    """For each variant, its default and then some other decisions, the same on every run."""
+    draw = random.Random(task.id)
+    for variant in dict.fromkeys([first, *task.variants]):
+        yield variant, {}
+        knobs = design_space(task, variant, target).knobs
+        points = (
+            tuple(draw.randrange(len(values)) for values in knobs.values())
+            for _ in range(_OTHER_POINTS)
+        )
+        for point in filter(any, dict.fromkeys(points)):
+            yield variant, dict(zip(knobs, point, strict=True))
+
+
+def _cause(error: Exception) -> str:
+    """TVM's first line: the rest prints the whole kernel."""
+    return one_line(str(error).strip().partition("\n")[0], 120).rstrip(".")
 
 
 def replay(task: Task, module: tvm.IRModule, record: tvm_ffi.Object) -> tvm.IRModule:
@@ -63,8 +121,7 @@ def replay(task: Task, module: tvm.IRModule, record: tvm_ffi.Object) -> tvm.IRMo
 def _loop_nests(function: tirx.PrimFunc) -> list[tuple[str, ...]]:
     """All that a trace depends on. It still applies after a release has mended the arithmetic."""
     blocks = find(function.body, s_tir.SBlock)
-    nests = [(b.name_hint, *(str(var.dom.extent) for var in b.iter_vars)) for b in blocks]
-    return [*nests, *(tuple(map(str, buffer.shape)) for buffer in function.params)]
+    return [(b.name_hint, *(str(var.dom.extent) for var in b.iter_vars)) for b in blocks]
 
 
 def _gpu_default(module: tvm.IRModule, target: Target) -> tvm.IRModule:

@@ -2,6 +2,8 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
@@ -13,9 +15,10 @@ from tunemill.compiler.linking import link
 from tunemill.compiler.selection import Selected, select
 from tunemill.compiler.sharing import Packings
 from tunemill.errors import ModelError
+from tunemill.frontend.legalize import TVM_ERRORS
 from tunemill.frontend.segments import RelaxSegment, tvm_segments
 from tunemill.lowering.graph import Node
-from tunemill.lowering.stage import lower
+from tunemill.lowering.stage import Lowered, lower
 from tunemill.records import write_atomically
 from tunemill.runtime.bundle import library_file, write_bundle
 from tunemill.runtime.pool import WeightPool
@@ -23,7 +26,7 @@ from tunemill.runtime.program import PROGRAM_FILE, Program
 from tunemill.runtime.weights import save_weights
 from tunemill.schedules.build import pipeline_for
 from tunemill.target import Space, Target
-from tunemill.tasks import TaskList
+from tunemill.tasks import Task, TaskList
 from tunemill.tuning.database import Database
 from tunemill.tvm_target import tvm_target
 
@@ -42,10 +45,11 @@ def compile_bundle(
     records = Database(database) if database else None
     out.mkdir(parents=True, exist_ok=True)
     program = Program.read(imported / PROGRAM_FILE)
-    pool, packings = WeightPool(out) if program.dynamic else None, Packings()
+    pool = WeightPool(out) if program.dynamic else None
+    compiler = _Compiler(target, records, space, executor, out, Packings())
     kernels = []
     for segment in tvm_segments(imported):
-        kernels += _compile_segment(segment, target, records, space, out, executor, packings)
+        kernels += compiler.compile(segment)
         if pool:
             pool.add(segment.name)
     if pool:
@@ -58,11 +62,14 @@ def compile_bundle(
     for kernel in kernels:
         origin = "tuning record applied" if kernel.tuned else "no record: default schedule"
         _LOG.info("%s (%s, called %dx): %s", kernel.name, kernel.variant, kernel.calls, origin)
+        if kernel.fallback:
+            _LOG.warning("warning: %s: %s", kernel.name, kernel.fallback)
 
 
 def check_tasks_compiled(extracted: TaskList, bundle: Path) -> None:
     """Compile lowers the model again. Had it found other kernels, their records would go unused."""
-    compiled = {kernel.task for kernel in KernelList.read(bundle / KERNELS_FILE).kernels}
+    kernels = KernelList.read(bundle / KERNELS_FILE).kernels
+    compiled = {task for kernel in kernels for task in (kernel.task, *kernel.replaces)}
     if lost := [use.task.name for use in extracted.tasks if use.task.id not in compiled]:
         raise ModelError(
             "fail_build",
@@ -71,40 +78,74 @@ def check_tasks_compiled(extracted: TaskList, bundle: Path) -> None:
         )
 
 
-def _compile_segment(
-    segment: RelaxSegment,
-    target: Target,
-    records: Database | None,
-    space: Space,
-    out: Path,
-    executor: str,
-    packings: Packings,
-) -> list[CompiledKernel]:
-    lowered = lower(segment, target, space)
-    callers: dict[str, list[Node]] = defaultdict(list)
-    for node, task in lowered.tasks.items():
-        callers[task.id].append(node)
-    chosen = {}
-    for id, (node, *_) in callers.items():
-        task = lowered.tasks[node]
-        default = None if segment.gives_tasks else packings.preferred(task, node)
-        chosen[id] = select(task, target, records, default)
-        packings.note(task, node, chosen[id].variant)
-    module, weights = assemble(lowered.graph, {n: chosen[t.id] for n, t in lowered.tasks.items()})
-    save_weights(out, segment.name, weights)
-    del weights
+@dataclass(frozen=True)
+class _Compiler:
+    target: Target
+    records: Database | None
+    space: Space
+    executor: str
+    out: Path
+    packings: Packings
 
-    scheduled = tvm.IRModule({kernel.symbol: module[kernel.symbol] for kernel in chosen.values()})
-    write_atomically(out / f"{segment.name}.tir.json", tvm.ir.save_json(scheduled))
-    executable = relax.build(
-        module,
-        tvm_target(target),
-        relax_pipeline=_planning(),
-        tir_pipeline=pipeline_for(scheduled),
-        exec_mode=executor,
-    )
-    link(executable, target, library_file(out, segment.name))
-    return [_describe(segment.name, chosen[id], nodes) for id, nodes in callers.items()]
+    def compile(self, segment: RelaxSegment) -> list[CompiledKernel]:
+        try:
+            executable, kernels = self._build(segment, must_build=False)
+        except TVM_ERRORS:
+            if self.target.cpu is None:
+                raise
+            _LOG.warning("%s does not build; trying each kernel", segment.name, exc_info=True)
+            executable, kernels = self._build(segment, must_build=True)
+        link(executable, self.target, library_file(self.out, segment.name))
+        return kernels
+
+    def _build(
+        self, segment: RelaxSegment, must_build: bool
+    ) -> tuple[relax.VMExecutable, list[CompiledKernel]]:
+        lowered = lower(segment, self.target, self.space)
+        chosen = self._select(segment, lowered, must_build)
+        refused = {
+            origin: kernel
+            for node, kernel in chosen.items()
+            if kernel.refusal and len(node.origins) > 1
+            for origin in node.origins
+        }
+        if refused:
+            lowered = lower(segment, self.target, self.space, unfused=refused)
+            chosen = self._select(segment, lowered, must_build)
+        module, weights = assemble(lowered.graph, chosen)
+        save_weights(self.out, segment.name, weights)
+        del weights
+
+        callers: dict[str, list[Node]] = defaultdict(list)
+        for node, kernel in chosen.items():
+            callers[kernel.symbol].append(node)
+        scheduled = tvm.IRModule({symbol: module[symbol] for symbol in callers})
+        write_atomically(self.out / f"{segment.name}.tir.json", tvm.ir.save_json(scheduled))
+        executable = relax.build(
+            module,
+            tvm_target(self.target),
+            relax_pipeline=_planning(),
+            tir_pipeline=pipeline_for(scheduled),
+            exec_mode=self.executor,
+        )
+        kernels = [_describe(segment.name, chosen[ns[0]], ns, refused) for ns in callers.values()]
+        return executable, kernels
+
+    def _select(
+        self, segment: RelaxSegment, lowered: Lowered, must_build: bool
+    ) -> dict[Node, Selected]:
+        equivalents: dict[str, list[Task]] = defaultdict(list)
+        for node, task in lowered.equivalents.items():
+            equivalents[lowered.tasks[node].id].append(task)
+        chosen: dict[str, Selected] = {}
+        for node, task in lowered.tasks.items():
+            if task.id not in chosen:
+                default = None if segment.gives_tasks else self.packings.preferred(task, node)
+                chosen[task.id] = select(
+                    task, self.target, self.records, default, equivalents[task.id], must_build
+                )
+                self.packings.note(task, node, chosen[task.id].variant)
+        return {node: chosen[task.id] for node, task in lowered.tasks.items()}
 
 
 def _planning() -> tvm.transform.Pass:
@@ -124,7 +165,16 @@ def _planning() -> tvm.transform.Pass:
     )
 
 
-def _describe(segment: str, kernel: Selected, nodes: list[Node]) -> CompiledKernel:
+def _describe(
+    segment: str, kernel: Selected, nodes: list[Node], refused: Mapping[int, Selected]
+) -> CompiledKernel:
+    """`refused` has the fused kernels that were taken apart, by their origins."""
+    origins = sorted(origin for node in nodes for origin in node.origins if origin in refused)
+    wholes = {refused[origin].task.id: refused[origin] for origin in origins}
+    unfused = (
+        f"TVM refused every schedule of {whole.task.name} ({whole.refusal}), so it is not fused"
+        for whole in wholes.values()
+    )
     return CompiledKernel(
         segment=segment,
         name=kernel.symbol,
@@ -139,4 +189,6 @@ def _describe(segment: str, kernel: Selected, nodes: list[Node]) -> CompiledKern
             for buffer in kernel.function.params
         ),
         modules=tuple(dict.fromkeys(module for node in nodes for module in node.modules if module)),
+        fallback="; ".join(filter(None, [*unfused, kernel.fallback])),
+        replaces=tuple(wholes),
     )

@@ -10,12 +10,10 @@ import torch
 import tvm
 from tvm import relax
 
+from tunemill.frontend.legalize import TVM_ERRORS
 from tunemill.frontend.tensor import Scalar, Tensor
 from tunemill.runtime.tensors import dtype_name, to_numpy
 from tunemill.text import one_line
-
-TVM_ERRORS = (RuntimeError, ValueError, TypeError)
-"""What TVM reports its faults as."""
 
 SHARED_WEIGHT_ELEMENTS = 16384
 """Equal weights are stored once from this size. Small ones, such as fresh biases, are often equal

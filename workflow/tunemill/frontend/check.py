@@ -18,10 +18,12 @@ from torch.utils._pytree import tree_leaves
 from tvm import relax
 
 from tunemill.arithmetic.passes import STOCK_PIPELINE
-from tunemill.frontend.builder import TVM_ERRORS, Builder
+from tunemill.errors import ModelError
+from tunemill.frontend.builder import Builder
 from tunemill.frontend.convert import Conversion
 from tunemill.frontend.graph import AtenGraph, call_operator, describe, is_item, operator_name
-from tunemill.frontend.legalize import LEGALIZERS
+from tunemill.frontend.legalize import TVM_ERRORS, legalize
+from tunemill.models.accuracy import MASK_MAGNITUDE, ROUNDING_FACTOR
 from tunemill.runtime.tensors import from_tvm, to_numpy, to_torch
 from tunemill.text import one_line
 
@@ -31,9 +33,10 @@ QUICK_WORK = 5e8
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 """Rounding and the order of a sum stay well below these, and a wrong formula does not."""
-_MASK_MAGNITUDE = 1e4
-"""How many times the median a number must be to count as a mask, not as the tensor's scale."""
+_NEGLIGIBLE = 1e-4
+"""Numbers below this part of a tensor's largest say nothing of its scale."""
 HALVES = (torch.float16, torch.bfloat16)
+_WIDER = dict.fromkeys(HALVES, torch.float32) | {torch.float32: torch.float64}
 _PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
 
 Values = Mapping[Node, Any]
@@ -114,12 +117,30 @@ def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fa
         answer = values[node] if item is None else values[node][item]
         slack = _cancellation(node, values, answer)
         problem = difference(output, answer, slack)
-        if problem and answer.dtype in HALVES:
-            finer = call_operator(node, {k: widened(v) for k, v in values.items()}.__getitem__)
-            finer = finer if item is None else finer[item]
-            problem = problem if difference(output, finer.to(answer.dtype), slack) else None
-        if problem:
+        if problem and not _is_rounding(node, item, values, output, slack):
             yield Fault(node, f"gives wrong results in TVM: {problem}")
+
+
+def _is_rounding(
+    node: Node, item: int | None, values: Values, output: torch.Tensor, slack: float
+) -> bool:
+    """Whether the output is PyTorch's answer in a wider type, to within PyTorch's own rounding.
+    Where terms cancel, as in a norm of equal numbers, that is all that either answer consists of."""
+    answer = values[node] if item is None else values[node][item]
+    if answer.dtype not in _WIDER or output.shape != answer.shape:
+        return False
+
+    def wider(read: Node) -> torch.Tensor:
+        value = values[read]
+        return value.to(_WIDER[answer.dtype]) if value.dtype == answer.dtype else value
+
+    try:
+        finer = call_operator(node, wider)
+    except ModelError:  # no kernel in that type
+        return False
+    finer = (finer if item is None else finer[item]).to(answer.dtype)
+    rounding = ROUNDING_FACTOR * _scale(answer - finer) / _TOLERANCES[answer.dtype]
+    return not difference(output, finer, slack + rounding * (answer.dtype not in HALVES))
 
 
 def widened(value: Any) -> Any:
@@ -129,8 +150,7 @@ def widened(value: Any) -> Any:
 
 
 def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    legalized = relax.transform.LegalizeOps(LEGALIZERS)(module)
-    executable = tvm.compile(legalized, "llvm", tir_pipeline=STOCK_PIPELINE)
+    executable = tvm.compile(legalize(module), "llvm", tir_pipeline=STOCK_PIPELINE)
     machine = relax.VirtualMachine(executable, tvm.cpu())
     results = machine["main"](*(tvm.runtime.tensor(to_numpy(each)) for each in arguments))
     return [to_torch(from_tvm(result)) for result in results or ()]
@@ -157,11 +177,16 @@ def difference(actual: torch.Tensor, expected: torch.Tensor, slack: float = 0.0)
 
 
 def _scale(tensor: torch.Tensor) -> float:
-    sizes = tensor.flatten()[:: max(1, tensor.numel() // 4099)].double().abs()
-    sizes = sizes[sizes.isfinite() & (sizes > 0)]
-    if not len(sizes):
-        return 0.0
-    return float(sizes[sizes <= _MASK_MAGNITUDE * sizes.quantile(0.1)].mean())
+    """The size of its ordinary numbers: not of masks, and not of channels that have decayed."""
+    values = tensor[tensor.isfinite() & (tensor != 0)].double()
+    large = values.abs() >= MASK_MAGNITUDE
+    if large.any() and not large.all():
+        masks, others = values[large], values[~large]
+        # Unlike the results of sums, masks have one sign.
+        if masks.sign().unique().numel() == 1 and masks.abs().min() > 10 * others.abs().max():
+            values = others
+    sizes = values.abs()
+    return float(sizes[sizes >= _NEGLIGIBLE * sizes.max()].mean()) if len(sizes) else 0.0
 
 
 def _cancellation(node: Node, values: Values, answer: torch.Tensor) -> float:

@@ -36,10 +36,13 @@ class _Links:
         alone = self.consumers[buffer] == {node}
         # TVM 0.27 rounds to bfloat16 only when it stores, so that store must stay.
         rounds = buffer.dtype == "bfloat16"
-        return self.producers.get(buffer) if in_order and alone and not rounds else None
+        producer = self.producers.get(buffer)
+        allowed = node.fuses and producer is not None and producer.fuses
+        return producer if allowed and in_order and alone and not rounds else None
 
     def absorb(self, node: Node, other: Node) -> None:
         node.modules = list(dict.fromkeys(other.modules + node.modules))
+        node.origins |= other.origins
         for view in other.views:
             self.consumers[view.buffer].discard(other)
             self.consumers[view.buffer].add(node)

@@ -25,6 +25,9 @@ class Node:
     expressions: dict[str, Term]
     """Its expression fields, in the order of the kernel's arguments."""
     modules: list[str]
+    origins: set[int] = field(default_factory=set)
+    """The places, in the graph before fusion, of the kernels that it is made of."""
+    fuses: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:

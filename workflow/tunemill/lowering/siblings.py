@@ -20,7 +20,7 @@ def merge_siblings(graph: Graph) -> None:
             continue
         # The caller and generic kernels take whole buffers, not parts of one.
         strided = all(reader and reader.expressions for reader in consumers[node.outputs[0]])
-        if strided and all(view.is_constant for view in node.views[1:]):
+        if node.fuses and strided and all(view.is_constant for view in node.views[1:]):
             families[node.operands[0], node.kernel()].append(node)
 
     moved: dict[Buffer, tuple[Buffer, int]] = {}
@@ -38,6 +38,7 @@ def merge_siblings(graph: Graph) -> None:
         first.expressions["epilogue"] = first.epilogue.substitute(operands)
         first.fields = first.fields | {"shape": (count, *first.shape[1:])}
         first.outputs = [output]
+        first.origins = {origin for node in nodes for origin in node.origins}
         first.modules = [module for node in nodes for module in node.modules]
 
     def redirect(view: View) -> View:

@@ -1,17 +1,17 @@
 """The extract stage, and the lowering that compile repeats."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-
-import tvm
-from tvm import relax
 
 from tunemill.frontend.segments import RelaxSegment, tvm_segments
 from tunemill.lowering import fusion
 from tunemill.lowering.graph import Graph, Node
+from tunemill.lowering.repeats import share_repeated_kernels
 from tunemill.lowering.siblings import merge_siblings
-from tunemill.lowering.walk import graph_of, legalize
+from tunemill.lowering.stock import stock_lowering
+from tunemill.lowering.walk import graph_of
 from tunemill.schedules.kernel import Kernel
 from tunemill.schedules.spaces import task_of
 from tunemill.target import Space, Target
@@ -32,16 +32,25 @@ _PASSES = (
 class Lowered:
     graph: Graph
     tasks: dict[Node, Task]
+    equivalents: dict[Node, Task]
+    """For a step of an unrolled loop, the task with its offsets built in. Its records fit."""
 
 
-def lower(segment: RelaxSegment, target: Target, space: Space) -> Lowered:
+def lower(
+    segment: RelaxSegment, target: Target, space: Space, unfused: Collection[int] = ()
+) -> Lowered:
+    """`unfused` are the `origins` of the kernels that must stay on their own."""
     module, cpu = segment.module(), target.cpu if space == "auto" else None
     if cpu is None:
-        module = _stock_lowering(module)
+        module = stock_lowering(module)
     graph = graph_of(module, segment.weights(), segment.modules, cpu)
+    replaced = {}
     if cpu is not None:
+        for place, node in enumerate(graph.nodes):
+            node.origins, node.fuses = {place}, place not in unfused
         for rewrite in _PASSES:
             rewrite(graph)
+        replaced = share_repeated_kernels(graph)
     known: dict[Kernel, Task] = {}
     tasks = {}
     for node in graph.nodes:
@@ -49,17 +58,7 @@ def lower(segment: RelaxSegment, target: Target, space: Space) -> Lowered:
         if kernel not in known:
             known[kernel] = task_of(kernel, target)
         tasks[node] = known[kernel]
-    return Lowered(graph, tasks)
-
-
-def _stock_lowering(module: tvm.IRModule) -> tvm.IRModule:
-    """TVM's own lowering. Import has already folded what depends on weights alone."""
-    passes = [
-        relax.transform.AnnotateTIROpPattern(),
-        relax.transform.FuseOps(),
-        relax.transform.FuseTIR(),
-    ]
-    return tvm.transform.Sequential(passes)(legalize(module))
+    return Lowered(graph, tasks, {node: task_of(each, target) for node, each in replaced.items()})
 
 
 def extract(imported: Path, target: Target, space: Space, out: Path) -> None:

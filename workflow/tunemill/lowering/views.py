@@ -18,6 +18,8 @@ class Buffer:
     dtype: str
     load: Callable[[], np.ndarray] | None = None
     """Only compile calls it, so extracting tasks reads no weights."""
+    within: "tuple[Buffer, int] | None" = None
+    """For a part of another buffer: that one, and the element at which the part starts."""
 
 
 def coalesce(modes: Iterable[Mode]) -> Axis:

@@ -12,7 +12,7 @@ from tvm import relax
 from tvm.ir import GenericConst
 
 from tunemill.errors import ModelError
-from tunemill.frontend.legalize import LEGALIZERS
+from tunemill.frontend.legalize import legalize
 from tunemill.lowering import elementwise, images, movement, products, reductions
 from tunemill.lowering.graph import Graph, Node
 from tunemill.lowering.operators import Site, shape_of
@@ -21,10 +21,6 @@ from tunemill.schedules.generic import Generic, Stock
 from tunemill.target import Cpu
 
 RULES = elementwise.RULES | movement.RULES | reductions.RULES | products.RULES | images.RULES
-
-
-def legalize(module: tvm.IRModule) -> tvm.IRModule:
-    return relax.transform.LegalizeOps(LEGALIZERS)(module)
 
 
 def graph_of(

@@ -7,11 +7,11 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
-from tunemill.schedules.addressing import divide_once_per_tile
 from tunemill.arithmetic.passes import STOCK_PIPELINE, emit_arithmetic, hide_arithmetic
+from tunemill.rewriting import body_pass, find
+from tunemill.schedules.addressing import divide_once_per_tile
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.schedules.prefetch import insert_prefetches
-from tunemill.rewriting import body_pass, find
 from tunemill.schedules.tails import separate_tails, shorten_vectors
 from tunemill.target import Target
 from tunemill.tvm_target import tvm_target

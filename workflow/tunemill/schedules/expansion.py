@@ -108,7 +108,15 @@ class Expansion(Window):
         job = nest.parallel(n, strip, panel, enabled=self.flops > 8 * PARALLEL_WORK)
         self.schedule_line(nest, w, column, choice)
 
-        (_, line, w, column), _ = nest.place("expanded", job)
+        if self.sliding.tap(0, 0, self.sliding.kernel[0] - 1) + 1 >= self.sliding.stride[0]:
+            (_, line, w, column), _ = nest.place("expanded", job)
+        else:
+            # The window skips lines, and TVM 0.27 schedules no reduction that has gaps. So the
+            # whole image is expanded first.
+            n, line, w, c = nest.loops("expanded")
+            panel, column = nest.split(c, min(width, self.shape[3]))
+            nest.sch.reorder(panel, line, w, column)
+            nest.parallel(n, panel, enabled=self.flops > 8 * PARALLEL_WORK)
         tile, row = nest.split(w, min(choice["rows"], nest.extent(w)))
         if not self.expansion.costly:
             nest.unroll(row)

@@ -96,7 +96,9 @@ class FusedKernel(Kernel):
 
     def function(self, variant: str) -> tirx.PrimFunc:
         function = te.create_prim_func(self.tensors(variant))
-        return function.with_body(expand_with_lets(function.body)).with_attr(OWN_KERNEL, self.FAMILY)
+        return function.with_body(expand_with_lets(function.body)).with_attr(
+            OWN_KERNEL, self.FAMILY
+        )
 
 
 def dimensions(*sizes: int) -> str:

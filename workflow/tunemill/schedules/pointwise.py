@@ -46,17 +46,28 @@ class Pointwise(FusedKernel):
         return [*parts, *operands, te.compute(self.shape, compute, "out")]
 
     def _join(self, parts: list[te.Tensor], position: tuple[tirx.Expr, ...]) -> tirx.Expr | None:
-        result = None if self.fill is None else tirx.const(float(self.fill), parts[0].dtype)
-        for access, part, corner in zip(self.operands, parts, self.corners, strict=True):
-            inner = [at - start for at, start in zip(position, corner, strict=True)]
-            bounds = [at >= start for at, start in zip(position, corner, strict=True) if start]
-            if self.fill is not None:
-                bounds += [at < size for at, size in zip(inner, access.shape, strict=True)]
-            value = access.read(part, *inner)
-            result = (
-                value if result is None else tirx.if_then_else(tirx.all(*bounds), value, result)
-            )
-        return result
+        def inner(number: int) -> list[tirx.Expr]:
+            return [at - start for at, start in zip(position, self.corners[number], strict=True)]
+
+        def reached(number: int) -> list[tirx.Expr]:
+            corner = self.corners[number]
+            return [at >= start for at, start in zip(position, corner, strict=True) if start]
+
+        def search(first: int, end: int) -> tirx.Expr:
+            """A binary search: TVM's time is more than quadratic in the depth of the branches."""
+            if end - first == 1:
+                return self.operands[first].read(parts[first], *inner(first))
+            middle = (first + end) // 2
+            later, earlier = search(middle, end), search(first, middle)
+            return tirx.if_then_else(tirx.all(*reached(middle)), later, earlier)
+
+        if not parts:
+            return None
+        if self.fill is None:
+            return search(0, len(parts))
+        inside = [at < size for at, size in zip(inner(0), self.operands[0].shape, strict=True)]
+        fill = tirx.const(float(self.fill), parts[0].dtype)
+        return tirx.if_then_else(tirx.all(*reached(0), *inside), search(0, 1), fill)
 
     def knobs(self, variant: str, cpu: Cpu) -> Knobs:
         size = math.prod(self.shape)

@@ -13,9 +13,9 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 from tvm.s_tir.schedule import LoopRV
 
+from tunemill.rewriting import find, substitute, with_body
 from tunemill.schedules.kernel import ceil_div
 from tunemill.schedules.nest import Nest
-from tunemill.rewriting import find, substitute, with_body
 
 _BLOCK = "tunemill.prefetch_block"
 _STEP = "tunemill.prefetch_step"

@@ -11,9 +11,15 @@ from tunemill.frontend.builder import Unsupported
 from tunemill.frontend.converters.registry import Call, aten, converts
 from tunemill.frontend.tensor import Scalar, Tensor
 
+_MOST_PARTS, _GROUP_PARTS = 64, 16
+"""More parts are joined in groups first: a kernel's build time is quadratic in its arguments."""
+
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if part.numel]
+    while len(parts) > _MOST_PARTS:
+        starts = range(0, len(parts), _GROUP_PARTS)
+        parts = [concatenate(parts[start : start + _GROUP_PARTS], axis) for start in starts]
     return parts[0] if len(parts) == 1 else parts[0].builder.emit(relax.op.concat, parts, axis)
 
 

@@ -6,7 +6,7 @@ import torch
 from tvm import relax
 
 from tunemill.frontend.builder import Unsupported
-from tunemill.frontend.converters.reductions import average
+from tunemill.frontend.converters.reductions import average, center
 from tunemill.frontend.converters.registry import Call, aten, converts
 from tunemill.frontend.tensor import Tensor
 
@@ -22,7 +22,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _standardized(x: Tensor, axes: list[int], epsilon: float) -> Tensor:
-    deviation = x - average(x, axes)
+    deviation = x - center(x, axes)
     return deviation * (average(deviation * deviation, axes) + epsilon).apply(relax.op.rsqrt)
 
 

@@ -9,7 +9,7 @@ from tvm import relax, te, tirx
 
 from tunemill.frontend.builder import Unsupported
 from tunemill.frontend.converters.registry import Call, aten, converts
-from tunemill.frontend.legalize import extreme_reducer
+from tunemill.frontend.legalize import extreme_reducer, refined_mean
 from tunemill.frontend.tensor import Scalar, Tensor
 
 Dims = Sequence[int] | int | None
@@ -45,6 +45,13 @@ def _reduce(op: Any, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> T
 def average(x: Tensor, axes: Sequence[int]) -> Tensor:
     """The axes are kept, with size one."""
     return _reduce(relax.op.mean, x, axes)
+
+
+def center(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The average for a norm to subtract. The lowering takes that of float32 in float64."""
+    if x.dtype != torch.float64:
+        return average(x, axes)
+    return x.builder.compute("mean", lambda data: refined_mean(data, axes), x) if axes else x
 
 
 def extreme(x: Tensor, axes: Sequence[int], largest: bool) -> Tensor:
@@ -135,11 +142,11 @@ def variance(
     freedom = count - (1 if correction is None else correction)
     if freedom <= 0:
         raise Unsupported("it has no degrees of freedom")
-    center = average(x, axes)
-    deviation = x - center
+    middle = center(x, axes)
+    deviation = x - middle
     spread = (_reduce(relax.op.sum, deviation * deviation, axes) / freedom).reshape(*call.shape)
     both = call.node.target is aten.var_mean.correction
-    return [spread, center.reshape(*call.shape)] if both else spread
+    return [spread, middle.reshape(*call.shape)] if both else spread
 
 
 @converts(aten.cumsum.default, aten.cumprod.default)
