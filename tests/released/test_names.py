@@ -5,8 +5,10 @@ import runpy
 from pathlib import Path
 
 import pytest
+from pydantic import Field, create_model
 
-from tunemill.schedules.spaces import FAMILIES
+from tunemill.records import is_empty
+from tunemill.schedules.spaces import FAMILIES, task_of
 
 INTERFACE = runpy.run_path(str(Path(__file__).with_name("interface.py")))
 
@@ -35,3 +37,13 @@ def test_the_pinned_ids_cover_every_family(release):
         *("product", "convolution", "window", "expansion", "attention"),
         *("rows", "pointwise", "generic", "stock"),
     }
+
+
+def test_a_later_field_changes_only_the_ids_of_kernels_that_use_it(release):
+    for use in release.task_lists()["static"].tasks:
+        if use.task.family != "generic":
+            field = (str, Field(default="", exclude_if=is_empty))
+            later = create_model("Later", __base__=FAMILIES[use.task.family], precision=field)
+            assert task_of(later(**use.task.kernel), release.target).id == use.task.id
+            narrow = later(**use.task.kernel, precision="int8")
+            assert task_of(narrow, release.target).id != use.task.id

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tunemill.errors import TunemillError
+from tunemill.tuning.journal import VERSION
 
 
 def latencies(site, task):
@@ -56,9 +57,14 @@ def test_a_write_that_does_not_fit_is_one_line_and_loses_nothing(site, product, 
     assert latencies(site, task) == [1.0, 3.0]
 
 
-def test_a_newer_journal_is_refused(site, product, write_search):
+@pytest.mark.parametrize("began_here", [False, True])
+def test_a_journal_that_a_newer_release_wrote_to_is_refused(
+    site, product, write_search, began_here
+):
     write_search(site, product(), [1.0])
     path = site.journal(product()).path
-    path.write_bytes(path.read_bytes().replace(b'"version": 1', b'"version": 99', 1))
+    whole = path.read_bytes()
+    newer = whole.replace(b'"version": %d' % VERSION, b'"version": 99', 1)
+    path.write_bytes(whole + newer if began_here else newer)
     with pytest.raises(TunemillError, match="upgrade tunemill"):
         site.merge()

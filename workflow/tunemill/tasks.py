@@ -1,11 +1,21 @@
 """Tuning tasks: the kernels of a model, described without its weights."""
 
+import functools
+import hashlib
+from pathlib import Path
 from typing import Any
 
 from tunemill.records import Record, Value
 
 WORKLOAD_VERSION = 1
 """Part of every task's id. Raise it when a family's unscheduled function changes."""
+
+
+@functools.cache
+def schedules_digest() -> str:
+    """Changes whenever a design space may have. Unlike the spaces, it needs no TVM."""
+    files = sorted((Path(__file__).parent / "schedules").rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:24]
 
 
 class Task(Value):

@@ -11,6 +11,8 @@ from tunemill.errors import TunemillError
 from tunemill.outcome import Outcome
 from tunemill.pipeline.jobs import Job, for_each_pair, jobs
 from tunemill.pipeline.run import Run
+from tunemill.tasks import schedules_digest
+from tunemill.tuning.plan import Plan
 
 
 def stale_jobs(run: Run) -> dict[Job, str]:
@@ -35,7 +37,16 @@ def why_stale(run: Run, job: Job) -> str | None:
         return "a file that it wrote is gone or changed"
     if outcome.peers and outcome.peers != peers_of(run, job):
         return "a peer was installed or upgraded"
+    if job.stage == "plan" and not all(_plan_is_current(run, target) for target in run.targets):
+        return "the design spaces may have changed"
     return _why_retry(run, job, outcome)
+
+
+def _plan_is_current(run: Run, target: str) -> bool:
+    try:
+        return Plan.read(run.layout.plan(target)).schedules == schedules_digest()
+    except TunemillError:
+        return False
 
 
 def _why_retry(run: Run, job: Job, outcome: Outcome) -> str | None:

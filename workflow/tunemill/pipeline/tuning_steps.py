@@ -15,7 +15,7 @@ from tunemill.pipeline.run import Run
 from tunemill.pipeline.stale import limits_of
 from tunemill.quick_import import import_tvm_without_torch
 from tunemill.target import Target
-from tunemill.tasks import TaskList
+from tunemill.tasks import TaskList, TaskUse
 from tunemill.tuning.database import Database
 from tunemill.tuning.plan import Plan, make_plan
 
@@ -61,17 +61,30 @@ def plan_step(run: Run) -> Step:
         Job("merge").outcome(run).unlink(missing_ok=True)
         if layout.outcomes("tune").exists():
             shutil.rmtree(layout.outcomes("tune"))
+        import_tvm_without_torch()
         for target in run.targets:
+            resolved = Target.read(layout.target(target))
             task_lists = {
-                model: TaskList.read(layout.tasks(target, model))
+                model: _with_todays_variants(TaskList.read(layout.tasks(target, model)), resolved)
                 for model in run.models
                 if _extract_failure(run, target, model) is None
             }
-            resolved = Target.read(layout.target(target))
             folders = layout.tuning(target), layout.database(target)
             make_plan(task_lists, resolved, run.config.tuning, *folders).write(layout.plan(target))
 
     return Step(work, updates=tuple(map(layout.plan, run.targets)))
+
+
+def _with_todays_variants(extracted: TaskList, target: Target) -> TaskList:
+    """The list may be an earlier release's."""
+    from tunemill.schedules.spaces import kernel_of
+
+    uses = []
+    for use in extracted.tasks:
+        variants = kernel_of(use.task).variants(target.cpu) if target.cpu else use.task.variants
+        task = use.task.model_copy(update={"variants": variants})
+        uses.append(TaskUse(task=task, calls=use.calls))
+    return TaskList(tasks=tuple(uses))
 
 
 def planned_batches(run: Run) -> list[Job]:

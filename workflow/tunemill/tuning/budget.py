@@ -62,6 +62,8 @@ class Budget:
 
     def timeout(self, search: TaskSearch, wanted: float) -> float:
         """How long one step of a task may take before it would overrun `minutes`."""
+        if len(search.trials) < search.min_trials:
+            return wanted
         return min(wanted, max(self._seconds_left(search, 1 + _GRACE), 1.0))
 
     def final_rounds(self, search: TaskSearch, finalists: int) -> int:
@@ -88,6 +90,8 @@ class Budget:
     def _stop(self, search: TaskSearch, spent: Mapping[str, Stop]) -> Stop | None:
         if stop := search.own_stop():
             return stop
+        if search.count < search.min_trials:
+            return None
         if search.count >= self._settings.trials_per_task:
             return "trials_per_task"
         if search in self._out_of_time:

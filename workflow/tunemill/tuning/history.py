@@ -10,12 +10,17 @@ from typing import Literal, Self
 from pydantic import AwareDatetime, Field
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.records import Value
+from tunemill.records import Value, is_empty
 from tunemill.target import Target
 from tunemill.tasks import Task
 
 TrialStatus = Literal["ok", "fail_build", "fail_run", "wrong", "crash", "timeout"]
 Stop = Literal["exhausted", "near_peak", "trials_per_task", "trials", "minutes", "failed"]
+
+KnobValues = dict[str, tuple[str, ...]]
+"""The values of each knob, spelled as in `Trial.knobs`."""
+SearchSpace = dict[str, KnobValues]
+"""By variant."""
 
 
 def digest(content: bytes) -> str:
@@ -71,7 +76,8 @@ class Trial(Value):
     knobs: dict[str, str]
     """The decisions by name and value. Empty in TVM's own spaces."""
     code: str
-    """The structural hash of the scheduled kernel, so that equal kernels are timed once."""
+    """The structural hash of the scheduled kernel, so that equal kernels are timed once. It holds
+    only for `workload`."""
     status: TrialStatus
     error: str | None = None
     latency_us: float | None = None
@@ -88,6 +94,8 @@ class Verdict(Value):
     """The end of one search of a task."""
 
     limits: Limits
+    space: SearchSpace = Field(default_factory=dict, exclude_if=is_empty)
+    """What the search could choose from. Empty if it failed, and in format version 1."""
     stop: Stop
     winner: Trial | None = None
     finalists: dict[str, float] = Field(default_factory=dict)
@@ -159,9 +167,6 @@ class History:
         return {trial for verdict in self.verdicts for trial in verdict.rejected}
 
     def is_exhausted(self) -> bool:
-        return any(verdict.stop == "exhausted" for verdict in self.verdicts)
-
-    def is_finished(self, limits: Limits) -> bool:
-        """Whether a search under these limits has nothing to add."""
-        searches = [verdict for verdict in self.verdicts if verdict.stop != "failed"]
-        return self.is_exhausted() or any(verdict.limits.covers(limits) for verdict in searches)
+        """Whether the space of the latest search has been searched to its end."""
+        ends = (verdict for verdict in self.verdicts if verdict.stop == "exhausted")
+        return any(verdict.space == self.verdicts[-1].space for verdict in ends)

@@ -2,6 +2,8 @@
 
 Each line is a JSON array, `[entry, payload]`. The first entry is the header. The payload is
 MetaSchedule's own JSON for a workload or a record, and the entry holds its digest.
+
+Older lines are never rewritten. A newer release appends a header of its own before its entries.
 """
 
 import json
@@ -16,7 +18,8 @@ from tunemill.tuning.history import History, TaskInfo, Trial, Verdict, setup_key
 from tunemill.tuning.payloads import Span, record_id, workload_id
 
 FORMAT = "tunemill-journal"
-VERSION = 1
+VERSION = 2
+"""Version 2 added `Verdict.space`."""
 SUFFIX = ".jsonl"
 
 _log = logging.getLogger(__name__)
@@ -39,6 +42,7 @@ class Journal:
         self.history = History(task)
         self.payloads: dict[str, Span] = {}
         self._end = 0
+        self._version: int | None = None
         if path.exists():
             self._read()
 
@@ -47,7 +51,7 @@ class Journal:
         """The journal at a path, or None if it was cut off before its header was whole."""
         with path.open("rb") as file:
             line = file.readline()
-        return cls(path, _read_header(path, line)) if line.endswith(b"\n") else None
+        return cls(path, _read_header(path, line)[1]) if line.endswith(b"\n") else None
 
     def add_workload(self, workload: bytes) -> str:
         identity = workload_id(workload)
@@ -79,7 +83,7 @@ class Journal:
 
     def _append(self, entry: dict[str, Any], payload: bytes = b"null") -> Span:
         before = b"[" + json.dumps(entry).encode() + b","
-        if self._end == 0:
+        if self._version != VERSION:
             header = {"format": FORMAT, "version": VERSION, "task": self.history.task.model_dump()}
             before = json.dumps([header, None]).encode() + b"\n" + before
         line = before + payload + b"]\n"
@@ -98,6 +102,7 @@ class Journal:
             ) from None
         span = Span(self.path, self._end + len(before), len(payload))
         self._end += len(line)
+        self._version = VERSION
         return span
 
     def _read(self) -> None:
@@ -106,7 +111,7 @@ class Journal:
                 if not line.endswith(b"\n"):
                     break
                 if number == 1:
-                    _read_header(self.path, line)
+                    self._version, _ = _read_header(self.path, line)
                 elif line.strip():
                     try:
                         self._take(line.rstrip())
@@ -119,7 +124,9 @@ class Journal:
         entry, comma = _decoder.raw_decode(line.decode("latin-1"), 1)
         payload = line[comma + 1 : -1]
         span = Span(self.path, self._end + comma + 1, len(payload))
-        if "workload" in entry:
+        if "format" in entry:
+            self._version = _readable_version(self.path, entry)
+        elif "workload" in entry:
             if workload_id(payload) != entry["workload"]:
                 raise ValueError("the workload does not match its digest")
             self.payloads[entry["workload"]] = span
@@ -138,15 +145,19 @@ class Journal:
             self.history.add_verdicts([verdict])
 
 
-def _read_header(path: Path, line: bytes) -> TaskInfo:
+def _readable_version(path: Path, header: dict[str, Any]) -> int:
+    if header["version"] > VERSION:
+        raise TunemillError(
+            f"{path} has format version {header['version']} and this tunemill reads up to "
+            f"{VERSION}; upgrade tunemill"
+        )
+    return int(header["version"])
+
+
+def _read_header(path: Path, line: bytes) -> tuple[int, TaskInfo]:
     try:
         header, _ = json.loads(line)
-        if header["version"] > VERSION:
-            raise TunemillError(
-                f"{path} has format version {header['version']} and this tunemill reads up to "
-                f"{VERSION}; upgrade tunemill"
-            )
-        return TaskInfo.model_validate(header["task"])
+        return _readable_version(path, header), TaskInfo.model_validate(header["task"])
     except (ValueError, KeyError, TypeError):
         raise TunemillError(
             f"{path} does not start as a journal does; move it away and run again"

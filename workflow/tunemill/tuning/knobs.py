@@ -48,6 +48,11 @@ class KnobSpace:
             point.append(texts.index(values[name]) if values.get(name) in texts else 0)
         return tuple(point)
 
+    def holds(self, values: Mapping[str, str]) -> bool:
+        """Whether each knob that is still in the space still has its value."""
+        nearest = self.values(self.nearest_point(values))
+        return all(values.get(name, value) == value for name, value in nearest.items())
+
     def point_of(self, trace: Trace) -> Point:
         """A trace starts by sampling each knob, in order."""
         _, decisions = trace.as_json()

@@ -10,7 +10,8 @@ from tunemill.config.tuning import TuningConfig
 from tunemill.errors import TunemillError
 from tunemill.records import Record, Value
 from tunemill.target import Target
-from tunemill.tasks import Task, TaskList
+from tunemill.tasks import Task, TaskList, schedules_digest
+from tunemill.tuning.additions import Addition, Progress
 from tunemill.tuning.database import Database
 from tunemill.tuning.history import History, Limits, TaskInfo, digest, setup_key
 from tunemill.tuning.journal import Journal, journal_path
@@ -31,6 +32,10 @@ class PlannedTask(Value):
     """Calls per inference, in each model that uses the task."""
     working_set: int
     """The bytes that one inference of its largest model touches: how cold its weights are."""
+    additions: tuple[Addition, ...] = ()
+    """What its spaces have gained since it was last searched."""
+    min_trials: int = 0
+    """Up to this many trials, earlier ones included, no limit stops it."""
 
 
 class Allowance(Value):
@@ -52,11 +57,14 @@ class Batch(Value):
 
 class Plan(Record):
     FORMAT = "tunemill-plan"
+    VERSION = 2
 
     batches: tuple[Batch, ...]
     """Only the work that is still to do."""
     models: dict[str, tuple[str, ...]]
     """Each model's task ids."""
+    schedules: str = ""
+    """The digest of the code whose design spaces it planned for."""
 
     def batch(self, batch_id: str) -> Batch:
         for batch in self.batches:
@@ -83,13 +91,18 @@ def make_plan(
         for name in sorted(task_lists)
     }
     if settings.trials == 0:
-        return Plan(batches=(), models=models)
+        return Plan(batches=(), models=models, schedules=schedules_digest())
     known = Database(database)
-    histories = {
-        task_id: _recover(planned.task, target, folder, known) for task_id, planned in tasks.items()
-    }
     limits = Limits.of(settings)
-    pending = _pending(models, histories, limits)
+    histories, progress = {}, {}
+    for task_id, planned in tasks.items():
+        journal = _recover(planned.task, target, folder, known)
+        histories[task_id] = journal.history
+        progress[task_id] = made = Progress.of(planned.task, target, journal, limits)
+        tasks[task_id] = planned.model_copy(
+            update={"additions": made.additions, "min_trials": made.min_trials}
+        )
+    pending = _pending(models, histories, progress)
     groups = _group(
         [[tasks[task_id] for task_id in ids] for ids in pending], settings.tasks_per_job
     )
@@ -103,7 +116,7 @@ def make_plan(
         Batch(id=_batch_id(group, histories, target, limits), tasks=group, allowances=allowed)
         for group, allowed in zip(groups, allowances, strict=True)
     )
-    return Plan(batches=batches, models=models)
+    return Plan(batches=batches, models=models, schedules=schedules_digest())
 
 
 def _shared_tasks(task_lists: Mapping[str, TaskList]) -> dict[str, PlannedTask]:
@@ -126,7 +139,7 @@ def _shared_tasks(task_lists: Mapping[str, TaskList]) -> dict[str, PlannedTask]:
     }
 
 
-def _recover(task: Task, target: Target, folder: Path, database: Database) -> History:
+def _recover(task: Task, target: Target, folder: Path, database: Database) -> Journal:
     journal = Journal(journal_path(folder, target, task.id), TaskInfo.of(task))
     merged = database.history(task.id, target)
     if merged is not None:
@@ -134,21 +147,22 @@ def _recover(task: Task, target: Target, folder: Path, database: Database) -> Hi
     result = result_path(folder, target, task.id)
     if journal.history.verdicts and not result.exists():
         TaskResult.of(journal.history).write(result)
-    return journal.history
+    return journal
 
 
 def _pending(
-    models: Mapping[str, Sequence[str]], histories: Mapping[str, History], limits: Limits
+    models: Mapping[str, Sequence[str]],
+    histories: Mapping[str, History],
+    progress: Mapping[str, Progress],
 ) -> list[list[str]]:
     """The tasks to tune, each under the first model that needs it."""
     first_model: dict[str, str] = {}
     for model, task_ids in models.items():
-        has_work = any(not histories[task_id].is_finished(limits) for task_id in task_ids)
+        has_work = any(not progress[task_id].is_finished for task_id in task_ids)
         for task_id in task_ids:
-            history = histories[task_id]
             # Another model's budget may have run out before this task got a single trial.
-            was_passed_over = not history.trials and not history.is_exhausted()
-            if not history.is_finished(limits) or (has_work and was_passed_over):
+            was_passed_over = not histories[task_id].trials and not progress[task_id].is_exhausted
+            if not progress[task_id].is_finished or (has_work and was_passed_over):
                 first_model.setdefault(task_id, model)
     return [list(task_ids) for _, task_ids in groupby(first_model, first_model.__getitem__)]
 

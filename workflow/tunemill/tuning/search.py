@@ -11,6 +11,7 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
+from tunemill.tuning.additions import Addition, search_space
 from tunemill.tuning.builder import Kernel
 from tunemill.tuning.contexts import Shared
 from tunemill.tuning.history import Limits, Stop, Trial, Verdict
@@ -38,6 +39,7 @@ class TaskSearch:
     ) -> None:
         self.task = planned.task
         self.calls = planned.calls
+        self.min_trials = planned.min_trials
         self.journal = journal
         self.trials = journal.history.live_trials()
         self.kernels: dict[str, Kernel] = {}
@@ -51,6 +53,11 @@ class TaskSearch:
         self._precedents = precedents
         self._shared = shared
         self._variants: dict[str, VariantSearch] = {}
+        self._additions = [
+            addition
+            for addition in planned.additions
+            if not any(addition.is_in(trial.variant, trial.knobs) for trial in self.trials)
+        ]
         self._is_dry = False
         self._best: dict[str, Trial] = {}
         self.trials_since_gain = 0
@@ -89,15 +96,36 @@ class TaskSearch:
         self._unjournaled_seconds += seconds
 
     def propose(self) -> Candidate | None:
+        candidate = self._propose_addition() or self._propose_any()
+        if candidate is None:
+            self._is_dry = True
+        else:
+            self.in_flight.append(candidate)
+        return candidate
+
+    def _propose_addition(self) -> Candidate | None:
+        """Each addition comes first: a variant at its defaults, a value in its variant's best."""
+        ranks = {name: rank for rank, name in enumerate(self._variants_by_promise())}
+        self._additions.sort(key=lambda addition: ranks[addition.variant])
+        while self._additions:
+            addition = self._additions.pop(0)
+            if candidate := self._variant(addition.variant).propose_at(self._knobs_for(addition)):
+                return candidate
+        return None
+
+    def _knobs_for(self, addition: Addition) -> dict[str, str]:
+        if addition.knob is None or addition.value is None:
+            return {}
+        best = self._best.get(addition.variant)
+        return (best.knobs if best else {}) | {addition.knob: addition.value}
+
+    def _propose_any(self) -> Candidate | None:
         for name in self._variants_by_promise():
             variant = self._variant(name)
             if variant.is_dry or (len(self.task.variants) == 1 and not variant.has_choices):
                 continue
-            candidate = variant.propose()
-            if candidate is not None:
-                self.in_flight.append(candidate)
+            if candidate := variant.propose():
                 return candidate
-        self._is_dry = True
         return None
 
     def abandon(self, candidate: Candidate) -> None:
@@ -156,6 +184,7 @@ class TaskSearch:
         is_default = self.yardstick is not None and self.yardstick is self.trials[0]
         verdict = Verdict(
             limits=Limits.of(self._shared.settings),
+            space={} if failure else search_space(self.task, self._shared.target),
             stop="failed" if failure else stop,
             winner=winner,
             finalists=finalists,

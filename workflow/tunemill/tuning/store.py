@@ -42,6 +42,7 @@ class Entry(Value):
 
 class Manifest(Record):
     FORMAT = "tunemill-database"
+    VERSION = 2
 
     target: Target | None
     """The target that `mode: eval` adopts."""

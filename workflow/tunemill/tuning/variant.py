@@ -2,22 +2,27 @@
 
 import json
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import tvm_ffi
+from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.schedule import Trace
 
 from tunemill.schedules import spaces
 from tunemill.tasks import Task
 from tunemill.tuning import payloads
 from tunemill.tuning.contexts import Shared, design_space_of, tvm_strategy
 from tunemill.tuning.guided import GuidedSearch, Hints
+from tunemill.tuning.history import Trial
 from tunemill.tuning.intrinsics import load_intrinsics
 from tunemill.tuning.journal import Journal
 from tunemill.tuning.knobs import KnobSpace, ScheduleError
+from tunemill.tuning.surrogate import Point
 
 _BATCH = 16
 _NO_LIMIT = 2**30
@@ -52,8 +57,6 @@ class VariantSearch:
         self._hints = hints
         self._shared = shared
         self._earlier = [each for each in journal.history.live_trials() if each.variant == name]
-        self._times = {trial.code: trial.steady_us for trial in self._earlier}
-        self._proposed = set(self._times)
         self._seed = shared.seed(task.id, name, len(self._earlier))
         self._module = spaces.workload(task, name, shared.target)
         design_space = design_space_of(task, name, shared.target)
@@ -62,12 +65,17 @@ class VariantSearch:
         self._results: list[tuple[ms.MeasureCandidate, ms.runner.RunnerResult]] = []
         self._memory = ms.database.MemoryDatabase()
         self._workload = self._memory.commit_workload(self._module)
+        self._workload_json = payloads.encode(self._workload.as_json())
+        self._times = {self._code_today(trial): trial.steady_us for trial in self._earlier}
+        self._proposed = set(self._times)
         self._strategy = shared.settings.strategy
         if self._space is None and self._strategy in ("auto", "guided"):
             self._strategy = "evolutionary"
         elif self._strategy == "auto":
             self._strategy = "guided"
-        self._needs_default = self._space is not None and not self._earlier
+        self._needs_default = self._space is not None and not any(
+            point == self._space.default for point, _ in self._earlier_points(self._space)
+        )
 
     @property
     def has_choices(self) -> bool:
@@ -75,7 +83,7 @@ class VariantSearch:
 
     @cached_property
     def workload_id(self) -> str:
-        return self._journal.add_workload(payloads.encode(self._workload.as_json()))
+        return self._journal.add_workload(self._workload_json)
 
     def propose(self) -> Candidate | None:
         """The next schedule that differs from all before it, or None when there is none."""
@@ -88,15 +96,23 @@ class VariantSearch:
                 return Candidate(self, error.knobs, None, error=str(error))
             if proposal is None:
                 break
-            code = f"{tvm_ffi.structural_hash(proposal.sch.mod):x}"
-            if code not in self._proposed:
-                self._proposed.add(code)
-                return Candidate(self, self._knobs_of(proposal), proposal, code)
-            if self._strategy == "guided" and code in self._times:
-                self._results.append((proposal, _result(self._times[code])))
+            if candidate := self._if_new(proposal):
+                return candidate
             repeats += 1
         self.is_dry = True
         return None
+
+    def propose_at(self, knobs: dict[str, str]) -> Candidate | None:
+        """The schedule with these values and otherwise the defaults, unless it has been timed."""
+        if self._space is None:
+            return self.propose()
+        point = self._space.nearest_point(knobs)
+        if point == self._space.default:
+            self._needs_default = False
+        try:
+            return self._if_new(self._space.candidate(point))
+        except ScheduleError as error:
+            return Candidate(self, error.knobs, None, error=str(error))
 
     def observe(self, candidate: Candidate, steady_us: float | None) -> None:
         if candidate.proposal is not None:
@@ -108,6 +124,42 @@ class VariantSearch:
         target = self._shared.tvm_target
         trace, arguments = proposal.sch.trace, proposal.args_info
         return ms.database.TuningRecord(trace, self._workload, seconds, target, arguments)
+
+    def _if_new(self, proposal: ms.MeasureCandidate) -> Candidate | None:
+        code = _code_of(proposal.sch)
+        if code not in self._proposed:
+            self._proposed.add(code)
+            return Candidate(self, self._knobs_of(proposal), proposal, code)
+        if self._strategy == "guided" and code in self._times:
+            self._results.append((proposal, _result(self._times[code])))
+        return None
+
+    def _code_today(self, trial: Trial) -> str:
+        """A release may change a workload's arithmetic, and so the hash of each of its trials."""
+        if self._space is None or trial.workload == payloads.workload_id(self._workload_json):
+            return trial.code
+        if trial.id in self._journal.payloads:
+            schedule = Schedule(self._module)
+            trace = json.loads(self._journal.payloads[trial.id].read())[0]
+            Trace.apply_json_to_schedule(trace, schedule)
+            return _code_of(schedule)
+        proposal = self._proposal_of(trial)
+        return _code_of(proposal.sch) if proposal else trial.code
+
+    def _proposal_of(self, trial: Trial) -> ms.MeasureCandidate | None:
+        """An earlier trial in today's space, where its knobs may have other positions."""
+        if self._space is None:
+            fields = json.loads(self._journal.payloads[trial.id].read())
+            return ms.database.TuningRecord.from_json(fields, self._workload).as_measure_candidate()
+        if self._space.holds(trial.knobs):
+            with suppress(ScheduleError):  # it was a failed trial
+                return self._space.candidate(self._space.nearest_point(trial.knobs))
+        return None
+
+    def _earlier_points(self, space: KnobSpace) -> list[tuple[Point, float | None]]:
+        """Where the earlier trials lie, unless the space has lost them, and their latencies."""
+        kept = (trial for trial in self._earlier if space.holds(trial.knobs))
+        return [(space.nearest_point(trial.knobs), trial.steady_us) for trial in kept]
 
     def _knobs_of(self, proposal: ms.MeasureCandidate) -> dict[str, str]:
         return self._space.values(self._space.point_of(proposal.sch.trace)) if self._space else {}
@@ -149,8 +201,7 @@ class VariantSearch:
         else:
             generator, threads = space.generator(self._seed), 1
         if space is not None and self._strategy == "guided":
-            earlier = [(space.nearest_point(each.knobs), each.steady_us) for each in self._earlier]
-            strategy = GuidedSearch(space, earlier, self._hints, self._seed)
+            strategy = GuidedSearch(space, self._earlier_points(space), self._hints, self._seed)
         else:
             strategy = tvm_strategy(self._strategy)
         context = shared.context(self._module, generator, strategy, self._seed, threads)
@@ -165,10 +216,12 @@ class VariantSearch:
         """Give a resumed evolutionary search its best schedules back, to train on and mutate."""
         recorded = [each for each in self._earlier if each.id in self._journal.payloads]
         for trial in sorted(recorded, key=lambda each: each.steady_us or 0)[:_RECORDS_RELEARNT]:
-            fields = json.loads(self._journal.payloads[trial.id].read())
-            record = ms.database.TuningRecord.from_json(fields, self._workload)
-            proposal = record.as_measure_candidate()
-            self._results.append((proposal, _result(trial.steady_us)))
+            if proposal := self._proposal_of(trial):
+                self._results.append((proposal, _result(trial.steady_us)))
+
+
+def _code_of(schedule: Schedule) -> str:
+    return f"{tvm_ffi.structural_hash(schedule.mod):x}"
 
 
 def _result(steady_us: float | None) -> ms.runner.RunnerResult:

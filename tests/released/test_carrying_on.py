@@ -1,0 +1,182 @@
+"""A results folder of an earlier release, in which today's code carries on."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tunemill import machine
+from tunemill.pipeline import stale
+from tunemill.pipeline.jobs import Job
+from tunemill.pipeline.run import Run
+from tunemill.pipeline.tuning_steps import plan_step
+from tunemill.report.tables import read_table
+from tunemill.schedules.pointwise import Pointwise
+from tunemill.schedules.product import Product
+from tunemill.tuning.contexts import Shared
+from tunemill.tuning.database import Database
+from tunemill.tuning.history import TaskInfo
+from tunemill.tuning.journal import Journal, journal_path
+from tunemill.tuning.merge import merge
+from tunemill.tuning.plan import Plan, make_plan
+from tunemill.tuning.stage import tune
+from tunemill.tuning.variant import VariantSearch
+
+PRODUCT = "product_36x64x64_gelu"
+
+
+@pytest.fixture
+def project(copy, monkeypatch):
+    monkeypatch.chdir(copy.folder)
+    return copy
+
+
+def plan(project, space="auto"):
+    run = Run.read(project.layout(space).run)
+    plan_step(run).work(None)
+    return Plan.read(run.layout.plan(project.target_name))
+
+
+def additions(plan):
+    planned = (each for batch in plan.batches for each in batch.tasks)
+    return {each.task.name: each.additions for each in planned}
+
+
+def task_named(project, name):
+    uses = (use for tasks in project.task_lists().values() for use in tasks.tasks)
+    return next(use.task for use in uses if use.task.name == name)
+
+
+def folders(project):
+    layout = project.layout()
+    return layout.tuning(project.target_name), layout.database(project.target_name)
+
+
+@pytest.mark.parametrize("space", ["auto", "stock"])
+@pytest.mark.parametrize("lost", [None, "tuning", "database"])
+def test_nothing_is_tuned_again_and_no_trial_is_lost(project, space, lost):
+    before, layout, name = project.histories(space), project.layout(space), project.target_name
+    if lost:
+        shutil.rmtree(layout.root / lost)
+    assert plan(project, space).batches == ()
+    merge(layout.tuning(name), project.target, layout.database(name))
+    database = Database(layout.database(name))
+    assert project.histories(space) == before
+    assert {task: database.history(task, project.target) for task in before} == before
+
+
+def test_an_upgrade_that_touches_the_schedules_makes_the_plan_stale(project, monkeypatch):
+    run, job = Run.read(project.layout().run), Job("plan")
+    subprocess.run(
+        [sys.executable, "-m", "tunemill", "stage", "plan", "--run", run.layout.run], check=True
+    )
+    assert stale.why_stale(run, job) is None
+    monkeypatch.setattr(stale, "schedules_digest", lambda: "another")
+    assert stale.stale_jobs(run)[job] == "the design spaces may have changed"
+
+
+def test_a_new_variant_is_planned_from_the_stored_task_lists(project, monkeypatch):
+    variants = Product.variants
+
+    def later(kernel, cpu):
+        return variants(kernel, cpu) + ("panel32",) * (kernel.title == PRODUCT)
+
+    monkeypatch.setattr(Product, "variants", later)
+    ((name, (addition,)),) = additions(plan(project)).items()
+    assert (name, addition.variant, addition.knob) == (PRODUCT, "panel32", None)
+
+
+@pytest.mark.parametrize(("knob", "more"), [("unroll", (16,)), ("order", (0, 1))])
+def test_a_new_value_or_knob_is_planned(project, monkeypatch, knob, more):
+    knobs = Product.knobs
+
+    def later(kernel, variant, cpu):
+        old = knobs(kernel, variant, cpu)
+        return old | {knob: old.get(knob, ()) + more} if kernel.title == PRODUCT else old
+
+    monkeypatch.setattr(Product, "knobs", later)
+    ((name, planned),) = additions(plan(project)).items()
+    assert (name, {each.knob for each in planned}) == (PRODUCT, {knob})
+    assert {each.value for each in planned} >= set(map(str, more))
+
+
+def test_a_space_that_lost_values_is_not_planned(project, monkeypatch):
+    knobs = Product.knobs
+    monkeypatch.setattr(Product, "knobs", lambda *all: knobs(*all) | {"unroll": (1,)})
+    monkeypatch.setattr(Pointwise, "knobs", lambda *_: {})
+    assert plan(project).batches == ()
+
+
+@pytest.mark.parametrize("strategy", ["guided", "replay-func"])
+def test_a_schedule_that_was_timed_on_the_old_workload_is_not_timed_again(project, strategy):
+    task, (tuning, database) = task_named(project, "concat_36x128"), folders(project)
+    journal = Journal(journal_path(tuning, project.target, task.id), TaskInfo.of(task))
+    assert journal.history.is_exhausted()
+    settings = Run.read(project.layout().run).config.tuning.model_copy(
+        update={"strategy": strategy}
+    )
+    shared = Shared(project.target, settings, Database(database), cores=1)
+    assert VariantSearch(task, "plain", journal, list, shared).propose() is None
+
+
+def test_a_larger_budget_adds_to_the_stored_trials(project):
+    if project.obstacle:
+        pytest.skip(f"the stored target {project.obstacle}")
+    target, stored = project.target, project.task_lists()["static"]
+    (use,) = (use for use in stored.tasks if use.task.name == PRODUCT)
+    models = {"static": stored.model_copy(update={"tasks": (use,)})}
+    old = project.histories()[use.task.id]
+    more = {"trials_per_task": len(old.trials) + 2, "repeat": 1, "min_repeat_ms": 0}
+    settings = Run.read(project.layout().run).config.tuning.model_copy(update=more)
+    tuning, database = folders(project)
+    path = journal_path(tuning, target, use.task.id)
+    old_lines = path.read_bytes()
+
+    (batch,) = make_plan(models, target, settings, tuning, database).batches
+    tune(batch, target, settings, None, tuning, database)
+    merge(tuning, target, database)
+
+    assert path.read_bytes().startswith(old_lines)
+    history = Database(database).history(use.task.id, target)
+    assert history == project.histories()[use.task.id]
+    trials = history.ordered_trials()
+    assert trials[:-2] == old.ordered_trials()
+    assert {trial.status for trial in trials} == {"ok"}
+    assert len({(trial.variant, *trial.knobs.values()) for trial in trials}) == len(trials)
+    assert old.standing().winner.id in history.verdicts[-1].finalists
+    assert Database(database).best(use.task, target) is not None
+
+
+def run_workflow(*arguments):
+    command = [sys.executable, "-m", "tunemill", "run", "--configfile", "auto.yaml", *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["all", "eval"])
+def test_the_workflow_carries_on(project, mode):
+    layout, before = project.layout(), project.histories()
+    if mode == "all" and machine.processor_name() != project.target.processor:
+        pytest.skip("another processor is tuned afresh")
+    shutil.copytree(layout.report, "old")
+    if mode == "eval":
+        for folder in filter(lambda path: path.is_dir(), layout.root.iterdir()):
+            if folder.name not in ("database", "targets"):
+                shutil.rmtree(folder)
+    obstacle = project.obstacle
+
+    done = run_workflow("--config", f"mode={mode}")
+    if obstacle:
+        assert done.returncode and obstacle in done.stdout
+        return
+    assert done.returncode == 0, done.stdout
+    assert len(read_table(layout.report, "trials", ["task"])) == sum(
+        len(history.trials) for history in before.values()
+    )
+    kernels = read_table(layout.report, "kernels", ["family", "tuned"]).to_pylist()
+    assert {each["tuned"] for each in kernels if each["family"] != "generic"} == {True}
+    for model in project.task_lists():
+        project.check_answers(layout.bundle(project.target_name, model), model)
+    compare = [sys.executable, "-m", "tunemill", "compare", "old", "auto", "--threshold", "1e9"]
+    subprocess.run(compare, check=True)
