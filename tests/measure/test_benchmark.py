@@ -146,6 +146,17 @@ def test_a_target_that_cannot_run_here_is_skipped(measure, built):
     assert {(row.status, "riscv64" in row.reason) for row in rows.values()} == {("skipped", True)}
 
 
+def test_a_refused_schedule_reaches_the_measurement(measure, built, tmp_path):
+    bundle = shutil.copytree(built.bundle, tmp_path / "bundle")
+    first, *others = KernelList.read(bundle / KERNELS_FILE).kernels
+    refused = first.model_copy(update={"fallback": "it has other knobs"})
+    KernelList(kernels=(refused, *others)).write(bundle / KERNELS_FILE)
+    # A foreign target starts no runner.
+    foreign = built.target.model_copy(update={"tvm": {"kind": "llvm", "mtriple": "riscv64-linux"}})
+    measurement, _ = measure(bundle, target=foreign)
+    assert measurement.refused_schedules == (f"{first.name}: it has other knobs",)
+
+
 def test_another_processor_and_thread_count_are_noted(built):
     from tunemill.measure.environment import differences_from_tuning
 

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from tunemill.compiler.kernels import KERNELS_FILE, KernelList
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.target import RpcConfig
 from tunemill.instructions import why_not_here
@@ -99,6 +100,7 @@ def _benchmark(
             fallback_ops=Manifest.read(bundles["tvm"] / MANIFEST_FILE).fallback_ops,
             tvm_share=extras.tvm_share,
             revision=Exported(export).info.entry.revision,
+            refused_schedules=_refused_schedules(bundles["tvm"]),
             rows=contest.rows(),
             kernels=tuple(extras.kernels),
             peak_gflops=extras.peak_gflops,
@@ -106,6 +108,13 @@ def _benchmark(
             notes=(*extras.notes, *contest.notes),
             measured_at=datetime.now(UTC),
         ).write(out / MEASUREMENT_FILE)
+
+
+def _refused_schedules(bundle: Path) -> tuple[str, ...]:
+    kernels = KernelList.read(bundle / KERNELS_FILE).kernels
+    return tuple(
+        dict.fromkeys(f"{each.name}: {each.fallback}" for each in kernels if each.fallback)
+    )
 
 
 def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:

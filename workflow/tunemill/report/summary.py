@@ -57,7 +57,7 @@ def headline(totals: Totals) -> str:
 
 
 def warnings(findings: list[Finding]) -> list[str]:
-    found = [*_pytorch_warnings(findings), *_schedule_warnings(findings)]
+    found = list(_pytorch_warnings(findings))
     if noisy := [finding for finding in findings if finding.noise > NOISY_SPREAD]:
         worst = formats.percent(max(finding.noise for finding in noisy))
         found.append(
@@ -73,7 +73,7 @@ def warnings(findings: list[Finding]) -> list[str]:
         found.append(f"The verdict on {_names(affected)} is without {runner}, which is {status}.")
     if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
         found.append(f"Expected to fail, but passed: {_names(mended)}.")
-    return found
+    return [*found, *_schedule_warnings(findings)]
 
 
 def _pytorch_warnings(findings: list[Finding]) -> Iterator[str]:
@@ -92,13 +92,14 @@ def _pytorch_warnings(findings: list[Finding]) -> Iterator[str]:
 
 
 def _schedule_warnings(findings: list[Finding]) -> Iterator[str]:
+    """A dynamic model's samples give the same text, which the report shows once."""
     for finding in findings:
         if finding.measurement and (refused := finding.measurement.refused_schedules):
             examples = "; ".join(one_line(each, 300) for each in refused[:_REFUSALS_SHOWN])
             yield (
                 f"Warning: TVM refused the schedule of {len(refused)} kernel(s) of "
-                f"{finding.label}, and compile fell back, so it may be slower than it could be. "
-                f"The bundle's kernels.json has them all: {examples}"
+                f"{finding.subject.model} on {finding.subject.target}, which may be slower for it "
+                f"(the bundle's kernels.json has them all). {examples}"
             )
 
 
