@@ -211,6 +211,13 @@ def test_saved_program(export, tmp_path):
         export("saved.pt2")
 
 
+def test_saved_program_with_lists_among_its_arguments(export, tmp_path):
+    program = torch.export.export(nn.Conv2d(2, 2, 3, stride=2), (torch.randn(1, 2, 5, 5),))
+    torch.export.save(program, tmp_path / "saved.pt2")
+    exported = export("saved.pt2")
+    assert exported.info.hard_cases and verdict(exported, exported.flat_module()).passed
+
+
 def test_the_manual_s_model(export, tmp_path):
     page = (Path(__file__).parents[2] / "docs/own-model.md").read_text()
     code, config = re.findall(r"```(?:python|yaml)\n(.*?)```", page, re.DOTALL)

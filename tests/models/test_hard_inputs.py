@@ -15,6 +15,7 @@ TOKENS = "torch.randint(2, 50, (3, 12))"
 
 def function_of(example, expression):
     return f"""
+import itertools
 import torch.nn.functional as F
 
 class Net(nn.Module):
@@ -91,6 +92,11 @@ def test_masks_get_a_tail_in_their_own_sense(export_code):
         (ROWS, "(x * 9).to(torch.int8)", "large values"),
         (ROWS, "(x * 3).exp()", "large values"),
         (TOKENS, "x[0].repeat_interleave(x[1].abs())", "integers at their limits"),
+        (
+            "torch.randn(4)",
+            "next(x * (n + 1) for n in itertools.count() if x.norm() > 1 / (n + 1))",
+            "zeros",
+        ),
         (TOKENS, "torch.arange(50.0)[x]", "integers at their limits"),
     ],
 )
@@ -118,6 +124,7 @@ def test_a_dead_output_beside_a_live_one_is_named(export_code, second):
         "torch.stack([x.sigmoid() + 2, x.sigmoid()]).argmax(0)",
         "(x.sigmoid() < 2).sum()",
         "x.isnan().any()",
+        "torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), torch.ones(2)",
         "(x - 20).relu()",
     ],
 )

@@ -20,6 +20,19 @@ def remember(x, seen=[]):
     seen.append(x)
     return sum(seen)
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    last: float = 0.0
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return x * self.steps
+
 class Part(nn.Module):
     calls = 0
 
@@ -31,6 +44,7 @@ class Part(nn.Module):
         self.register_buffer("ticks", torch.tensor(0))
         self.plain_ticks = torch.tensor(0)
         self.number, self.items, self.table, self.lazy = 0, [], {{}}, None
+        self.slotted, self.scripted = Slotted(), {scripted}
         self.window = collections.deque(maxlen=2)
         self.box = types.SimpleNamespace(array=np.zeros(4, np.float32))
 
@@ -52,7 +66,8 @@ class Net(nn.Module):
 
 
 def net(body):
-    return NET.format(body=textwrap.indent(body.replace("; ", "\n"), " " * 8))
+    scripted = "torch.jit.script(Counting())" if "scripted" in body else None
+    return NET.format(scripted=scripted, body=textwrap.indent(body.replace("; ", "\n"), " " * 8))
 
 
 @pytest.mark.parametrize(
@@ -74,6 +89,8 @@ def net(body):
         ("self.part.window", "self.window.append(x); return sum(self.window)"),
         ("self.part.box.array", "self.box.array += 1; return x + torch.tensor(self.box.array)"),
         ("self.part.new", "self.new = getattr(self, 'new', 0) + x; return self.new"),
+        ("self.part.slotted.last", "self.slotted.last += x; return self.slotted.last * 2"),
+        ("self.part.scripted.steps", "return self.scripted(x)"),
         ("Part.calls", "Part.calls += 1; return x * Part.calls"),
         ("the global SHARED", "SHARED['sum'] += x; return SHARED['sum'] * 2"),
         ("the global count", "count += 1; return x * count"),

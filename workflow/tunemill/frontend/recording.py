@@ -3,6 +3,7 @@
 import inspect
 import io
 import pickle
+import re
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from tunemill.runtime.structure import Signature
 from tunemill.text import one_line
 
 _SUBGRAPH = "tunemill subgraph"
+_OPERATOR = re.compile(r"\w+::\w+")
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,11 @@ class Recording:
 
         def is_outermost(event: Any) -> bool:
             while (event := event.cpu_parent) is not None:
-                if event.name == _SUBGRAPH or event.name.startswith("aten::"):
+                if event.name == _SUBGRAPH or _OPERATOR.fullmatch(event.name):
                     return False
             return True
 
-        events = (event for event in profile.function_events if event.name.startswith("aten::"))
+        events = (event for event in profile.function_events if _OPERATOR.fullmatch(event.name))
         return [event.name.replace("::", ".") for event in events if is_outermost(event)]
 
 

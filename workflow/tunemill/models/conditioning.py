@@ -5,7 +5,7 @@ summation or another algorithm would. If that moves the answer, the input proves
 """
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +15,8 @@ from tunemill.models import accuracy
 from tunemill.models.calls import Tensors
 
 aten = torch.ops.aten
+
+Hardness = Literal["padded", "plain", "extreme"]
 
 _EXACT = {
     *(aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub, aten.neg, aten.abs, aten.sign),
@@ -30,6 +32,8 @@ _EXACT = {
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.dot, aten.convolution}
 _SUMS = {aten.sum, aten.mean, aten.var, aten.std, aten.var_mean, aten.linalg_vector_norm}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_MOST_VALUE_READS = 10_000
+_CHECKED_NAMESPACES = ("aten", "prim", "profiler", "quantized")
 _ULPS = 4
 _MARGIN = 4
 """The answer must stay within the gate's tolerance even if it moves this many times as far."""
@@ -41,26 +45,38 @@ class IllConditioned(Exception):
 
 
 class OtherRounding(TorchDispatchMode):
-    """`extreme` inputs must not reach an operator that makes sizes or loop bounds of values."""
+    """Raises where the input has no single right answer, or is not safe to go on with."""
 
-    def __init__(self, inputs: Tensors, extreme: bool) -> None:
+    def __init__(self, inputs: Tensors, hardness: Hardness) -> None:
         super().__init__()
-        self.extreme = extreme
+        self.hardness = hardness
+        self.value_reads = 0
         self.has_nan = any(tensor.isnan().any() for tensor in inputs)
         self.generator = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = getattr(func, "overloadpacket", None)
-        if self.extreme and _READS_VALUES.intersection(func.tags) and kind is not aten.index:
-            raise IllConditioned(f"{func} may make a size of it")
+        self._require_safe(func)
         result = func(*args, **kwargs or {})
         if kind is aten._to_copy:
             _check_cast(args[0], result)
         if kind in _EXACT or func.is_view or torch.Tag.inplace_view in func.tags:
             return result
+        # Some views, such as `unsafe_split`, are not declared, and may be views of a weight.
+        operands = () if func._schema.is_mutable else filter(_is_dense_float, tree_leaves(args))
+        borrowed = {operand.untyped_storage().data_ptr() for operand in operands}
         for tensor in filter(_is_dense_float, tree_leaves(result)):
-            self._disturb(func, args, tensor)
+            if tensor.untyped_storage().data_ptr() not in borrowed:
+                self._disturb(func, args, tensor)
         return result
+
+    def _require_safe(self, func: Any) -> None:
+        if self.hardness != "padded" and func.namespace not in _CHECKED_NAMESPACES:
+            raise IllConditioned(f"{func} may not check the values that it gets")
+        if _READS_VALUES.intersection(func.tags) and func.overloadpacket is not aten.index:
+            self.value_reads += 1
+            if self.hardness == "extreme" or self.value_reads > _MOST_VALUE_READS:
+                raise IllConditioned(f"{func} may make a size or a loop's bound of it")
 
     def _disturb(self, func: Any, args: Any, result: torch.Tensor) -> None:
         highest = float(result.max())

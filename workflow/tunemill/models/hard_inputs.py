@@ -10,10 +10,12 @@ from torch.export import ExportedProgram
 
 from tunemill.models import accuracy, references
 from tunemill.models.calls import FlatModule, Tensors
-from tunemill.models.conditioning import IllConditioned, OtherRounding, require_stable
+from tunemill.models.conditioning import Hardness, IllConditioned, OtherRounding, require_stable
 from tunemill.models.exported import Case
 from tunemill.text import one_line
 
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOST_PAD_TOKENS = 3
 _MOST_INTEGER_INPUTS = 4
 _TINY = 2.0**-30
@@ -43,12 +45,14 @@ def collect(module: FlatModule, first: Case, pads: Sequence[int], extreme: bool)
     `extreme` is for models whose Python code does not read values, and so ends on any input.
     """
     cases: dict[str, Case] = {}
-    for name, inputs, is_extreme in _candidates(first.inputs, pads):
+    for name, inputs, hardness in _candidates(first.inputs, pads):
         known = (first, *cases.values())
-        if (is_extreme and not extreme) or any(_same_bits(inputs, each.inputs) for each in known):
+        if (hardness == "extreme" and not extreme) or any(
+            _same_bits(inputs, each.inputs) for each in known
+        ):
             continue
         try:
-            with OtherRounding(inputs, is_extreme), torch.jit.optimized_execution(False):
+            with OtherRounding(inputs, hardness), torch.jit.optimized_execution(False):
                 disturbed = references.run(module, inputs)
             outputs = references.run(module, inputs)
             if _odd_values(outputs) - _odd_values((*inputs, *first.outputs)):
@@ -61,26 +65,26 @@ def collect(module: FlatModule, first: Case, pads: Sequence[int], extreme: bool)
     return cases
 
 
-def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tensors, bool]]:
+def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tensors, Hardness]]:
     def with_floats(change: Callable[[Tensor], Tensor]) -> Tensors:
         return tuple(change(each) if _is_data(each) else each for each in first)
 
     for pad in pads:
-        yield "padding" + f" by token {pad}" * (len(pads) > 1), _padded(first, pad), False
-    yield "constant, zero and tiny rows", with_floats(_plain_rows), False
+        yield "padding" + f" by token {pad}" * (len(pads) > 1), _padded(first, pad), "padded"
+    yield "constant, zero and tiny rows", with_floats(_plain_rows), "plain"
     if any(_is_data(each) and len(_rows(each)) < 2 for each in first):
-        yield "zeros", with_floats(lambda each: each * 0), False
+        yield "zeros", with_floats(lambda each: each * 0), "plain"
     large = with_floats(lambda each: each * _LARGE.get(each.dtype, _LARGE_OTHERWISE))
-    yield "large values", large, True
-    yield "NaN", with_floats(lambda each: _sprinkled(each, [math.nan])), True
-    yield "infinities", with_floats(lambda each: _sprinkled(each, [math.inf, -math.inf])), True
+    yield "large values", large, "extreme"
+    yield "NaN", with_floats(lambda each: _sprinkled(each, [math.nan])), "extreme"
+    yield "infinities", with_floats(lambda each: _sprinkled(each, [math.inf, -math.inf])), "extreme"
     integers = [at for at, each in enumerate(first) if _is_integer(each) and not _is_mask(each)]
     for at in integers[:_MOST_INTEGER_INPUTS]:
         limits = torch.iinfo(first[at].dtype)
         # Dividing the very lowest by -1 stops the process.
         ends = _sprinkled(first[at], [limits.max, limits.min + 1, limits.max // 2 + 1])
         which = f" in input {at + 1}" * (len(integers) > 1)
-        yield f"integers at their limits{which}", (*first[:at], ends, *first[at + 1 :]), True
+        yield f"integers at their limits{which}", (*first[:at], ends, *first[at + 1 :]), "extreme"
 
 
 def _padded(inputs: Tensors, pad: int) -> Tensors:
@@ -98,7 +102,7 @@ def _with_tail(tensor: Tensor, pad: int) -> Tensor:
     shares = torch.tensor([0.5, 0.25, 0.75, 1.0]).repeat(count)[:count, None]
     tail = torch.arange(length) >= (shares * length).clamp(min=1).long()
     if not _is_mask(tensor):
-        return rows.masked_fill(tail, pad % 2**8 if rows.itemsize == 1 else pad).view_as(tensor)
+        return rows.masked_fill(tail, torch.tensor(pad).to(rows.dtype)).view_as(tensor)
     # Masks come in both senses. Rows start with a token that counts.
     kept = rows[:, 0].double().mode().values.item()
     others = rows[rows != kept]
@@ -130,12 +134,12 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _is_integer(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    return tensor.dtype in _INTEGERS
 
 
 def _is_mask(tensor: Tensor) -> bool:
     """Zeros and ones, or zeros and what hides a score. Zeros alone, as floats, are data."""
-    if tensor.is_complex():
+    if tensor.dtype not in (torch.bool, *_INTEGERS, *_FLOATS):
         return False
     marks = tensor[tensor != 0]
     if not tensor.is_floating_point():
@@ -150,7 +154,7 @@ def _is_causal(mask: Tensor) -> bool:
 
 
 def _is_data(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.numel() > 0 and not _is_mask(tensor)
+    return tensor.dtype in _FLOATS and tensor.numel() > 0 and not _is_mask(tensor)
 
 
 def _same_bits(first: Tensors, second: Tensors) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -97,14 +98,30 @@ class Snapshot:
         elif isinstance(value, type | types.ModuleType):
             self._add_namespace(value)
         elif isinstance(value, torch.jit.ScriptModule):
-            parts = *value.named_parameters(), *value.named_buffers()
-            self._pending += [(prefix + name, tensor, None) for name, tensor in parts]
+            self._add_script_module(prefix, value)
         elif _is_record(value):
-            registries = _REGISTRIES if isinstance(value, nn.Module) else ()
-            for name in registries:
-                self._add_mapping(vars(value)[name], lambda key: prefix + key)
-            self._add_mapping(vars(value), lambda key: prefix + key, skip=registries)
-            self._pending += [("", cls, None) for cls in type(value).__mro__]
+            self._add_attributes(prefix, value)
+
+    def _add_attributes(self, prefix: str, owner: Any) -> None:
+        attributes = getattr(owner, "__dict__", {})
+        registries = _REGISTRIES if isinstance(owner, nn.Module) else ()
+        for name in registries:
+            self._add_mapping(attributes[name], lambda key: prefix + key)
+        if isinstance(attributes, dict):
+            self._add_mapping(attributes, lambda key: f"{prefix}{key}", skip=registries)
+        for cls in type(owner).__mro__:
+            self._pending.append(("", cls, None))
+            for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+                if isinstance(slot, types.MemberDescriptorType) and hasattr(owner, name):
+                    write = functools.partial(slot.__set__, owner)
+                    self._add_variable(prefix + name, slot.__get__(owner), write)
+
+    def _add_script_module(self, prefix: str, module: torch.jit.ScriptModule) -> None:
+        """Its attributes are held by TorchScript, and not in `__dict__`."""
+        for name, value in torch._C._jit_debug_module_iterators(module._c)["named_attributes"]:
+            if isinstance(value, (*_PLAIN, torch.Tensor, list, dict)):
+                self._add_variable(prefix + name, value, functools.partial(module._c.setattr, name))
+        self._pending += [(prefix + name, child, None) for name, child in module.named_children()]
 
     def _add_mapping(self, mapping: dict, name: Callable[[Any], str], skip: Any = ()) -> None:
         saved = dict(mapping)
@@ -131,8 +148,9 @@ class Snapshot:
             self._pending.append((f"{path}[{index}]", item, write))
 
         def undo() -> None:
-            items.clear()
-            (items.update if isinstance(items, set) else items.extend)(saved)
+            if len(items) != len(saved) or any(map(operator.is_not, items, saved)):
+                items.clear()
+                (items.update if isinstance(items, set) else items.extend)(saved)
 
         if not isinstance(items, tuple):
             self._undo.append(undo)
@@ -203,10 +221,10 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_record(value: Any) -> bool:
-    """Not the standard library's objects: a logger leads to every other, and to their files."""
+    """Not the machinery of Python or PyTorch: a logger or a graph leads to very many objects."""
     package = type(value).__module__.partition(".")[0]
-    is_standard = package in sys.stdlib_module_names and type(value) is not types.SimpleNamespace
-    return isinstance(getattr(value, "__dict__", None), dict) and not is_standard
+    is_machinery = package == "torch" or package in sys.stdlib_module_names
+    return isinstance(value, nn.Module | types.SimpleNamespace) or not is_machinery
 
 
 @functools.cache

@@ -84,6 +84,8 @@ def export(entry: ModelEntry, out: Path) -> None:
     before_tracing.restore()  # tracing leaves fake tensors in what the model keeps
     del start, after_one_call, before_tracing  # they hold a copy of the weights
     if refusal and entry.dynamic:
+        if scripted := tracing.scripted_parts(loaded.module):
+            refusal = f"self.{scripted[0]} is TorchScript"
         reason = f"torch.export cannot keep the dimensions symbolic ({one_line(refusal, 300)})"
         raise ModelError("fail_export", f"{reason}; change the model, or remove `dynamic`")
     if refusal and uses_autograd:

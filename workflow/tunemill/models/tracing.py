@@ -37,17 +37,22 @@ def _traced(
 ) -> ExportedProgram:
     # torch.export would take one tensor given twice for a single input.
     inputs = tuple(tensor.detach().clone() for tensor in inputs)
-    is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     with fast_paths.as_in_eager():
         if signature.dimensions:
             return dynamic.export_program(module, inputs, signature)
         try:
             return torch.export.export(module, inputs)
         except Exception:  # tracing runs the model's code, which may raise anything
-            if not (uses_autograd or is_scripted):
+            if not (uses_autograd or scripted_parts(module)):
                 raise
             log.info("torch.export cannot follow autograd or TorchScript, so make_fx goes first")
         return torch.export.export(_operators_of(module, inputs), inputs)
+
+
+def scripted_parts(model: torch.nn.Module) -> list[str]:
+    return [
+        name for name, part in model.named_modules() if isinstance(part, torch.jit.ScriptModule)
+    ]
 
 
 def _make_buffers_of_written_constants(program: ExportedProgram) -> None:
