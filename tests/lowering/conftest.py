@@ -26,34 +26,45 @@ class Function(torch.nn.Module):
 
 
 @pytest.fixture
-def check(tmp_path_factory, host_target, monkeypatch):
-    """Compile `function(*parts, *inputs)`, compare it with PyTorch, and return its kernels.
+def build(tmp_path_factory, host_target):
+    """Compile an imported model whole, and return the loaded bundle and its kernels.
 
     With a seed, the processor's shape, each variant and each schedule decision are drawn.
     """
 
-    def run(function, *inputs, parts=(), seed=None, variant="", space="auto", rtol=2e-5):
-        model, target = Function(function, parts).eval(), host_target
-        if seed is not None:
-            draw = random.Random(seed)
-            width, registers = CPUS[seed % len(CPUS)]
-            cpu = Cpu(vector_bytes=width, vector_registers=registers, threads=draw.choice([2, 3]))
-            target = host_target.model_copy(update={"cpu": cpu})
-            monkeypatch.setattr(
-                stage, "select", lambda task, *_: drawn(task, target, draw, variant)
-            )
-        imported, bundle = (tmp_path_factory.mktemp(name) for name in ("imported", "bundle"))
-        import_module(model, inputs, imported, check=False)
-        stage.compile_bundle(imported, target, None, space, bundle)
-        loaded = tunemill.load(bundle)
-        assert loaded.manifest.fallback_ops == 0
+    def run(imported, seed=None, variant="", space="auto", may_fall_back=False):
+        target, bundle = host_target, tmp_path_factory.mktemp("bundle")
+        with pytest.MonkeyPatch.context() as patch:
+            if seed is not None:
+                draw = random.Random(seed)
+                width, registers = CPUS[seed % len(CPUS)]
+                threads = draw.choice([2, 3])
+                cpu = Cpu(vector_bytes=width, vector_registers=registers, threads=threads)
+                target = host_target.model_copy(update={"cpu": cpu})
+                patch.setattr(stage, "select", lambda task, *_: drawn(task, target, draw, variant))
+            stage.compile_bundle(imported, target, None, space, bundle)
+        loaded, kernels = tunemill.load(bundle), KernelList.read(bundle / KERNELS_FILE).kernels
+        assert loaded.manifest.fallback_ops == 0, loaded.manifest
+        assert may_fall_back or not [kernel.fallback for kernel in kernels if kernel.fallback]
+        return loaded, kernels
+
+    return run
+
+
+@pytest.fixture
+def check(imported, build):
+    """Compile `function(*parts, *inputs)`, compare it with PyTorch, and return its kernels."""
+
+    def run(function, *inputs, parts=(), rtol=2e-5, **options):
+        model = Function(function, parts)
+        loaded, kernels = build(imported(model, *inputs), **options)
         with torch.no_grad():
             expected = model(*inputs)
         expected = expected if isinstance(expected, tuple) else (expected,)
         for ours, theirs in zip(loaded.run(inputs), expected, strict=True):
             scale = float(torch.nan_to_num(theirs.double(), 0, 0, 0).abs().max())
             torch.testing.assert_close(ours, theirs, rtol=rtol, atol=rtol * scale, equal_nan=True)
-        return KernelList.read(bundle / KERNELS_FILE).kernels
+        return kernels
 
     return run
 
@@ -67,10 +78,9 @@ def drawn(task, target, draw, prefix):
 
 
 @pytest.fixture
-def imported(tmp_path):
+def imported(tmp_path_factory):
     def run(model, *inputs):
-        folder = tmp_path / "imported"
-        folder.mkdir()
+        folder = tmp_path_factory.mktemp("imported")
         import_module(model.eval(), inputs, folder, check=False)
         return folder
 

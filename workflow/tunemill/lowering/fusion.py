@@ -168,6 +168,7 @@ def fuse_expansions(graph: Graph) -> None:
         if (
             product.shape != (1, batch * height * width, channels)
             or len(left.axes[2]) > 1
+            or product.fields["diagonal"] > 1
             or elsewhere
         ):
             continue

@@ -11,6 +11,7 @@ from tunemill.lowering.products import add_product, stored_weight
 from tunemill.lowering.views import View, coalesce
 from tunemill.schedules.convolution import Convolution
 from tunemill.schedules.nest import lanes
+from tunemill.schedules.nonfinite import FILLER
 from tunemill.schedules.pointwise import Pointwise
 from tunemill.schedules.sliding import Pair, Sliding
 from tunemill.schedules.window import Window
@@ -70,9 +71,9 @@ def _widen_groups(weight: View, count: int) -> View:
 
     def load() -> np.ndarray:
         narrow = weight.array().reshape(-1, count, kh, kw, depth, columns)
-        wide = np.zeros((groups // count, kh, kw, count, depth, count, columns), narrow.dtype)
+        wide = np.full((groups // count, kh, kw, count, depth, count, columns), FILLER)
         for index in range(count):
-            wide[:, :, :, index, :, index] = narrow[:, index]
+            wide[:, :, :, index, :, index] = narrow[:, index] + 0  # -0.0 + 0 is 0.0
         return wide
 
     return View.constant((groups // count, kh, kw, count * depth, count * columns), "float32", load)

@@ -80,7 +80,12 @@ class Convolution(Product):
             return winograd.pack(array)
         return super().pack(variant, index, array)
 
-    def tensors(self, variant: str) -> list[te.Tensor]:
+    def direct_tensors(self, variant: str) -> list[te.Tensor] | None:
+        if winograd := self._winograd(variant):
+            return winograd.direct_tensors(self.epilogue, skips_filler=self.diagonal > 1)
+        return super().direct_tensors(variant)
+
+    def tensors(self, variant: str, skips_filler: bool = False) -> list[te.Tensor]:
         if winograd := self._winograd(variant):
             return winograd.tensors(self.epilogue)
         access, sliding = self.operands[0], self.sliding
@@ -104,7 +109,8 @@ class Convolution(Product):
             position = (n, sliding.tap(0, h, ks[0]), sliding.tap(1, w, ks[1]), channel)
             return padded(*(position[axis] for axis in order))
 
-        return [image, *self.multiply(read, [*sliding.kernel, per_group], panel_width(variant))]
+        depths = [*sliding.kernel, per_group]
+        return [image, *self.multiply(read, depths, panel_width(variant), skips_filler)]
 
     def knobs(self, variant: str, cpu: Cpu) -> Knobs:
         if winograd := self._winograd(variant):

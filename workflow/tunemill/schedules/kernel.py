@@ -64,6 +64,10 @@ class Kernel(Value):
     def knobs(self, variant: str, cpu: Cpu) -> Knobs:
         return {}
 
+    def direct_tensors(self, variant: str) -> list[te.Tensor] | None:
+        """For a variant that spreads an infinity or a NaN: the same computed without that."""
+        return None
+
     def pack(self, variant: str, index: int, array: np.ndarray) -> np.ndarray:
         """The flat array of an input, rearranged as the variant takes it."""
         return array
@@ -95,10 +99,12 @@ class FusedKernel(Kernel):
         """The inputs, then the output, which is named `out`."""
 
     def function(self, variant: str) -> tirx.PrimFunc:
-        function = te.create_prim_func(self.tensors(variant))
-        return function.with_body(expand_with_lets(function.body)).with_attr(
-            OWN_KERNEL, self.FAMILY
-        )
+        return function_of(self.tensors(variant)).with_attr(OWN_KERNEL, self.FAMILY)
+
+
+def function_of(tensors: list[te.Tensor]) -> tirx.PrimFunc:
+    function = te.create_prim_func(tensors)
+    return function.with_body(expand_with_lets(function.body))
 
 
 def dimensions(*sizes: int) -> str:

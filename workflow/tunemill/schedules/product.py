@@ -19,6 +19,7 @@ from tvm import te, tirx
 from tunemill.schedules import tiles
 from tunemill.schedules.kernel import Choice, FusedKernel, Knobs, ceil_div, dimensions, unique
 from tunemill.schedules.nest import PARALLEL_WORK, Nest
+from tunemill.schedules.nonfinite import unless_filler
 from tunemill.schedules.prefetch import prefetch_weights
 from tunemill.target import Cpu
 
@@ -76,7 +77,10 @@ class Product(FusedKernel):
             return array
         return tiles.pack_panels(array.reshape(right.shape), panel_width(variant))
 
-    def tensors(self, variant: str) -> list[te.Tensor]:
+    def direct_tensors(self, variant: str) -> list[te.Tensor] | None:
+        return self.tensors(variant, skips_filler=True) if self.diagonal > 1 else None
+
+    def tensors(self, variant: str, skips_filler: bool = False) -> list[te.Tensor]:
         access = self.operands[0]
         left = access.placeholder("left")
         modes = access.axes[2] or ((1, 0),)
@@ -85,9 +89,12 @@ class Product(FusedKernel):
             steps = (k * stride for k, (_, stride) in zip(ks, modes, strict=True))
             return left(sum(steps, access.index(group, row)))
 
-        return [left, *self.multiply(read, [size for size, _ in modes], panel_width(variant))]
+        depths = [size for size, _ in modes]
+        return [left, *self.multiply(read, depths, panel_width(variant), skips_filler)]
 
-    def multiply(self, read: LeftReader, depths: list[int], width: int) -> list[te.Tensor]:
+    def multiply(
+        self, read: LeftReader, depths: list[int], width: int, skips_filler: bool
+    ) -> list[te.Tensor]:
         """The right side, the epilogue's operands and the output."""
         groups, rows, _, columns = self.sizes
         right, panels = self._panels(width)
@@ -96,7 +103,8 @@ class Product(FusedKernel):
 
         def accumulate(g: tirx.Expr, i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             left = read(g, i, [axis.var for axis in ks])
-            return te.sum(left * panels(g, j // width, k, j % width), axis=ks)
+            weight = panels(g, j // width, k, j % width)
+            return te.sum((unless_filler(weight, left) if skips_filler else left) * weight, axis=ks)
 
         acc = te.compute((groups, rows, columns), accumulate, "acc")
         operands = self.epilogue.placeholders()

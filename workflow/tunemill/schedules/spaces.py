@@ -6,15 +6,16 @@ from functools import cached_property
 
 import numpy as np
 import tvm
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from tunemill.schedules.access import Access
 from tunemill.schedules.attention import Attention
 from tunemill.schedules.convolution import Convolution
 from tunemill.schedules.expansion import Expansion
-from tunemill.schedules.generic import Generic, Stock
-from tunemill.schedules.kernel import Kernel, Knobs
+from tunemill.schedules.generic import Generic, Stock, schedule_blocks
+from tunemill.schedules.kernel import Kernel, Knobs, function_of
 from tunemill.schedules.nest import Nest
+from tunemill.schedules.nonfinite import with_direct_kernel
 from tunemill.schedules.pointwise import Pointwise
 from tunemill.schedules.product import Product
 from tunemill.schedules.rows import Rows
@@ -59,6 +60,16 @@ def workload(task: Task, variant: str, target: Target) -> tvm.IRModule:
     return tvm.IRModule(
         {"main": kernel_of(task).function(variant).with_attr("global_symbol", "main")}
     )
+
+
+def completed(task: Task, variant: str, scheduled: tirx.PrimFunc, cpu: Cpu) -> tirx.PrimFunc:
+    """A scheduled kernel as a bundle holds it: right for infinities and NaN too."""
+    if (tensors := kernel_of(task).direct_tensors(variant)) is None:
+        return scheduled
+    nest = Nest(s_tir.Schedule(function_of(tensors)), cpu)
+    schedule_blocks(nest)
+    nest.finish()
+    return with_direct_kernel(scheduled, nest.sch.mod["main"])
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tunemill.schedules.access import Access, unravel
 from tunemill.schedules.expression import Expression
 from tunemill.schedules.kernel import Choice, Knobs, ceil_div
 from tunemill.schedules.nest import Nest, lanes
+from tunemill.schedules.nonfinite import unless_filler
 from tunemill.schedules.prefetch import prefetch_weights
 from tunemill.schedules.sliding import Sliding
 from tunemill.target import Cpu
@@ -96,15 +97,19 @@ class Winograd:
         """`[panel][(xi, nu, c)][width]`, so that each panel streams from one stretch of memory."""
         _, weigh, _ = transforms(self.size)
         spread = np.kron(weigh, weigh) @ weight.reshape(9, -1).astype(np.float64)
-        return tiles.pack_panels(
-            spread.astype(np.float32).reshape(1, -1, self.columns), self.width
-        )[0]
+        spread = spread.astype(np.float32)
+        # The first element is the first tap, scaled. It still marks what lies between groups.
+        first = weight.reshape(9, -1)[0]
+        spread[0] = np.where(first == 0, first, spread[0])
+        return tiles.pack_panels(spread.reshape(1, -1, self.columns), self.width)[0]
+
+    def _placeholders(self) -> tuple[te.Tensor, te.Tensor]:
+        packed = (ceil_div(self.columns, self.width), self.span**2 * self.channels, self.width)
+        return self.image.placeholder("image"), te.placeholder(packed, "float32", "weight")
 
     def tensors(self, epilogue: Expression) -> list[te.Tensor]:
         span, width, channels, columns = self.span, self.width, self.channels, self.columns
-        image = self.image.placeholder("image")
-        packed = (ceil_div(columns, width), span * span * channels, width)
-        weight = te.placeholder(packed, "float32", "weight")
+        image, weight = self._placeholders()
         spread = self._spread(image)
         c = te.reduce_axis((0, channels), "c")
 
@@ -117,6 +122,38 @@ class Winograd:
         mixed = te.compute(shape, lambda xi, nu, p, j: acc(xi, nu, p, j), "mixed")
         operands = epilogue.placeholders()
         return [image, weight, *operands, self._gather(mixed, epilogue, operands)]
+
+    def direct_tensors(self, epilogue: Expression, skips_filler: bool) -> list[te.Tensor]:
+        """The direct method, with the taps recovered from three rows of the packed weights."""
+        (image, weight), operands = self._placeholders(), epilogue.placeholders()
+        rows = [0, 1, self.span - 1]
+        inverse = np.linalg.inv(transforms(self.size)[1][rows]).round(12)
+        (height, width), read = self.sliding.output, partial(self.image.read, image)
+
+        def packed(xi: int, nu: int, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            depth = (rows[xi] * self.span + rows[nu]) * self.channels + c
+            return weight(j // self.width, depth, j % self.width)
+
+        def recover(r: tirx.Expr, s: tirx.Expr, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            return _apply(
+                inverse, r, lambda xi: _apply(inverse, s, lambda nu: packed(xi, nu, c, j))
+            )
+
+        def accumulate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            ks = [te.reduce_axis((0, size)) for size in (3, 3, self.channels)]
+            r, s, c = (axis.var for axis in ks)
+            pixel = self.sliding.read_padded(read, self.image.shape[1:3], (n, h + r, w + s, c), 0.0)
+            pixel = unless_filler(packed(0, 0, c, j), pixel) if skips_filler else pixel
+            return te.sum(pixel * taps(r, s, c, j), ks)
+
+        def finish(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            return epilogue.evaluate(
+                operands, ((n * height + h) * width + w, 0, j), acc(n, h, w, j)
+            )
+
+        taps = te.compute((3, 3, self.channels, self.columns), recover, "taps")
+        acc = te.compute((self.grid[0], height, width, self.columns), accumulate, "acc")
+        return [image, weight, *operands, te.compute(acc.shape, finish, "out")]
 
     def _spread(self, image: te.Tensor) -> te.Tensor:
         matrix, _, _ = transforms(self.size)

@@ -39,8 +39,11 @@ def resample(x: Tensor, axis: int, shares: torch.Tensor) -> Tensor:
     taps = int(used.sum(1).max())
     reads = used.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :taps]
     weights = shares.gather(1, reads)
-    # A spare tap must not bring in an infinity from elsewhere, so it repeats the first.
-    reads = torch.where(weights != 0, reads, reads[:, :1])
+    # A zero weight would make NaN of an infinity, so spare taps repeat the first and share its weight.
+    repeats = weights == 0
+    repeats[:, 0] = True
+    reads = torch.where(repeats, reads[:, :1], reads)
+    weights = torch.where(repeats, weights[:, :1] / repeats.sum(1, keepdim=True), weights)
     if taps == 1 and bool((weights == 1).all()):
         return x.take(reads[:, 0], axis)
     weights = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))

@@ -1,0 +1,85 @@
+"""Whole random graphs against PyTorch, at default and at random schedules."""
+
+import faulthandler
+import importlib.util
+import itertools
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+_spec = importlib.util.spec_from_file_location(
+    "random_graphs", Path(__file__).with_name("random_graphs.py")
+)
+random_graphs = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(random_graphs)
+
+GRAPHS, QUICK_GRAPHS = 2000, 30
+TOGETHER = 10
+"""Graphs in one model, as an export costs more than their kernels."""
+STALL_SECONDS = 300
+"""Some thirty times what a model takes. A stall in TVM's own code can only be ended from outside."""
+
+
+class Together(torch.nn.Module):
+    def __init__(self, graphs):
+        super().__init__()
+        self.graphs = torch.nn.ModuleList(graphs)
+
+    def forward(self, *inputs):
+        rest = iter(inputs)
+        parts = (graph(*itertools.islice(rest, len(graph.given))) for graph in self.graphs)
+        return tuple(itertools.chain(*parts))
+
+
+@pytest.fixture
+def no_stall():
+    faulthandler.dump_traceback_later(STALL_SECONDS, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(first, marks=[pytest.mark.slow] * (first >= QUICK_GRAPHS))
+        for first in range(0, GRAPHS, TOGETHER)
+    ],
+)
+@torch.no_grad()
+def test_random_graphs(first, imported, build, no_stall):
+    graphs = [random_graphs.Graph(seed) for seed in range(first, first + TOGETHER)]
+    folder = imported(Together(graphs), *(x for graph in graphs for x in graph.given))
+    bundles = {"default": build(folder), "random": build(folder, seed=first // TOGETHER)}
+    if first % 100 == 0:
+        bundles["stock"] = build(folder, space="stock")
+    problems, judged, elements = {}, 0, 0
+    for kind, sets in enumerate(zip(*(graph.input_sets() for graph in graphs), strict=True)):
+        for name, (bundle, _) in bundles.items():
+            outputs = iter(bundle.run([x for inputs in sets for x in inputs]))
+            for graph, inputs in zip(graphs, sets, strict=True):
+                own = list(itertools.islice(outputs, len(graph.results)))
+                problem, count = random_graphs.judge(graph, inputs, own)
+                judged, elements = judged + count, elements + sum(x.numel() for x in own)
+                if problem:
+                    problems.setdefault(graph, f"{name} schedules, inputs {kind}: {problem}")
+    assert not problems, "\n\n".join(f"{graph}\n{text}" for graph, text in problems.items())
+    assert judged > elements / 2
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x * 1.01, lambda x: x.nan_to_num(0, math.inf, -math.inf), lambda x: x + 0],
+    ids=["one per cent", "lost NaN", "unsigned zeros"],
+)
+@torch.no_grad()
+def test_the_judge_notices_wrong_answers(spoil):
+    noticed = 0
+    for graph in map(random_graphs.Graph, range(40)):
+        for inputs in graph.input_sets()[::2]:
+            outputs = graph(*inputs)
+            assert random_graphs.judge(graph, inputs, outputs)[0] is None
+            spoilt = [spoil(x) if x.is_floating_point() else x for x in outputs]
+            noticed += random_graphs.judge(graph, inputs, spoilt)[0] is not None
+    assert noticed >= 5
