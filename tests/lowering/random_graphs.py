@@ -473,12 +473,16 @@ def disturbed(graph, inputs, pair, sign):
     return graph(*inputs, disturb=disturb)
 
 
-def judge(graph, inputs, outputs):
-    """What is wrong with the outputs, or None; and how many of their elements were judged."""
-    expected = graph(*inputs)
+def references(graph, inputs):
+    """PyTorch's answers, and then the disturbed ones."""
     runs = [disturbed(graph, inputs, p, sign) for p in range(DISTURBED_PAIRS) for sign in (1, -1)]
+    return [graph(*inputs), *runs]
+
+
+def judge(graph, references, outputs):
+    """What is wrong with the outputs, or None; and how many of their elements were judged."""
     judged = 0
-    for number, got, want, *others in zip(graph.results, outputs, expected, *runs, strict=True):
+    for number, got, want, *others in zip(graph.results, outputs, *references, strict=True):
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return f"v{number} is {got.dtype} {got.shape}", judged
         others = torch.stack(others)

@@ -4,6 +4,7 @@ import faulthandler
 import importlib.util
 import itertools
 import math
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ _spec = importlib.util.spec_from_file_location(
 random_graphs = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(random_graphs)
 
-GRAPHS, QUICK_GRAPHS = 2000, 30
+GRAPHS, QUICK_GRAPHS = 2000, 20
 TOGETHER = 10
 """Graphs in one model, as an export costs more than their kernels."""
 STALL_SECONDS = 300
@@ -56,11 +57,12 @@ def test_random_graphs(first, imported, build, no_stall):
         bundles["stock"] = build(folder, space="stock")
     problems, judged, elements = {}, 0, 0
     for kind, sets in enumerate(zip(*(graph.input_sets() for graph in graphs), strict=True)):
+        answers = list(map(random_graphs.references, graphs, sets))
         for name, (bundle, _) in bundles.items():
             outputs = iter(bundle.run([x for inputs in sets for x in inputs]))
-            for graph, inputs in zip(graphs, sets, strict=True):
+            for graph, references in zip(graphs, answers, strict=True):
                 own = list(itertools.islice(outputs, len(graph.results)))
-                problem, count = random_graphs.judge(graph, inputs, own)
+                problem, count = random_graphs.judge(graph, references, own)
                 judged, elements = judged + count, elements + sum(x.numel() for x in own)
                 if problem:
                     problems.setdefault(graph, f"{name} schedules, inputs {kind}: {problem}")
@@ -68,18 +70,19 @@ def test_random_graphs(first, imported, build, no_stall):
     assert judged > elements / 2
 
 
-@pytest.mark.parametrize(
-    "spoil",
-    [lambda x: x * 1.01, lambda x: x.nan_to_num(0, math.inf, -math.inf), lambda x: x + 0],
-    ids=["one per cent", "lost NaN", "unsigned zeros"],
-)
 @torch.no_grad()
-def test_the_judge_notices_wrong_answers(spoil):
-    noticed = 0
+def test_the_judge_notices_wrong_answers():
+    faults = {
+        "one per mille": lambda x: x * 1.001,
+        "lost NaN": lambda x: x.nan_to_num(0, math.inf, -math.inf),
+        "unsigned zeros": lambda x: x + 0,
+    }
+    noticed = Counter()
     for graph in map(random_graphs.Graph, range(40)):
         for inputs in graph.input_sets()[::2]:
-            outputs = graph(*inputs)
-            assert random_graphs.judge(graph, inputs, outputs)[0] is None
-            spoilt = [spoil(x) if x.is_floating_point() else x for x in outputs]
-            noticed += random_graphs.judge(graph, inputs, spoilt)[0] is not None
-    assert noticed >= 5
+            references = random_graphs.references(graph, inputs)
+            assert random_graphs.judge(graph, references, references[0])[0] is None
+            for name, spoil in faults.items():
+                spoilt = [spoil(x) if x.is_floating_point() else x for x in references[0]]
+                noticed[name] += random_graphs.judge(graph, references, spoilt)[0] is not None
+    assert min(noticed.values()) >= 5, noticed

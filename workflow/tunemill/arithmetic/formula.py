@@ -140,11 +140,13 @@ class Capture:
 
         def number(value: Expr) -> int:
             value = self.resolved(value)
+            dtype = dtype_of(value)
+            # Constants are no keys: they are equal by value, whatever their type or sign.
+            if isinstance(value, tirx.IntImm | tirx.FloatImm):
+                constant = Operation("constant", dtype, (), repr(value.value))
+                return operations.setdefault(constant, len(operations))
             if value not in numbers:
-                dtype = dtype_of(value)
-                if isinstance(value, tirx.IntImm | tirx.FloatImm):
-                    operation = Operation("constant", dtype, (), repr(value.value))
-                elif self.is_arithmetic(value):
+                if self.is_arithmetic(value):
                     kind = operator_of(value) or type(value).__name__
                     function = value.args[0].value if kind in _NAMED_CALLS else None
                     operation = Operation(kind, dtype, (*map(number, _operands(value)),), function)
