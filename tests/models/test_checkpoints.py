@@ -73,13 +73,20 @@ def test_heads_and_sizes_are_the_checkpoints(entry_of, name, arguments, size):
 
 
 @slow
-@pytest.mark.parametrize(("frozen", "eps"), [(True, 0), (False, 1e-5)])
-def test_a_detectors_batch_norms_are_as_it_was_trained(entry_of, frozen, eps):
+@pytest.mark.parametrize(
+    ("frozen", "config", "eps"),
+    [
+        (True, {}, 0),
+        (False, {}, 1e-5),
+        (True, {"weights": None, "weights_backbone": "DEFAULT"}, 1e-5),
+    ],
+)
+def test_a_detectors_batch_norms_are_as_it_was_trained(entry_of, frozen, config, eps):
     state = models.get_model("retinanet_resnet50_fpn", weights_backbone=None, num_classes=5)
     state = state.state_dict()
     for name in [name for name in state if frozen and name.endswith("num_batches_tracked")]:
         del state[name]
-    module = build(entry_of("torchvision:retinanet_resnet50_fpn", state)).module
+    module = build(entry_of("torchvision:retinanet_resnet50_fpn", state, config=config)).module
     assert (module.backbone.body.bn1.eps, module.head.classification_head.num_classes) == (eps, 5)
 
 

@@ -187,6 +187,15 @@ def test_torchbench(checkout, entries, export):
         entries("torchbench:tinny", torchbench_dir=checkout)
 
 
+def test_a_torchbench_model_takes_a_checkpoint_without_a_download(checkout, entries, tmp_path):
+    from torchvision.models import squeezenet1_1
+
+    state = squeezenet1_1().state_dict()
+    torch.save(state, tmp_path / "mine.pt")
+    (entry,) = entries({"model": "tiny", "weights": "mine.pt"}, torchbench_dir=checkout)
+    torch.testing.assert_close(build(entry).module.state_dict(), state)
+
+
 def test_a_missing_suite_names_its_extra(entries, monkeypatch):
     (entry,) = entries("timm:resnet18")
     monkeypatch.setitem(sys.modules, "timm", None)
