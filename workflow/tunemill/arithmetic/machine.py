@@ -41,9 +41,9 @@ class Machine:
             return tirx.Not(tirx.EQ(*operands))
         if self.approximates and dtype == "float32" and kind in APPROXIMATIONS:
             return APPROXIMATIONS[kind](*operands)
-        if self.is_llvm and dtype == "float64" and kind == "tirx.tanh":
-            # TVM's formula loses all digits near zero.
-            return tirx.call_pure_extern(dtype, "tanh", *operands)
+        if self.is_llvm and kind == "tirx.tanh":  # TVM's formula loses all digits near zero
+            name = "tanh" if dtype == "float64" else "tanhf"
+            return tirx.call_pure_extern(dtype, name, *operands)
         if "int" in dtype and kind in ("Add", "Sub", "Mul"):
             return self._wrapping(kind, *operands)
         if dtype.startswith("int") and kind in _DIVISIONS:

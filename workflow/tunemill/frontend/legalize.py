@@ -111,19 +111,19 @@ def _layer_norm(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     return blocks.call_te(definition, *call.args, primfunc_name_hint="layer_norm")
 
 
-def norm_means(function: relax.Function) -> set[relax.Call]:
+def _norm_means(function: relax.Function) -> set[relax.Call]:
     """The means that are subtracted from the numbers that they are the mean of."""
     values = {b.var: b.value for block in function.body.blocks for b in block.bindings}
 
     def calls(value: Any, name: str) -> bool:
         return isinstance(value, relax.Call) and value.op.name == name
 
-    return {
-        mean
-        for value in values.values()
-        if calls(value, "relax.subtract") and calls(mean := values.get(value.args[1]), "relax.mean")
-        if mean.attrs.keepdims and mean.args[0].same_as(value.args[0])
-    }
+    means = set()
+    for difference in (value for value in values.values() if calls(value, "relax.subtract")):
+        x, mean = difference.args[0], values.get(difference.args[1], difference.args[1])
+        if calls(mean, "relax.mean") and mean.attrs.keepdims and mean.args[0].same_as(x):
+            means.add(mean)
+    return means
 
 
 def legalize(module: tvm.IRModule) -> tvm.IRModule:
@@ -131,7 +131,7 @@ def legalize(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _with_refined_means(module: tvm.IRModule) -> tvm.IRModule:
-    if not (means := norm_means(module["main"])):
+    if not (means := _norm_means(module["main"])):
         return module
     blocks = relax.BlockBuilder(module)
 

@@ -27,7 +27,7 @@ def share_repeated_kernels(graph: Graph) -> dict[Node, Kernel]:
             moved = replace(node, expressions=dict(node.expressions))
             moved.map_views(_part)
             groups[moved.kernel()][node] = moved
-    replaced = {}
+    replaced: dict[Node, Kernel] = {}
     for group in groups.values():
         kernels = {node: node.kernel() for node in group}
         if len(set(kernels.values())) > _MOST_COPIES:

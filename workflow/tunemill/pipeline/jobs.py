@@ -12,16 +12,16 @@ from tunemill.tasks import WORKLOAD_VERSION
 # Raise a stage's version when a change of code changes its results: older ones are then redone.
 STAGE_VERSIONS = {
     "resolve": 1,
-    "export": 2,
-    "import": 2,
-    "extract": 1,
+    "export": 3,
+    "import": 3,
+    "extract": 2,
     "plan": 1,
     "tune": 1,
     "merge": 1,
-    "compile": 2,
-    "untuned": 2,
+    "compile": 3,
+    "untuned": 3,
     "benchmark": 1,
-    "report": 1,
+    "report": 2,
     "verdict": 1,
 }
 

@@ -138,7 +138,7 @@ class Expression(Value):
     ) -> Scalar:
         """The value of a step at a position, given the kernel's result and any known steps.
 
-        It is an opaque formula, because TVM simplifies a tensor expression as it makes the function.
+        It is an opaque formula, as TVM simplifies a tensor expression when it makes a function.
         """
         values = dict(known or {})
 
