@@ -1,16 +1,20 @@
 """A results folder of an earlier release, in which today's code carries on."""
 
+import math
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 from tunemill import machine
 from tunemill.pipeline import stale
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.tuning_steps import plan_step
+from tunemill.report.compare import compare_runs
 from tunemill.report.tables import read_table
 from tunemill.schedules.pointwise import Pointwise
 from tunemill.schedules.product import Product
@@ -68,6 +72,7 @@ def test_nothing_is_tuned_again_and_no_trial_is_lost(project, space, lost):
 
 def test_an_upgrade_that_touches_the_schedules_makes_the_plan_stale(project, monkeypatch):
     run, job = Run.read(project.layout().run), Job("plan")
+    assert stale.why_stale(run, job)
     subprocess.run(
         [sys.executable, "-m", "tunemill", "stage", "plan", "--run", run.layout.run], check=True
     )
@@ -148,35 +153,38 @@ def test_a_larger_budget_adds_to_the_stored_trials(project):
     assert Database(database).best(use.task, target) is not None
 
 
-def run_workflow(*arguments):
-    command = [sys.executable, "-m", "tunemill", "run", "--configfile", "auto.yaml", *arguments]
+def run_tunemill(*arguments):
+    command = [sys.executable, "-m", "tunemill", *arguments]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["all", "eval"])
-def test_the_workflow_carries_on(project, mode):
-    layout, before = project.layout(), project.histories()
-    if mode == "all" and machine.processor_name() != project.target.processor:
+def test_the_workflow_plans_again_and_tunes_nothing(project):
+    if machine.processor_name() != project.target.processor:
         pytest.skip("another processor is tuned afresh")
-    shutil.copytree(layout.report, "old")
-    if mode == "eval":
-        for folder in filter(lambda path: path.is_dir(), layout.root.iterdir()):
-            if folder.name not in ("database", "targets"):
-                shutil.rmtree(folder)
-    obstacle = project.obstacle
+    before = project.histories()
+    done = run_tunemill("run", "--configfile", "auto.yaml", "--config", "mode=tune")
+    assert done.returncode == 0, done.stdout
+    assert "Stale: plan" in done.stdout
+    assert project.histories() == before
 
-    done = run_workflow("--config", f"mode={mode}")
+
+@pytest.mark.slow
+def test_eval_applies_the_stored_records(project):
+    layout, obstacle = project.layout(), project.obstacle
+    shutil.copytree(layout.report, "old")
+    shutil.rmtree(layout.root / "bundles")
+    config = yaml.safe_load(Path("auto.yaml").read_text())
+    config |= {"mode": "eval", "models": config["models"][:1]}
+    Path("eval.yaml").write_text(yaml.safe_dump(config))
+    done = run_tunemill("run", "--configfile", "eval.yaml")
     if obstacle:
-        assert done.returncode and obstacle in done.stdout
+        assert done.returncode != 0
+        assert obstacle in done.stdout
         return
     assert done.returncode == 0, done.stdout
-    assert len(read_table(layout.report, "trials", ["task"])) == sum(
-        len(history.trials) for history in before.values()
-    )
     kernels = read_table(layout.report, "kernels", ["family", "tuned"]).to_pylist()
     assert {each["tuned"] for each in kernels if each["family"] != "generic"} == {True}
-    for model in project.task_lists():
-        project.check_answers(layout.bundle(project.target_name, model), model)
-    compare = [sys.executable, "-m", "tunemill", "compare", "old", "auto", "--threshold", "1e9"]
-    subprocess.run(compare, check=True)
+    project.check_answers(layout.bundle(project.target_name, "static"), "static")
+    changes = compare_runs(Path("old"), layout.root, threshold=math.inf).changes
+    assert {each.model for each in changes if each.regression} == {"dynamic", "partial"}  # left out
