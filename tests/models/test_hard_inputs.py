@@ -106,6 +106,22 @@ def test_an_input_without_one_right_answer_is_dropped(export_code, example, expr
     assert verdict(exported, exported.flat_module()).passed
 
 
+def test_rounding_inside_a_fused_layer_is_allowed_for(export_code):
+    exported = export_code(
+        """
+        class Net(nn.TransformerEncoderLayer):
+            def __init__(self):
+                super().__init__(16, 2, 32, batch_first=True)
+
+            def get_example_inputs(self):
+                return (torch.randn(4, 32, 16),)
+        """,
+        dtype="bfloat16",
+    )
+    assert "large values" not in exported.info.hard_cases
+    assert verdict(exported, exported.program().module()).passed
+
+
 @pytest.mark.parametrize(
     "second", ["x * 0", "(x * 1e-30 - 1).relu()", "x * 1e-20 + 3", "x.sigmoid() > 2"]
 )

@@ -62,8 +62,8 @@ def find_wrong_operator(export: Path) -> str | None:
     exported = Exported(export)
     program = exported.program()
     signature = exported.info.signature
-    cases = (Exported(exported.samples[0]) if exported.samples else exported).cases()
-    examples = [case.inputs for case in cases]
+    checks = (Exported(exported.samples[0]) if exported.samples else exported).checks()
+    examples = [case.converted(to_torch).inputs for case in checks.described().values()]
     if program is None:
         runs = subgraph_runs(exported.module(), signature, examples)
     elif exported.samples:

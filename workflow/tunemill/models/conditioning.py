@@ -31,6 +31,9 @@ _EXACT = {
 }
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.dot, aten.convolution}
 _SUMS = {aten.sum, aten.mean, aten.var, aten.std, aten.var_mean, aten.linalg_vector_norm}
+_NORMS = {aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm}
+_SINGLE_STEPS = {*_PRODUCTS, *_SUMS, *_NORMS, aten._local_scalar_dense}
+"""Their operands are left as they are. A norm must be exact on a row that is truly constant."""
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_VALUE_READS = 10_000
 _CHECKED_NAMESPACES = ("aten", "prim", "profiler", "quantized")
@@ -57,10 +60,15 @@ class OtherRounding(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = getattr(func, "overloadpacket", None)
         self._require_safe(func)
+        is_exact = kind in _EXACT or func.is_view or torch.Tag.inplace_view in func.tags
+        if not is_exact and _hides_steps(func) and args and _is_dense_float(args[0]):
+            operand = args[0].clone()
+            self._scale(operand, _step(operand))
+            args = [operand if arg is args[0] else arg for arg in args]
         result = func(*args, **kwargs or {})
         if kind is aten._to_copy:
             _check_cast(args[0], result)
-        if kind in _EXACT or func.is_view or torch.Tag.inplace_view in func.tags:
+        if is_exact:
             return result
         # Some views, such as `unsafe_split`, are not declared, and may be views of a weight.
         operands = () if func._schema.is_mutable else filter(_is_dense_float, tree_leaves(args))
@@ -88,26 +96,29 @@ class OtherRounding(TorchDispatchMode):
             )
         if math.isnan(highest) and not self.has_nan:
             raise IllConditioned(f"whether {func} makes NaN depends on its formula")
-        step = torch.finfo(result.dtype).eps * (_ULPS if result.dtype.itemsize >= 4 else 1)
-        noise = self._noise(result)
+        step = _step(result)
         if func.overloadpacket in _PRODUCTS:
             # Terms cancel, and Winograd's tiles mix neighbours, so even a zero is not exact.
             factors = args[1:3] if func.overloadpacket in (aten.addmm, aten.baddbmm) else args[:2]
             largest_term = math.prod(map(_largest, factors))
-            result.add_(noise, alpha=step * largest_term)
+            result.add_(self._noise(result), alpha=step * largest_term)
             return
         if func.overloadpacket in _SUMS:
             # The errors of adding equal terms do not cancel.
             step *= max(1, args[0].numel() / result.numel() / 64)
+        self._scale(result, step)
+
+    def _scale(self, tensor: torch.Tensor, step: float) -> None:
         # Whole numbers are counts and masks, and come out exact.
-        noise.masked_fill_((result == result.round()) & (result.abs() < _LARGEST_COUNT), 0)
-        result.mul_(noise.mul_(step).add_(1))
+        is_count = tensor.abs().clamp_(max=_LARGEST_COUNT).round_() == tensor.abs()
+        tensor.mul_(self._noise(tensor).masked_fill_(is_count, 0).mul_(step).add_(1))
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
-        """Uniform from -1 to 1. It repeats after a prime count, since drawing is slow."""
+        """From 0.5 to 1 in size, of either sign. It repeats after a prime count, since drawing is slow."""
         count = like.numel()
         drawn = torch.empty(min(count, 65_521), dtype=like.dtype)
-        drawn.uniform_(-1, 1, generator=self.generator)
+        drawn.uniform_(-0.5, 0.5, generator=self.generator)
+        drawn += drawn.sign() / 2
         return drawn.repeat(-(-count // len(drawn)))[:count].view(like.shape)
 
 
@@ -120,6 +131,16 @@ def require_stable(expected: Tensors, disturbed: Tensors) -> None:
     verdict = accuracy.compare(list(map(exaggerated, expected, disturbed)), expected)
     if not verdict.passed:
         raise IllConditioned(f"with other rounding, {verdict.reason}")
+
+
+def _hides_steps(func: Any) -> bool:
+    """As fused attention does, whose softmax may magnify the rounding of its scores."""
+    is_simple = func.overloadpacket in _SINGLE_STEPS or torch.Tag.pointwise in func.tags
+    return not (is_simple or func._schema.is_mutable)
+
+
+def _step(tensor: torch.Tensor) -> float:
+    return torch.finfo(tensor.dtype).eps * (_ULPS if tensor.itemsize >= 4 else 1)
 
 
 def _check_cast(source: torch.Tensor, result: torch.Tensor) -> None:

@@ -72,8 +72,9 @@ def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tens
     for pad in pads:
         yield "padding" + f" by token {pad}" * (len(pads) > 1), _padded(first, pad), "padded"
     yield "constant, zero and tiny rows", with_floats(_plain_rows), "plain"
-    if any(_is_data(each) and len(_rows(each)) < 2 for each in first):
+    if any(_is_data(each) and len(_rows(each)) < 3 for each in first):
         yield "zeros", with_floats(lambda each: each * 0), "plain"
+        yield "tiny values", with_floats(lambda each: each * _TINY), "plain"
     large = with_floats(lambda each: each * _LARGE.get(each.dtype, _LARGE_OTHERWISE))
     yield "large values", large, "extreme"
     yield "NaN", with_floats(lambda each: _sprinkled(each, [math.nan])), "extreme"
