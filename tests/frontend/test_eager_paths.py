@@ -6,13 +6,17 @@ import pytest
 import torch
 from torch import nn
 
+from tunemill.config.model import ModelSpec
 from tunemill.errors import ModelError
+from tunemill.frontend.graph import trace
 from tunemill.frontend.stage import import_model
 from tunemill.measure.runners import eager
 from tunemill.measure.runners.base import Job
 from tunemill.models import fast_paths
 from tunemill.models.accuracy import check
+from tunemill.models.entries import expand
 from tunemill.models.exported import Exported
+from tunemill.models.stage import export
 from tunemill.runtime.program import PROGRAM_FILE, Program
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|no tuning record|torch.jit)")
@@ -26,6 +30,22 @@ MASKS = torch.tensor(
         [[1, 1, 1, 1], [0, 1, 0, 1]],
     ]
 ).bool()
+
+
+ENCODER = """
+import torch
+from torch import nn
+
+class Net(nn.TransformerEncoder):
+    def __init__(self):
+        super().__init__(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+    def forward(self, x, padding):
+        return super().forward(x, src_key_padding_mask=padding)
+
+    def get_example_inputs(self):
+        return torch.randn(2, 8, 8), torch.zeros(2, 8, dtype=torch.bool)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +128,29 @@ def test_a_padded_encoder_is_compiled_whole(imported, compiled):
     assert_like_eager(bundle, model)
     x[MASKS[1]] = math.nan
     torch.testing.assert_close(bundle(x, MASKS[1]), model(x, MASKS[1]))
+
+
+def test_a_constant_mask_that_leaves_every_query_a_key_adds_no_operator():
+    causal = nn.Transformer.generate_square_subsequent_mask(4)
+    model = Calling(layer(), lambda part, x, mask: part(x, causal))
+    with fast_paths.as_in_eager():
+        program = torch.export.export(model, (torch.randn(2, 4, 8), MASKS[0]))
+    operators = {node.target for node in trace(program).operations}
+    assert torch.ops.aten.linear.default in operators and torch.ops.aten.where.self not in operators
+
+
+@pytest.mark.slow
+def test_a_padded_encoder_with_dynamic_shapes(tmp_path, compiled):
+    (tmp_path / "net.py").write_text(ENCODER)
+    axes = {"seq": {"axes": {"x": 1, "padding": 1}, "min": 30, "max": 63, "samples": [40]}}
+    (entry,) = expand([ModelSpec(model="path:net.py,class:Net", dynamic=axes)], base=tmp_path)
+    export(entry, tmp_path / "export")
+    import_model(tmp_path / "export", tmp_path / "imported")
+    bundle, model = compiled(tmp_path / "imported"), Exported(tmp_path / "export").module()
+    for length in (31, 40, 57):
+        x, trailing = torch.randn(2, length, 8), torch.arange(length) >= torch.tensor([[9], [30]])
+        for padding in (trailing, trailing.flip(1)):
+            torch.testing.assert_close(bundle(x, padding), model(x, padding))
 
 
 @pytest.mark.slow

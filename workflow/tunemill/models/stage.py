@@ -83,17 +83,8 @@ def export(entry: ModelEntry, out: Path) -> None:
     program, refusal = _save_program(module, traced, signature, uses_autograd, out / PROGRAM_FILE)
     before_tracing.restore()  # tracing leaves fake tensors in what the model keeps
     del start, after_one_call, before_tracing  # they hold a copy of the weights
-    if refusal and entry.dynamic:
-        if scripted := tracing.scripted_parts(loaded.module):
-            refusal = f"self.{scripted[0]} is TorchScript"
-        reason = f"torch.export cannot keep the dimensions symbolic ({one_line(refusal, 300)})"
-        raise ModelError("fail_export", f"{reason}; change the model, or remove `dynamic`")
-    if refusal and uses_autograd:
-        raise ModelError(
-            "fail_export",
-            f"the model takes gradients in code that cannot be traced ({one_line(refusal, 200)}); "
-            "remove the branches and shapes that depend on values",
-        )
+    if refusal:
+        _require_dynamo_can_take(loaded.module, refusal, bool(entry.dynamic), uses_autograd)
 
     with _faults_as("fail_export"):
         all_checks = [_checks(module, program, cases, repeatable) for cases in shapes]
@@ -125,6 +116,23 @@ def export(entry: ModelEntry, out: Path) -> None:
         save_checks(out, info, Checks(references.with_exact_outputs(module, others)))
     else:
         save_checks(out, info, all_checks[0])
+
+
+def _require_dynamo_can_take(
+    model: torch.nn.Module, refusal: str, is_dynamic: bool, uses_autograd: bool
+) -> None:
+    """Compiled subgraphs have static shapes, and autograd cannot see through them."""
+    if is_dynamic:
+        if scripted := tracing.scripted_parts(model):
+            refusal = f"self.{scripted[0]} is TorchScript"
+        reason = f"torch.export cannot keep the dimensions symbolic ({one_line(refusal, 300)})"
+        raise ModelError("fail_export", f"{reason}; change the model, or remove `dynamic`")
+    if uses_autograd:
+        raise ModelError(
+            "fail_export",
+            f"the model takes gradients in code that cannot be traced ({one_line(refusal, 200)}); "
+            "remove the branches and shapes that depend on values",
+        )
 
 
 def _checks(

@@ -14,7 +14,7 @@ import torch
 from tunemill.errors import TunemillError
 from tunemill.models import accuracy, references
 from tunemill.models.calls import FlatModule, Tensors
-from tunemill.models.snapshot import Snapshot, same, unequal
+from tunemill.models.snapshot import Snapshot, unequal
 from tunemill.models.variations import redrawn
 
 _NAMES_SHOWN = 3
@@ -146,7 +146,7 @@ class _Calls:
         changing = torch.zeros_like(value, dtype=torch.bool)
         for snapshot in self.snapshots[1:]:
             other = snapshot.leaves[path].value if path in snapshot.leaves else None
-            if torch.is_tensor(other) and other.shape == value.shape and not same(other, value):
+            if isinstance(other, torch.Tensor) and other.shape == value.shape:
                 changing |= unequal(other, value)
         return changing
 
