@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test lint format slow bench dynamic kernels memory merge opinfo zoo torchbench slurm docs lock
+.PHONY: run setup test lint format slow bench dynamic kernels growth memory merge opinfo zoo torchbench slurm docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -38,6 +38,9 @@ dynamic: $(INSTALLED)  ## A dynamic bundle against static ones and ONNX Runtime
 
 kernels: $(INSTALLED)  ## Single kernels against the FMA peak, and the cost of a launch
 	$(BIN)/python -P benchmarks/kernels.py $(ARGS)
+
+growth: $(INSTALLED)  ## How the time to compile grows with the graph
+	$(BIN)/python -P benchmarks/growth.py
 
 memory: $(INSTALLED)  ## A bundle's memory beside ONNX Runtime's
 	$(BIN)/python -P benchmarks/memory.py $(ARGS)

@@ -32,8 +32,8 @@ def build(tmp_path_factory, host_target):
     With a seed, the processor's shape, each variant and each schedule decision are drawn.
     """
 
-    def run(imported, seed=None, variant="", space="auto", may_fall_back=False):
-        target, bundle = host_target, tmp_path_factory.mktemp("bundle")
+    def run(imported, seed=None, variant="", space="auto", may_fall_back=False, out=None):
+        target, bundle = host_target, out or tmp_path_factory.mktemp("bundle")
         with pytest.MonkeyPatch.context() as patch:
             if seed is not None:
                 draw = random.Random(seed)

@@ -114,7 +114,7 @@ class Graph(torch.nn.Module):
             self.latest = len(self.values) - 1
 
     def pick(self, dtype=None):
-        """Usually the latest value, so that kernels fuse; else an earlier one, so that it is shared."""
+        """Usually the latest value, so that kernels fuse; else an earlier one, to share it."""
         number = self.latest if self.draw.random() < 0.8 else self.draw.randrange(len(self.values))
         if dtype is None or self.values[number].dtype == dtype:
             return number
@@ -321,7 +321,7 @@ def norm(graph):
     groups = math.gcd(shape[1], graph.draw.choice([1, 2, 8, 96])) if kind == "group" else 1
 
     def condition(rows):
-        """By how much a norm magnifies the rounding of the mean. Equal numbers have an exact one."""
+        """How much a norm magnifies the rounding of the mean. Equal numbers have an exact one."""
         rows = rows.double()
         deviation = rows.var(-1, correction=0, keepdim=True)
         largest = rows.abs().amax(-1, keepdim=True)
@@ -329,7 +329,7 @@ def norm(graph):
         return factor.where(largest < 1e17, math.inf).expand_as(rows)
 
     def grouped(x):
-        """In PyTorch's own kernel, a group of equal numbers comes out as rounding noise."""
+        """PyTorch's own kernel makes rounding noise of a group of equal numbers."""
         if torch.compiler.is_exporting():
             return F.group_norm(x, groups, eps=eps)
         rows = x.reshape(len(x), groups, -1)

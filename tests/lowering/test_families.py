@@ -110,7 +110,7 @@ def test_depthwise(check, draw, seed):
     assert "window" in families(kernels)
 
 
-@seeds(4)
+@seeds(4, always=[4])  # 4: the window skips lines
 def test_expansion(check, draw, seed):
     narrow, wide = 1 + size(draw, 30), 1 + size(draw, 120)
     geometry = pair(draw, 1, 5), pair(draw, 1, 2), pair(draw, 0, 3), pair(draw, 1, 2)

@@ -20,7 +20,7 @@ GRAPHS, QUICK_GRAPHS = 2000, 20
 TOGETHER = 10
 """Graphs in one model, as an export costs more than their kernels."""
 STALL_SECONDS = 300
-"""Some thirty times what a model takes. A stall in TVM's own code can only be ended from outside."""
+"""Some thirty times what a model takes. Only ending the process ends a stall inside TVM."""
 
 
 class Together(torch.nn.Module):

@@ -125,7 +125,7 @@ def _is_rounding(
     node: Node, item: int | None, values: Values, output: torch.Tensor, slack: float
 ) -> bool:
     """Whether the output is PyTorch's answer in a wider type, to within PyTorch's own rounding.
-    Where terms cancel, as in a norm of equal numbers, that is all that either answer consists of."""
+    Where terms cancel, as in a norm of equal numbers, both answers are only rounding."""
     answer = values[node] if item is None else values[node][item]
     if answer.dtype not in _WIDER or output.shape != answer.shape:
         return False

@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, te, tirx, topi
+from tvm.ir import GenericConst
 
 TVM_ERRORS = (RuntimeError, ValueError, TypeError)
 """What TVM reports its faults as."""
@@ -71,6 +73,23 @@ def _max_pool2d(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         return te.compute(call.ty.shape.values, element, name="pool_max")
 
     return blocks.call_te(definition, call.args[0], primfunc_name_hint="max_pool2d")
+
+
+def _binary(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM writes a number into the kernel and simplifies that at once, before any pass of ours."""
+    if not any(_is_simplified_wrongly(call, operand) for operand in call.args):
+        return call.op.get_attr("FLegalize")(blocks, call)
+    return blocks.call_te(getattr(topi, call.op.name.removeprefix("relax.")), *call.args)
+
+
+def _is_simplified_wrongly(call: relax.Call, operand: relax.Expr) -> bool:
+    """Adding zero changes a zero's sign, and the lowest integer has no negative."""
+    if not isinstance(operand, GenericConst) or operand.ty.shape.values:
+        return False
+    value = operand.value.numpy()
+    if value.dtype.kind == "i":
+        return bool(value == np.iinfo(value.dtype).min)
+    return bool(value == 0) and "float" in str(call.ty.dtype)
 
 
 def refined_mean(x: te.Tensor, axes: Sequence[int]) -> te.Tensor:
@@ -149,7 +168,9 @@ def _with_refined_means(module: tvm.IRModule) -> tvm.IRModule:
     return blocks.get()
 
 
+_BINARY = ("add", "subtract", "equal", "less", "less_equal", "greater", "greater_equal")
 _LEGALIZERS = {
+    **{f"relax.{name}": _binary for name in _BINARY},
     "relax.nn.relu": _relu,
     "relax.clip": _clip,
     "relax.nn.max_pool2d": _max_pool2d,

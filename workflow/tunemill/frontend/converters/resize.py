@@ -39,7 +39,7 @@ def resample(x: Tensor, axis: int, shares: torch.Tensor) -> Tensor:
     taps = int(used.sum(1).max())
     reads = used.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :taps]
     weights = shares.gather(1, reads)
-    # A zero weight would make NaN of an infinity, so spare taps repeat the first and share its weight.
+    # A zero weight would make NaN of an infinity, so spare taps share the first one's.
     repeats = weights == 0
     repeats[:, 0] = True
     reads = torch.where(repeats, reads[:, :1], reads)
