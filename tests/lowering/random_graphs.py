@@ -16,7 +16,7 @@ from torch.nn import functional as F
 NOISE = 4e-6
 """Of the size of an operator's terms. The approximations and the sums err by a tenth of this."""
 SPREAD_FACTOR = 8
-DISTURBED_PAIRS = 4
+DISTURBED_PAIRS = 5
 LARGEST = 20_000
 
 FLOATS = [0.0, 1.0, -1.0, 0.5, 3.0, 0.1, 12582912.0, 1e30, 1e-30, math.inf]
@@ -446,13 +446,15 @@ MIXES = [
 
 
 def disturbed(graph, inputs, pair, sign):
-    """The two runs of a pair are disturbed in opposite directions."""
+    """The two runs of a pair are disturbed in opposite directions. In the first pair all elements
+    move alike, so that equal numbers stay equal."""
     generator = torch.Generator().manual_seed(pair)
 
     def disturb(operator, result, operands):
         if not result.is_floating_point() or (operator.terms is None and operator.signs_zeros):
             return result
-        sides = (torch.randint(2, result.shape, generator=generator) * 2 - 1) * sign
+        shape = result.shape if pair else ()
+        sides = (torch.randint(2, shape, generator=generator) * 2 - 1) * sign
         result = torch.where(result == 0, 0.0 * sides.to(result.dtype), result)
         if operator.terms is None:
             return result
@@ -461,13 +463,13 @@ def disturbed(graph, inputs, pair, sign):
         noise = terms * NOISE * limits.eps / torch.finfo(torch.float32).eps
         # Results below the least normal number may be rounded to zero.
         noise = noise + 4 * limits.tiny * (result != 0)
-        noise = noise * sides * (1 + torch.rand(result.shape, generator=generator))
+        noise = noise * sides * (1 + torch.rand(shape, generator=generator))
         moved = torch.where(result.isfinite() & (noise != 0), result + noise, result)
         # Finite terms that overflow may give any number, by the order in which they are added.
         overflows = ~terms.isfinite() & result.isfinite()
         if any((x.abs() > limits.max / 1e22).logical_and(x.isfinite()).any() for x in operands):
             overflows = ~terms.isfinite() | (terms > limits.max / 100)
-        anything = [math.nan, sign * math.inf, sign * 1e20, sign * 0.5][pair]
+        anything = [0, math.nan, sign * math.inf, sign * 1e20, sign * 0.5][pair]
         return torch.where(overflows, anything, moved)
 
     return graph(*inputs, disturb=disturb)

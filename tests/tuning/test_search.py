@@ -20,6 +20,7 @@ from tunemill.config.tuning import TuningConfig
 from tunemill.errors import ModelError, TunemillError
 from tunemill.resolve import resolve_target
 from tunemill.schedules import build, spaces
+from tunemill.schedules.product import Product
 from tunemill.tuning.builder import Builder
 from tunemill.tuning.contexts import Shared
 from tunemill.tuning.database import Database
@@ -241,6 +242,17 @@ def test_a_candidate_that_hangs_is_a_timeout(site, product, plant, monkeypatch):
     plant({1: "pause"})
     site.tune({"net": [task]}, trials_per_task=3, timeout_seconds=1)
     assert [trial.status for trial in site.trials(task)] == ["ok", "timeout", "ok"]
+
+
+def test_schedules_that_tvm_refuses_are_left_to_compile(site, product, monkeypatch):
+    def refused(self, nest, variant, choice):
+        nest.sch.compute_inline(nest.block("acc"))
+
+    monkeypatch.setattr(Product, "schedule", refused)
+    task = product()
+    site.tune({"net": [task]}, trials_per_task=3)
+    assert [trial.status for trial in site.trials(task)] == ["fail_build"] * 3
+    assert Database(site.database).best(task, site.target) is None
 
 
 def test_a_task_that_never_runs_fails_its_model_and_can_be_retried(site, product, plant):

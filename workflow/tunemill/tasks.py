@@ -8,7 +8,7 @@ from typing import Any
 from tunemill.records import Record, Value
 
 WORKLOAD_VERSION = 1
-"""Part of every task's id. Raise it when a family's unscheduled function changes."""
+"""Part of every task's id. Raising it orphans every record, which `tests/released/` forbids."""
 
 
 @functools.cache

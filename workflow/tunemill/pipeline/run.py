@@ -37,6 +37,7 @@ class Run(Record):
     """Jobs read this and not the config, so that an edit cannot reach a run that is under way."""
 
     FORMAT = "tunemill-run"
+    VERSION = 2
 
     config: Config
     models: dict[str, Model]

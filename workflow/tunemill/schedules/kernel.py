@@ -30,7 +30,10 @@ class Kernel(Value):
 
     @property
     def identity(self) -> str:
-        """A canonical description: the same text on every machine."""
+        """A canonical description: the same text on every machine and in every release.
+
+        Declare a later field with `exclude_if=is_empty`, so that kernels without it keep their ids.
+        """
         return self.model_dump_json()
 
     @property

@@ -199,10 +199,12 @@ class TaskSearch:
     def _why_nothing_ran(self) -> str | None:
         """Wrong numbers alone do not fail a model: a kernel that ends in a comparison or a
         rounding turns the last bit into a whole step. It goes without a record, and the model's
-        own check decides. Nor do a few bad draws from TVM's spaces."""
+        own check decides. Nor do a few bad draws from TVM's spaces, or schedules that TVM refuses,
+        for which compile has fallbacks."""
         if not self.trials or self.task.family == "stock":
             return None
-        if any(trial.status in ("ok", "wrong") for trial in self.trials):
+        statuses = {trial.status for trial in self.trials}
+        if statuses & {"ok", "wrong"} or statuses == {"fail_build"}:
             return None
         return f"no schedule ran; the first gave {self.trials[0].status}: {self.trials[0].error}"
 
