@@ -34,6 +34,15 @@ def test_a_shared_value_is_computed_once(imported, build, host_target, tmp_path)
     assert subtractions(20) == 20
 
 
+def test_a_chain_may_be_deeper_than_pythons_stack(check):
+    def chain(x):
+        for _ in range(255):
+            x = x.relu()
+        return x
+
+    assert len(check(chain, torch.randn(20), rtol=0)) == 2
+
+
 def test_nested_functions_compile(check):
     def nested(layer, x):
         return F.gelu(F.silu(layer(x)), approximate="tanh").sigmoid().tanh().erf().exp()

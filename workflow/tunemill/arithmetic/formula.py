@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 import tvm_ffi
 from tvm import DataType, ir, tirx
 
+from tunemill.traversal import post_order
+
 Expr: TypeAlias = tirx.Expr
 
 _PURE = tirx.CallEffectKind.Pure.value
@@ -115,12 +117,17 @@ class Capture:
         # TVM has to see the casts that it replaces with operations on bits.
         return all("bfloat16" not in dtype_of(each) for each in (value, *operands))
 
-    def reads_data(self, value: Expr) -> bool:
-        value = self.resolved(value)
-        if value not in self._reads_data:
-            is_data = is_load(value) or is_formula(value)
-            self._reads_data[value] = is_data or any(map(self.reads_data, _operands(value)))
-        return self._reads_data[value]
+    def reads_data(self, root: Expr) -> bool:
+        known, root = self._reads_data, self.resolved(root)
+        for value in post_order(root, lambda each: () if each in known else self._variables(each)):
+            if value not in known:
+                is_data = is_load(value) or is_formula(value)
+                known[value] = is_data or any(known[each] for each in self._variables(value))
+        return known[root]
+
+    def _variables(self, value: Expr) -> list[Expr]:
+        """Its operands without the constants, which are equal by value whatever their type."""
+        return [each for each in map(self.resolved, _operands(value)) if not _is_constant(each)]
 
     def resolved(self, value: Expr) -> Expr:
         """What a `Let` or its variable stands for."""
@@ -138,25 +145,25 @@ class Capture:
         numbers: dict[Expr, int] = {}
         inputs: list[Expr] = []
 
-        def number(value: Expr) -> int:
-            value = self.resolved(value)
-            dtype = dtype_of(value)
-            # Constants are no keys: they are equal by value, whatever their type or sign.
-            if isinstance(value, tirx.IntImm | tirx.FloatImm):
-                constant = Operation("constant", dtype, (), repr(value.value))
-                return operations.setdefault(constant, len(operations))
-            if value not in numbers:
-                if self.is_arithmetic(value):
-                    kind = operator_of(value) or type(value).__name__
-                    function = value.args[0].value if kind in _NAMED_CALLS else None
-                    operation = Operation(kind, dtype, (*map(number, _operands(value)),), function)
-                else:
-                    operation = Operation("input", dtype, (), len(inputs))
-                    inputs.append(value)
-                numbers[value] = operations.setdefault(operation, len(operations))
-            return numbers[value]
+        def number(operand: Expr) -> int:
+            if not _is_constant(operand := self.resolved(operand)):
+                return numbers[operand]
+            constant = Operation("constant", dtype_of(operand), (), repr(operand.value))
+            return operations.setdefault(constant, len(operations))
 
-        number(root)
+        def parts(value: Expr) -> list[Expr]:
+            return self._variables(value) if self.is_arithmetic(value) else []
+
+        for value in post_order(self.resolved(root), parts):
+            if self.is_arithmetic(value):
+                kind = operator_of(value) or type(value).__name__
+                function = value.args[0].value if kind in _NAMED_CALLS else None
+                args = tuple(map(number, _operands(value)))
+                operation = Operation(kind, dtype_of(value), args, function)
+            else:
+                operation = Operation("input", dtype_of(value), (), len(inputs))
+                inputs.append(value)
+            numbers[value] = operations.setdefault(operation, len(operations))
         return tuple(operations), inputs
 
     def hide(self, value: Expr, wrap: Callable[[Formula, list[Expr]], Expr] = as_call) -> Expr:
@@ -172,6 +179,10 @@ class Capture:
             named = list(value.args)[: len(value.args) - len(hidden)]
             return ir.Call(value.op, [*named, *hidden], ret_ty=value.ty)
         return construct(Operation(type(value).__name__, dtype_of(value)), hidden)
+
+
+def _is_constant(value: Expr) -> bool:
+    return isinstance(value, tirx.IntImm | tirx.FloatImm)
 
 
 def _operands(value: Expr) -> list[Expr]:

@@ -1,15 +1,17 @@
 """Elementwise expressions while the graph is still being fused."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from operator import attrgetter
 
 from tunemill.lowering.views import View
 from tunemill.schedules.expression import COSTLY, Expression, Step
 from tunemill.schedules.rows import KEEP
+from tunemill.traversal import post_order
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Term:
     op: str
     """What `Step.op` allows, or `softmax`, which stays whole so that attention can be found."""
@@ -17,34 +19,30 @@ class Term:
     args: tuple["Term", ...] = ()
     view: View | None = None
     value: str = ""
+    size: int = field(init=False)
+    """Its operations, counting shared ones at each use."""
+    nesting: int = field(init=False)
+    """The most transcendental functions that lie one inside another."""
 
-    @cached_property
-    def size(self) -> int:
-        """Its operations, counting shared ones at each use."""
-        return 1 + sum(arg.size for arg in self.args)
-
-    @cached_property
-    def nesting(self) -> int:
-        """The most transcendental functions that lie one inside another."""
+    def __post_init__(self) -> None:
         own = self.op in COSTLY or self.op == "softmax"
-        return own + max((arg.nesting for arg in self.args), default=0)
+        self.size = 1 + sum(arg.size for arg in self.args)
+        self.nesting = own + max((arg.nesting for arg in self.args), default=0)
 
     @cached_property
     def views(self) -> tuple[View, ...]:
-        own = [self.view] if self.view else []
-        return tuple(dict.fromkeys(own + [view for arg in self.args for view in arg.views]))
+        parts = post_order(self, attrgetter("args"))
+        return tuple(dict.fromkeys(term.view for term in parts if term.view))
 
     def substitute(self, terms: dict[View, "Term"]) -> "Term":
         done: dict[Term, Term] = {}
-
-        def visit(term: Term) -> Term:
+        for term in post_order(self, attrgetter("args")):
             if term.view is not None:
-                return terms.get(term.view, term)
-            if term not in done:
-                done[term] = replace(term, args=tuple(map(visit, term.args)))
-            return done[term]
-
-        return visit(self)
+                done[term] = terms.get(term.view, term)
+            else:
+                args = tuple(done[arg] for arg in term.args)
+                done[term] = Term(term.op, term.dtype, args, value=term.value)
+        return done[self]
 
     def map_views(self, change: Callable[[View], View | None]) -> "Term | None":
         """None if `change` gives None for any view."""
@@ -57,19 +55,18 @@ class Term:
         steps: dict[Step, int] = {}
         numbers: dict[Term, int] = {}
 
-        def number(term: Term) -> int:
-            if term not in numbers:
-                if term.op == "softmax":
-                    numbers[term] = number(_softmax(term.args[0]))
-                    return numbers[term]
-                args = (
-                    (self.views.index(term.view),) if term.view else tuple(map(number, term.args))
-                )
-                step = Step(op=term.op, dtype=term.dtype, args=args, value=term.value)
-                numbers[term] = steps.setdefault(step, len(steps))
-            return numbers[term]
+        @cache
+        def operands(term: Term) -> tuple[Term, ...]:
+            return (_softmax(term.args[0]),) if term.op == "softmax" else term.args
 
-        number(self)
+        for term in post_order(self, operands):
+            args = tuple(numbers[operand] for operand in operands(term))
+            if term.op == "softmax":
+                numbers[term] = args[0]
+                continue
+            args = (self.views.index(term.view),) if term.view else args
+            step = Step(op=term.op, dtype=term.dtype, args=args, value=term.value)
+            numbers[term] = steps.setdefault(step, len(steps))
         return Expression(steps=tuple(steps), operands=tuple(view.access() for view in self.views))
 
 

@@ -114,7 +114,7 @@ class OtherRounding(TorchDispatchMode):
         tensor.mul_(self._noise(tensor).masked_fill_(is_count, 0).mul_(step).add_(1))
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
-        """From 0.5 to 1 in size, of either sign. It repeats after a prime count, since drawing is slow."""
+        """From 0.5 to 1 in size, of either sign. Drawing is slow, so a prime count is repeated."""
         count = like.numel()
         drawn = torch.empty(min(count, 65_521), dtype=like.dtype)
         drawn.uniform_(-0.5, 0.5, generator=self.generator)

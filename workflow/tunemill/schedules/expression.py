@@ -9,6 +9,7 @@ from tvm import te, tirx
 from tunemill.arithmetic.formula import Capture
 from tunemill.records import Value
 from tunemill.schedules.access import Access
+from tunemill.traversal import post_order
 
 Scalar: TypeAlias = tirx.Expr
 
@@ -142,10 +143,9 @@ class Expression(Value):
         """
         values = dict(known or {})
 
-        def value_of(number: int) -> Scalar:
-            if number not in values:
-                values[number] = compute(self.steps[number])
-            return values[number]
+        def needs(number: int) -> tuple[int, ...]:
+            is_given = number in values or self.steps[number].op == "operand"
+            return () if is_given else self.steps[number].args
 
         def compute(step: Step) -> Scalar:
             if step.op == "result":
@@ -155,7 +155,10 @@ class Expression(Value):
             if step.op == "constant":
                 return tirx.const((float if "float" in step.dtype else int)(step.value), step.dtype)
             if step.op == "cast":
-                return tirx.Cast(step.dtype, value_of(step.args[0]))
-            return OPERATORS[step.op](*map(value_of, step.args))
+                return tirx.Cast(step.dtype, values[step.args[0]])
+            return OPERATORS[step.op](*(values[arg] for arg in step.args))
 
-        return Capture().hide(value_of(step % len(self.steps)))
+        for number in post_order(step % len(self.steps), needs):
+            if number not in values:
+                values[number] = compute(self.steps[number])
+        return Capture().hide(values[number])
