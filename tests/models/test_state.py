@@ -11,7 +11,7 @@ from tunemill.models.accuracy import check
 from tunemill.runtime.tensors import to_torch
 
 NET = """
-import collections, types
+import collections, itertools, random, types
 import numpy as np
 SHARED = {{"sum": 0.0}}
 count = 0
@@ -45,6 +45,10 @@ class Part(nn.Module):
         self.plain_ticks = torch.tensor(0)
         self.number, self.items, self.table, self.lazy = 0, [], {{}}, None
         self.slotted, self.scripted = Slotted(), {scripted}
+        self.line = collections.deque([torch.zeros(2, 4)] * 400)
+        self.slots, self.period, self.counter = [None] * 400, 700, {counter}
+        self.register_buffer("ring", torch.zeros(400, 4))
+        self.tokens, self.flags = torch.zeros(400).long(), torch.zeros(400).bool()
         self.window = collections.deque(maxlen=2)
         self.box = types.SimpleNamespace(array=np.zeros(4, np.float32))
 
@@ -67,7 +71,9 @@ class Net(nn.Module):
 
 def net(body):
     scripted = "torch.jit.script(Counting())" if "scripted" in body else None
-    return NET.format(scripted=scripted, body=textwrap.indent(body.replace("; ", "\n"), " " * 8))
+    counter = "itertools.count()" if "counter" in body else None
+    body = textwrap.indent(body.replace("; ", "\n"), " " * 8)
+    return NET.format(scripted=scripted, counter=counter, body=body)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +97,44 @@ def net(body):
         ("self.part.new", "self.new = getattr(self, 'new', 0) + x; return self.new"),
         ("self.part.slotted.last", "self.slotted.last += x; return self.slotted.last * 2"),
         ("self.part.scripted.steps", "return self.scripted(x)"),
+        ("self.part.line", "self.line.append(x); return x + self.line.popleft()"),
+        (
+            "self.part.slots",
+            "old, *self.slots = *self.slots, x; return x * 2 if old is None else x + old",
+        ),
+        ("self.part.ring", "self.ring = torch.cat([self.ring[2:], x]); return x + self.ring[:2]"),
+        (
+            "self.part.ring, self.part.number",
+            "self.number += 1; self.ring[self.number % 400] = x[0]; "
+            "return x + self.ring[(self.number + 1) % 400]",
+        ),
+        (
+            "self.part.tokens",
+            "self.tokens = torch.cat([self.tokens[1:], at]); return x[self.tokens[:1]]",
+        ),
+        (
+            "self.part.flags",
+            "self.flags = torch.cat([self.flags[1:], at == 0]); return x + self.flags[0]",
+        ),
+        (
+            "self.part.items",
+            "self.items.append(x); return x + self.items[-20] if len(self.items) >= 20 else x * 2",
+        ),
+        (
+            "self.part.items",
+            "y = x + self.plain; self.items.append(y); "
+            "if len(self.items) == self.period: self.plain, self.items = sum(self.items), []; "
+            "return y",
+        ),
+        ("self.part.table", "self.table[len(self.table)] = x; return x + (len(self.table) > 900)"),
+        (
+            "self.part.plain",
+            "self.plain = torch.cat([self.plain, x]); return x + (len(self.plain) > 5000)",
+        ),
+        ("self.part.number", "self.number += 1; return x + (self.number == 1234)"),
+        ("self.part.counter", "return x + next(self.counter) + random.random() + np.random.rand()"),
+        ("self.part.counter", "return x + (next(self.counter) > 50)"),
+        ("self.part.counter", "return x + (next(self.counter) > 5000)"),
         ("Part.calls", "Part.calls += 1; return x * Part.calls"),
         ("the global SHARED", "SHARED['sum'] += x; return SHARED['sum'] * 2"),
         ("the global count", "count += 1; return x * count"),
@@ -122,6 +166,10 @@ def test_every_kind_of_state_gets_the_same_refusal(export_code, name, body):
         "self.buffer[:, 1:3] = x[:, :2]; return self.linear(self.buffer)",
         "self.table.setdefault('sum', torch.zeros(2, 4))[0] += x[0]; return self.linear(x)",
         "self.plain.copy_(x); return self.plain * x",
+        "self.number += 1; self.tokens[1:2] = at; return x + self.tokens[:4]",
+        "self.line.append(x); self.line.popleft(); next(self.counter); return self.linear(x)",
+        "self.items.append(x * 2); if len(self.items) > 500: del self.items[0]; "
+        "return self.items[-1]",
     ],
 )
 def test_what_does_not_reach_a_later_answer_is_no_state(export_code, body):

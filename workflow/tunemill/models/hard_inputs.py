@@ -12,9 +12,9 @@ from tunemill.models import accuracy, references
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.conditioning import Hardness, IllConditioned, OtherRounding, require_stable
 from tunemill.models.exported import Case
+from tunemill.models.variations import is_integer
 from tunemill.text import one_line
 
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOST_PAD_TOKENS = 3
 _MOST_INTEGER_INPUTS = 4
@@ -32,7 +32,7 @@ def pad_tokens(model: nn.Module, program: ExportedProgram | None) -> list[int]:
     compared = [
         node.args[1]
         for node in (program.graph.nodes if program else ())
-        if node.target in comparisons and _is_integer(node.args[0].meta["val"])
+        if node.target in comparisons and is_integer(node.args[0].meta["val"])
     ]
     declared = [getattr(module, "padding_idx", None) for module in model.modules()]
     tokens = [token for token in (*compared, *declared) if type(token) is int]
@@ -79,7 +79,7 @@ def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tens
     yield "large values", large, "extreme"
     yield "NaN", with_floats(lambda each: _sprinkled(each, [math.nan])), "extreme"
     yield "infinities", with_floats(lambda each: _sprinkled(each, [math.inf, -math.inf])), "extreme"
-    integers = [at for at, each in enumerate(first) if _is_integer(each) and not _is_mask(each)]
+    integers = [at for at, each in enumerate(first) if is_integer(each) and not _is_mask(each)]
     for at in integers[:_MOST_INTEGER_INPUTS]:
         limits = torch.iinfo(first[at].dtype)
         # Dividing the very lowest by -1 stops the process.
@@ -90,7 +90,7 @@ def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tens
 
 def _padded(inputs: Tensors, pad: int) -> Tensors:
     """Tokens and masks with the end of each row padded, alike in inputs of one shape."""
-    sequences = [each for each in inputs if each.numel() and (_is_integer(each) or _is_mask(each))]
+    sequences = [each for each in inputs if each.numel() and (is_integer(each) or _is_mask(each))]
     # Beside a batch of sequences, a vector holds lengths or labels.
     least_rank = 2 if any(each.dim() > 1 for each in inputs) else 1
     chosen = {id(each) for each in sequences if each.dim() >= least_rank and not _is_causal(each)}
@@ -134,13 +134,9 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
 
 
-def _is_integer(tensor: Tensor) -> bool:
-    return tensor.dtype in _INTEGERS
-
-
 def _is_mask(tensor: Tensor) -> bool:
     """Zeros and ones, or zeros and what hides a score. Zeros alone, as floats, are data."""
-    if tensor.dtype not in (torch.bool, *_INTEGERS, *_FLOATS):
+    if not (is_integer(tensor) or tensor.dtype in (torch.bool, *_FLOATS)):
         return False
     marks = tensor[tensor != 0]
     if not tensor.is_floating_point():

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import io
 import operator
 import sys
 import types
@@ -31,6 +32,13 @@ class Leaf:
     write: Callable[[Any], None] | None
 
 
+@dataclass(frozen=True)
+class Container:
+    items: list[Any]
+    """A dict's are its values."""
+    write: Callable[[list[Any]], None]
+
+
 class Snapshot:
     """Covers the attributes of the model and of the objects in it. In the user's own code it also
     covers class attributes, globals, closures and default arguments."""
@@ -38,6 +46,13 @@ class Snapshot:
     def __init__(self, model: nn.Module, like: "Snapshot | None" = None) -> None:
         """Weights that are as in `like` are not copied again."""
         self.leaves: dict[str, Leaf] = {}
+        self.containers: dict[str, Container] = {}
+        self.iterators: dict[str, Leaf] = {}
+        """Their position can be neither read nor restored."""
+        self.literals: list[Any] = []
+        """The constants in the user's own functions."""
+        self.versions: dict[str, tuple[int, int]] = {}
+        """Differs once a tensor is replaced or written to, even with the same values."""
         self._like = like.leaves if like else {}
         self._undo: list[Callable[[], None]] = []
         self._pending: collections.deque[tuple[str, Any, Any]] = collections.deque()
@@ -51,7 +66,7 @@ class Snapshot:
                 self._add_array(path, value)
             elif id(value) not in seen:
                 seen[id(value)] = value
-                self._look_into(path, value)
+                self._look_into(path, value, write)
         self._like = {}
 
     def restore(self) -> None:
@@ -68,7 +83,7 @@ class Snapshot:
         ]
 
     def _add(self, path: str, value: Any, write: Callable[[Any], None] | None) -> None:
-        self.leaves[path] = Leaf(path.partition("[")[0], value, write)
+        self.leaves[path] = Leaf(attribute_of(path), value, write)
 
     def _add_array(self, path: str, array: Any) -> None:
         if isinstance(array, np.ndarray):
@@ -76,6 +91,8 @@ class Snapshot:
             if not (is_numeric and array.flags.writeable and min(array.strides, default=0) >= 0):
                 return
             array = torch.from_numpy(array)
+        elif not array.is_inference():
+            self.versions[path] = id(array), array._version
         is_dense = array.layout == torch.strided and not (array.is_quantized or array.is_nested)
         if type(array) not in (torch.Tensor, nn.Parameter) or not is_dense or array.is_meta:
             return
@@ -84,8 +101,13 @@ class Snapshot:
         self._add(path, copy, functools.partial(_overwrite, array))
         self._undo.append(functools.partial(_overwrite, array, copy))
 
-    def _look_into(self, path: str, value: Any) -> None:
+    def _look_into(self, path: str, value: Any, write: Callable[[Any], None] | None) -> None:
         prefix = f"{path}."
+        if isinstance(value, dict | list | collections.deque | set):
+            items = list(value.values() if isinstance(value, dict) else value)
+            self.containers[path] = Container(items, functools.partial(_refill, value))
+        elif type(value) is tuple and write:
+            self.containers[path] = Container(list(value), lambda items: write(tuple(items)))
         if isinstance(value, dict):
             self._add_mapping(value, lambda key: f"{path}[{key!r}]")
         elif isinstance(value, list | tuple | collections.deque | set):
@@ -101,6 +123,8 @@ class Snapshot:
             self._add_script_module(prefix, value)
         elif _is_record(value):
             self._add_attributes(prefix, value)
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.iterators[path] = Leaf(attribute_of(path), value, write)
 
     def _add_attributes(self, prefix: str, owner: Any) -> None:
         attributes = getattr(owner, "__dict__", {})
@@ -173,6 +197,7 @@ class Snapshot:
         self._add_mapping(vars(function), lambda key: f"{function.__name__}.{key}")
         if not _is_users(code.co_filename):
             return
+        self.literals += code.co_consts
         for name in dict.fromkeys(_names_in(code)):
             if name in names:
                 write = functools.partial(names.__setitem__, name)
@@ -183,6 +208,10 @@ class Snapshot:
                 self._add_variable(f"{name} in {function.__qualname__}", cell.cell_contents, write)
         defaults = function.__defaults__, function.__kwdefaults__
         self._pending.append((f"a default argument of {function.__qualname__}", defaults, None))
+
+
+def attribute_of(path: str) -> str:
+    return path.partition("[")[0]
 
 
 def same(first: Any, second: Any) -> bool:
@@ -205,6 +234,18 @@ def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor.data = value.clone()
     elif not same(tensor, value):
         tensor.data.copy_(value)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    """A dict or a set keeps what it has, and gets new integer keys up to the same length."""
+    if isinstance(container, dict):
+        for key in range(len(container), len(items)):
+            container.setdefault(key, items[key])
+    elif isinstance(container, set):
+        container.update(range(len(container), len(items)))
+    else:
+        container.clear()
+        container.extend(items)
 
 
 def _rebind(owner: Any, name: str, value: Any) -> None:

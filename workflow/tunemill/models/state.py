@@ -4,22 +4,25 @@ What a call changes is not yet state: it may be a call counter, a result kept fo
 table that is filled once. It is state if the order of calls, or a change to it, moves an output.
 """
 
-import functools
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+import random
+import time
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from tunemill.errors import TunemillError
 from tunemill.models import accuracy, references
 from tunemill.models.calls import FlatModule, Tensors
-from tunemill.models.snapshot import Snapshot, unequal
-from tunemill.models.variations import redrawn
+from tunemill.models.disturbances import Disturbances, Writes
+from tunemill.models.snapshot import Snapshot, attribute_of, same
+from tunemill.models.variations import is_integer, redrawn
 
 _NAMES_SHOWN = 3
-_LATE_COUNTS = (720_720_000 - 1, 720_720_000)
-"""Stand for a counter after many calls. The second is a multiple of most periods."""
+_REPLAY_CALLS = 256
+_REPLAY_CPU_SECONDS = 1.0
 
 
 def refusal(attributes: Iterable[str]) -> str:
@@ -36,11 +39,15 @@ def refuse_state(
 ) -> Snapshot:
     """`start` is from before the model's first call. Returns the model as it is now.
 
-    The model is run only if it has changed since then, or `since` an earlier check.
+    The model is run only if it may have changed since then, or `since` an earlier check.
     """
     now = Snapshot(module.model, like=since or start)
-    if (since or start).differences(now):
-        attributes = _Calls(module, start, _probes(examples)).state()
+    before = since or start
+    # A history of zeros looks the same after token 0.
+    if before.differences(now) or before.versions != now.versions or now.iterators:
+        probes = _probes(examples)
+        with _random_state_kept():
+            attributes = _Calls(module, start, probes).state()
         if attributes:
             raise TunemillError(refusal(attributes))
         now.restore()
@@ -51,16 +58,12 @@ def _probes(examples: Sequence[Tensors]) -> list[Tensors]:
     """With a next step of the first example: a cache shows only once its position moves."""
     first = examples[0]
     others = tuple(redrawn(each) if each.is_floating_point() else each for each in first)
-    stepped = tuple(each + 1 if _is_integer(each) else each for each in others)
+    stepped = tuple(each + 1 if is_integer(each) else each for each in others)
     probes: list[Tensors] = []
     for inputs in (*examples, stepped, others):
         if not any(references.identical(inputs, known) for known in probes):
             probes.append(inputs)
     return probes
-
-
-def _is_integer(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 class _Calls:
@@ -71,99 +74,115 @@ class _Calls:
         self.start = start
         self.cases: list[tuple[Tensors, Tensors]] = []
         self.snapshots: list[Snapshot] = []
+        self._undisturbed: dict[tuple[int, ...], list[Tensors]] = {}
         for inputs in probes:
             start.restore()
             if (outputs := self._run(inputs)) is not None:
                 self.cases.append((inputs, outputs))
-                self.snapshots.append(Snapshot(module.model, like=start))
+                self.snapshots.append(self._snapshot())
 
     def state(self) -> list[str]:
         """The attributes that carry something from one call into the answer of a later one."""
+        iterators = [leaf.attribute for leaf in self.start.iterators.values()]
         self.start.restore()
         if not self.cases or not self._agrees(*self.cases[0]):
-            return []  # it is random, which makes it `unchecked`
+            return iterators  # without any it is random, which makes it `unchecked`
         order_matters = False
-        for case in [*self.cases[1:], self.cases[0]]:
+        for case in self._round:
             order_matters |= not self._agrees(*case)
-            self.snapshots.append(Snapshot(self.module.model, like=self.start))
-        base = self.snapshots[0]
-        changing = {path for other in self.snapshots[1:] for path in base.differences(other)}
-        groups: dict[str, list[str]] = {}
-        for path, leaf in base.leaves.items():
-            if path in changing:
-                groups.setdefault(leaf.attribute, []).append(path)
-        if not order_matters and not self._is_read(list(itertools.chain(*groups.values()))):
+            self.snapshots.append(self._snapshot())
+        for case in self._round:
+            order_matters |= not self._agrees(*case)
+        late, calls = [self._snapshot()], 2 * len(self.cases)
+        if not order_matters and (iterators or late[0].differences(self.snapshots[-1])):
+            order_matters, replayed = self._replay()
+            late, calls = [*late, self._snapshot()], calls + replayed
+        if order_matters and iterators:
+            self.start.restore()
+            if not self._agrees(*self.cases[0]):
+                return iterators
+        disturbances = Disturbances(self.snapshots, late, 0 if order_matters else calls)
+        suspects = disturbances.attributes
+        if not order_matters and not self._is_read(disturbances, set(suspects)):
             return []
-        read = (attribute for attribute, paths in groups.items() if self._is_read(paths))
-        return list(itertools.islice(read, _NAMES_SHOWN + 1)) or self._changed()
+        read = (each for each in suspects if self._is_read(disturbances, {each}))
+        return list(itertools.islice(read, _NAMES_SHOWN + 1)) or self._changed(late) + iterators
 
-    def _changed(self) -> list[str]:
-        return [
-            (other.leaves.get(path) or self.start.leaves[path]).attribute
-            for other in self.snapshots
-            for path in self.start.differences(other)
-        ]
+    @property
+    def _round(self) -> list[tuple[Tensors, Tensors]]:
+        """To follow the first probe. That comes last, since a model may keep its last answer."""
+        return [*self.cases[1:], self.cases[0]]
 
-    def _is_read(self, paths: Sequence[str]) -> bool:
-        """Whether other values in these leaves give other answers."""
-        base = self.snapshots[0]
-        arrays, numbers = {}, []
-        for path in paths:
-            value = base.leaves[path].value
-            if isinstance(value, torch.Tensor) and value.is_floating_point():
-                noise = (1 + value.abs()) * (1 + torch.rand_like(value))
-                arrays[path] = torch.where(self._changing_elements(path), value + noise, value)
-            elif type(value) in (int, float) or (torch.is_tensor(value) and value.numel() == 1):
-                numbers.append(path)
-        counts = [
-            {path: _with_value(base.leaves[path].value, count) for path in numbers}
-            for count in _LATE_COUNTS
-        ]
-        for changes in filter(None, [arrays, *counts]):
-            for inputs, expected in self._second_calls:
-                base.restore()
-                for path, value in changes.items():
-                    if write := base.leaves[path].write:
-                        write(value)
+    def _replay(self) -> tuple[bool, int]:
+        """Whether an answer changes in further whole rounds, and how many calls were made."""
+        calls, deadline = 0, time.process_time() + _REPLAY_CPU_SECONDS
+        while calls < _REPLAY_CALLS and time.process_time() < deadline:
+            for inputs, expected in self._round:
                 outputs = self._run(inputs)
-                if outputs is not None and not accuracy.compare(outputs, expected).passed:
+                if outputs is None or _differ(outputs, expected):
+                    return outputs is not None, calls
+                calls += 1
+        return False, calls
+
+    def _changed(self, late: Sequence[Snapshot]) -> list[str]:
+        others = [*self.snapshots, *late]
+        return [attribute_of(path) for other in others for path in self.start.differences(other)]
+
+    def _is_read(self, disturbances: Disturbances, attributes: set[str]) -> bool:
+        """Whether other values, counts or lengths in these attributes give other answers."""
+        probes = range(len(self.cases))
+        second_calls = [(at,) for at in probes[1:] or probes]
+        # What happens at a count may show only in the call after it.
+        next_calls = [tuple(at % len(probes) for at in range(1, max(3, len(probes)) + 1))]
+        for all_writes, orders in (
+            (disturbances.of_values(attributes), second_calls),
+            (disturbances.of_counts(attributes), next_calls),
+        ):
+            for writes, order in ((writes, order) for writes in all_writes for order in orders):
+                if order not in self._undisturbed:
+                    self._undisturbed[order] = list(self._answers([], order))
+                if any(map(_differ, self._answers(writes, order), self._undisturbed[order])):
                     return True
         return False
 
-    @functools.cached_property
-    def _second_calls(self) -> list[tuple[Tensors, Tensors]]:
-        """After the first probe. Not that one again: a model may keep its last answer for it."""
-        calls = []
-        for inputs, _ in self.cases[1:] or self.cases:
-            self.snapshots[0].restore()
-            if (outputs := self._run(inputs)) is not None:
-                calls.append((inputs, outputs))
-        return calls
+    def _answers(self, writes: Writes, order: Sequence[int]) -> Iterator[Tensors]:
+        """To these probes after the first, until the model raises."""
+        self.snapshots[0].restore()
+        for write, value in writes:
+            write(value)
+        for at in order:
+            if (outputs := self._run(self.cases[at][0])) is None:
+                return
+            yield outputs
 
-    def _changing_elements(self, path: str) -> torch.Tensor:
-        """The rest of an array may be constants, such as the margin of a padded copy."""
-        value = self.snapshots[0].leaves[path].value
-        changing = torch.zeros_like(value, dtype=torch.bool)
-        for snapshot in self.snapshots[1:]:
-            other = snapshot.leaves[path].value if path in snapshot.leaves else None
-            if isinstance(other, torch.Tensor) and other.shape == value.shape:
-                changing |= unequal(other, value)
-        return changing
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.module.model, like=self.start)
 
     def _agrees(self, inputs: Tensors, expected: Tensors) -> bool:
         outputs = self._run(inputs)
-        return outputs is not None and accuracy.compare(outputs, expected).passed
+        return outputs is not None and not _differ(outputs, expected)
 
     def _run(self, inputs: Tensors) -> Tensors | None:
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        try:
+            return references.run(self.module, inputs)
+        except Exception:  # a probe may be outside what the model accepts
+            return None
+
+
+def _differ(outputs: Tensors, expected: Tensors) -> bool:
+    is_same = len(outputs) == len(expected) and all(map(same, outputs, expected))
+    return not (is_same or accuracy.compare(outputs, expected).passed)
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            try:
-                return references.run(self.module, inputs)
-            except Exception:  # a probe may be outside what the model accepts
-                return None
-
-
-def _with_value(like: Any, count: int) -> Any:
-    if not isinstance(like, torch.Tensor):
-        return type(like)(count)
-    return like if like.dtype == torch.bool else torch.full(like.shape, count).to(like.dtype)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -24,6 +24,10 @@ def candidates(first: Tensors, draw: Callable[[int], Tensors]) -> Iterator[Tenso
         yield (*first[:index], redrawn(tensor), *first[index + 1 :])
 
 
+def is_integer(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
 def is_continuous(tensor: torch.Tensor) -> bool:
     """Not a mask, a constant, or whole numbers that are stored as floats."""
     if not tensor.is_floating_point() or not tensor.isfinite().all():
