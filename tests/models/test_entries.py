@@ -59,7 +59,6 @@ def test_source_and_name(entries, tmp_path, model, source, name):
         ({"suite": "tim"}, "did you mean 'timm'"),
         ({"suite": "timm", "only": "resnet81"}, "timm:resnet18"),
         ({"suite": "timm", "include": "nothing*"}, "no model is selected"),
-        ({"suite": "torchvision", "include": ["vgg11", "alexnt"]}, "did you mean alexnet"),
         ({"suite": "timm", "config": {"a": "x" * 2**20}}, "add up to more than 64 MiB"),
         ({"model": "torchvision:alexnet", "weights": "x" * 300}, "weights: there is no file"),
         ({"model": "torchvision:alexnet", "seq_len": 8}, "`seq_len` does not apply"),
@@ -119,6 +118,12 @@ def test_suite_patterns(entries):
 def test_an_exclusion_that_matches_nothing_warns(entries, caplog):
     assert "alexnet" in names(entries({"suite": "torchvision", "exclude": "alexnt"}))
     assert "`exclude` has 'alexnt'" in caplog.text
+
+
+def test_a_misspelt_inclusion_warns_and_the_others_run(entries, caplog):
+    assert names(entries({"suite": "torchvision", "include": ["vgg11", "alexnt"]})) == ["vgg11"]
+    assert "`include` has 'alexnt'" in caplog.text
+    assert "did you mean alexnet" in caplog.text
 
 
 def test_shards_divide_a_suite(entries):
@@ -231,11 +236,15 @@ def test_further_columns_titles_and_grouped_digits(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a\ntimm:b,1,024", "line 2: cannot read the further column '024'"),
+        ("a\ntimm:b,1,024", "line 2: 1,024 may be one number"),
+        ("model,batch size\ntimm:b,1,024", "line 2: 1,024 may be one number"),
+        ("model,batch size\ntimm:b,8,fast", "line 2: it has more cells than the header's 2"),
+        ("model,batch,notes\nb,2,560,fast", "line 2: 2,560 may be one number"),
         ("timm:b,8,fast", "line 1: cannot read the further column 'fast'"),
-        ("batch,model\n1,024,b", "line 2: it has more cells"),
+        ("batch,model\n1,024,b", "line 2: 1,024 may be one number"),
+        ("batch,model\n1,b,fast", "line 2: it has more cells"),
         ("model,batch,notes\nb,1,024", "line 2: 1,024 may be one number"),
-        ("b,1.000", "line 1: '1.000' may mean 1 or 1000"),
+        ("b,1.024", "line 1: cannot read '1.024' as a batch size"),
         ("b;2,000", "line 1: '2,000' may mean 2 or 2000"),
         ("model,batch,seq_len\nb,1,64", "line 1: a list cannot set `seq_len`"),
         ("model,rows\nb,8", "line 2: 8 may be a batch size"),
@@ -248,6 +257,39 @@ def test_an_ambiguous_row_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "list").write_text(text)
     with pytest.raises(TunemillError, match=message):
         read_list(tmp_path / "list")
+
+
+@pytest.mark.parametrize("header", ["", '"model,batch size"\n', ",model,,batch\n"])
+@pytest.mark.parametrize(
+    "row", ["{},4", "{} 4", "{};4", '"{},4"', '"{} 4",,', '"{}\t4 # a note"', '"{}","4"']
+)
+def test_rows_quoted_whole_and_paths_with_separators(tmp_path, header, row):
+    (tmp_path / "run,2b").mkdir()
+    models = [
+        "resnet18",
+        "path:a, b;c.py,class:N",
+        "a.pt2/b, c.pt2",
+        "huggingface:./a,b",
+        "huggingface:run,2b",
+        "fuser_log:a, b.log",
+    ]
+    lines = [line for model in models for line in (row.format(model), model)]
+    (tmp_path / "list").write_text(header + "\n".join(lines))
+    found = [(each.model, each.batch_size) for each in read_list(tmp_path / "list")]
+    assert found == [(model, size) for model in models for size in (4, None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "size", "warning"),
+    [
+        ("a,8.000", 8, "line 1: 8.000 is read as 8"),
+        ("model,batch size,notes\na,2,560", 2, "line 2: the batch size is read as 2, but 2,560"),
+    ],
+)
+def test_a_batch_size_that_may_be_thousands_warns(tmp_path, caplog, text, size, warning):
+    (tmp_path / "list").write_text(text)
+    assert [each.batch_size for each in read_list(tmp_path / "list")] == [size]
+    assert warning in caplog.text
 
 
 def test_too_many_models(entries, tmp_path):

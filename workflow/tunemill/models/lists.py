@@ -1,6 +1,8 @@
 """List files: one model a line, as `name`, `name 128` or `name,128`."""
 
 import csv
+import logging
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +30,12 @@ _BATCH_TITLES = ("batchsize", "batchsizes", "batch", "bs", "bsz", "size")
 _SUM_TITLES = ("total", "total:", "sum", "grand total")
 _OTHER_KEYS = {key.replace("_", ""): key for key in ModelSpec.model_fields if key != "batch_size"}
 _HOW_TO_WRITE = f"write a model, and optionally a batch size from 1 to {MAX_SIZE}"
+_ONE_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
+_LAST_SIZE = r"(?:[\s,;]+([-+\d.]+))?"
+_FILE_ROW = re.compile(rf"(path:.*class:\s*[\w.]+|.*\.pt2){_LAST_SIZE}")
+_PATH_ROW = re.compile(rf"((fuser_log|huggingface):\s*(.*?[^\s,;])){_LAST_SIZE}")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,11 +57,19 @@ class _Header:
     width: int
     model: int
     batch_size: int | None
+    named: int
+    """How many columns have a title."""
 
     @property
     def is_plain(self) -> bool:
         """Then its rows read as they would without it, whatever their delimiters."""
         return self.width == 1 or (self.width, self.model, self.batch_size) == (2, 0, 1)
+
+    @property
+    def is_padded(self) -> bool:
+        """It would be plain without its untitled columns."""
+        has_size = self.batch_size is not None and self.batch_size > self.model
+        return not self.is_plain and self.named == 1 + has_size
 
 
 def read_list(file: Path) -> list[Listed]:
@@ -66,7 +82,8 @@ def read_list(file: Path) -> list[Listed]:
         number = lines.number
         cells: list[str] = []
         try:
-            cells, delimiter = _split(line, lines, header)
+            columns = None if header and header.is_padded and _is_bare(line, lines) else header
+            cells, delimiter = _split(line, lines, columns)
             if not "".join(cells).strip("-: "):  # blank, or the rule under a Markdown header
                 continue
             if found := _as_header(cells, delimiter):
@@ -74,10 +91,12 @@ def read_list(file: Path) -> list[Listed]:
                 continue
             if next(filter(None, cells)).lower() in _SUM_TITLES:
                 continue
-            if header and not header.is_plain and delimiter == header.delimiter:
-                model, size = _by_header(cells, header)
+            if columns and not columns.is_plain and delimiter == columns.delimiter:
+                model, size = _by_header(cells, columns, lines)
             else:
-                model, size = _by_position(cells)
+                model, size = _by_position(cells, columns)
+            if re.fullmatch(r"[1-9]\d{0,2}\.000", size):
+                lines.warn(f"{size} is read as {size[:-4]}; for thousands, write {size[:-4]}000")
             models.append(Listed(model, _batch_size(size, delimiter) if size else None, number))
         except (ValueError, csv.Error) as error:
             fault = TunemillError(one_line(f"{file}, line {number}: {error}"))
@@ -97,6 +116,7 @@ class _Lines(Iterator[str]):
     def __init__(self, file: Path) -> None:
         self._file = file
         self._lines = iter(without_fences(read_text(file)).replace("\u00a0", " ").split("\n"))
+        self.folder = file.parent
         self.number = 0
 
     def __next__(self) -> str:
@@ -109,10 +129,17 @@ class _Lines(Iterator[str]):
             )
         return line
 
+    def warn(self, doubt: str) -> None:
+        log.warning("tunemill: warning: %s, line %d: %s", self._file, self.number, doubt)
 
-def _split(line: str, rest: Iterator[str], header: _Header | None) -> tuple[list[str], str]:
+
+def _split(line: str, rest: _Lines, header: _Header | None) -> tuple[list[str], str]:
     """A row's cells, and the delimiter between them. Hand-written lists mix delimiters."""
     row = _without_comment(line)
+    # A sheet that holds whole rows in its first column exports each as one quoted cell.
+    padding = _PADDING if header is None or header.is_plain else " "
+    if quoted := _ONE_QUOTED_CELL.fullmatch(row.strip(padding)):
+        row = _without_comment(quoted[1].replace('""', '"'))
     if row.strip(_PADDING + '"').lower() in ("sep=", ""):  # Excel's hint, or nothing
         return [], " "
     if header and not header.is_plain and header.delimiter != " " and header.delimiter in row:
@@ -121,6 +148,10 @@ def _split(line: str, rest: Iterator[str], header: _Header | None) -> tuple[list
                 raise ValueError("a quote is never closed; add the closing quote")
             row += f"\n{more}"
         return _cells(row, header.delimiter), header.delimiter
+    if row.count('"') % 2:  # a stray quote, which encloses nothing
+        row = row.replace('"', "")
+    if (header is None or header.is_plain) and (cells := _path_and_size(row, rest.folder)):
+        return cells, " "
     for delimiter in _DELIMITERS:
         cells = _cells(row.rstrip(_PADDING), delimiter)
         # The name of a saved program may hold the delimiter too.
@@ -130,6 +161,30 @@ def _split(line: str, rest: Iterator[str], header: _Header | None) -> tuple[list
         if sum(map(bool, cells)) > 1 and not _cuts_quoted_cell(cells):
             return cells, delimiter
     return _words(row.strip(_PADDING), header), " "
+
+
+def _is_bare(line: str, lines: _Lines) -> bool:
+    """Whether a row has no row number and no note, so that its padding does not matter."""
+    if re.match(r'[\s"|]*\d+["\s]*[,;|\t]', line):
+        return False
+    others = list(filter(None, _split(line, lines, None)[0]))[1:]
+    return len(others) < 2 and all(map(_is_numeric, others))
+
+
+def _path_and_size(row: str, folder: Path) -> list[str]:
+    """The cells of a row that names a file or a folder, whose path may hold delimiters."""
+    row = row.replace('"', "").strip(_PADDING)
+    if match := _FILE_ROW.fullmatch(row):
+        return list(match.groups(""))
+    if (match := _PATH_ROW.fullmatch(row)) is None:
+        return []
+    model, source, path, size = match.groups("")
+    # A word after a delimiter is no batch size. Digits are one, unless such a path exists.
+    is_local = source == "fuser_log" or path.startswith((".", "/", "~"))
+    has_word = re.search(r"[,;|]\s*[^\W\d]", path)
+    # Unlike Path's, these do not raise on a name that is too long or on an unknown user.
+    exists = os.path.exists(folder / os.path.expanduser(path))  # noqa: PTH110, PTH111
+    return [model, size] if exists or (is_local and has_word) else []
 
 
 def _without_comment(line: str) -> str:
@@ -197,16 +252,21 @@ def _as_header(cells: list[str], delimiter: str) -> _Header | None:
             )
         if title and titles.count(title) > 1 and column in (model, size):
             raise ValueError(f"two columns are named {cells[column]!r}; keep one")
-    return _Header(delimiter, len(cells), model, size)
+    return _Header(delimiter, len(cells), model, size, sum(map(bool, cells)))
 
 
-def _by_header(cells: list[str], header: _Header) -> tuple[str, str]:
-    if any(cells[header.width :]):
-        raise ValueError(
-            f"it has more cells than the header's {header.width}; name every column, and write "
-            "numbers without a separator, as in 1024"
-        )
+def _by_header(cells: list[str], header: _Header, lines: _Lines) -> tuple[str, str]:
     cells = cells + [""] * header.width
+    is_too_long = any(cells[header.width :])
+    if header.batch_size is not None and header.delimiter in ", ":
+        size, after = cells[header.batch_size : header.batch_size + 2]
+        if _may_be_one_number(size, after):
+            if is_too_long or after.startswith("0"):
+                raise ValueError(_as_one_number(size, after))
+            # The next column may well hold three digits of its own.
+            lines.warn(f"the batch size is read as {size}, but {_as_one_number(size, after)}")
+    if is_too_long:
+        raise _too_many_cells(header)
     if not cells[header.model]:
         raise ValueError("its model is empty; fill it in, or remove the row")
     if header.batch_size is None:
@@ -215,15 +275,16 @@ def _by_header(cells: list[str], header: _Header) -> tuple[str, str]:
                 f"{number} may be a batch size, but no column is named `batch size`; name one so"
             )
         return cells[header.model], ""
-    size, after = cells[header.batch_size : header.batch_size + 2]
-    if header.delimiter == "," and size and re.fullmatch(r"0\d\d", after):
-        raise ValueError(f"{size},{after} may be one number; write it without the comma")
-    return cells[header.model], size
+    return cells[header.model], cells[header.batch_size]
 
 
-def _by_position(cells: list[str]) -> tuple[str, str]:
+def _by_position(cells: list[str], header: _Header | None) -> tuple[str, str]:
     model, *others = filter(None, cells)
     if len(others) > 1:
+        if _may_be_one_number(*others[:2]):
+            raise ValueError(_as_one_number(*others[:2]))
+        if header and header.is_plain:
+            raise _too_many_cells(header)
         raise ValueError(
             f"cannot read the further column {others[1][:40]!r}; add a header row that names the "
             "columns, such as `model,batch size,notes`, or write only a model and a batch size, "
@@ -236,6 +297,18 @@ def _by_position(cells: list[str]) -> tuple[str, str]:
     return model, "".join(others)
 
 
+def _may_be_one_number(size: str, after: str) -> bool:
+    return re.fullmatch(r"[1-9]\d{0,2},\d{3}(\.0*)?", f"{size},{after}") is not None
+
+
+def _as_one_number(size: str, after: str) -> str:
+    return f"{size},{after} may be one number; if so, write {size}{after}"
+
+
+def _too_many_cells(header: _Header) -> ValueError:
+    return ValueError(f"it has more cells than the header's {header.width}; name every column")
+
+
 def _is_numeric(cell: str) -> bool:
     return any(map(str.isdecimal, cell)) and not cell.strip("0123456789+-.,")
 
@@ -243,7 +316,7 @@ def _is_numeric(cell: str) -> bool:
 def _batch_size(cell: str, delimiter: str) -> int:
     """As spreadsheets show whole numbers: 1024, 1,024, 1 024, 8.0, 8,00 or 8E+00."""
     # Where the comma is the decimal mark, cells are not separated by it.
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]000" if delimiter != "," else r"[1-9]\d{0,2}\.000", cell):
+    if delimiter != "," and re.fullmatch(r"[1-9]\d{0,2},000", cell):
         raise ValueError(f"{cell!r} may mean {cell[:-4]} or {cell[:-4]}000; write one of these")
     if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", cell) and float(cell).is_integer():
         cell = str(int(float(cell)))

@@ -63,14 +63,14 @@ class Selection:
                 self._report_unmatched(ONLY_VARIABLE, name, where, self._offered)
 
     def _report_unmatched(self, key: str, name: str, where: str, known: set[str]) -> None:
-        """A misspelling that would lose a model stops the run. Any other name only warns: people
-        keep one list of names for several suites, and for several versions of a suite."""
+        """A misspelling in the variable stops the run. Any other name only warns: people keep one
+        list of names for several suites, and for several versions of a suite."""
         fault = f"{key} has {one_line(name, 80)!r}, which is no model of {where}"
         by_lowered = {each.lower(): each for each in sorted(known)}
         nearest = difflib.get_close_matches(name.lower(), by_lowered, n=1, cutoff=_MISSPELT)
         fix = f"did you mean {by_lowered[nearest[0]]}?" if nearest else "check its spelling"
-        loses_a_model = key != "`exclude`" and not set(name) & set("*?[")
-        if nearest and loses_a_model and not self._is_in_a_suite(name):
+        is_name_in_variable = key == ONLY_VARIABLE and not set(name) & set("*?[")
+        if nearest and is_name_in_variable and not self._is_in_a_suite(name):
             raise TunemillError(f"{fault}; {fix}")
         log.warning("tunemill: warning: %s, and has no effect; %s", fault, fix)
 
