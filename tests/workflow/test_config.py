@@ -74,7 +74,9 @@ def test_overrides_merge_into_mappings_replace_lists_and_may_be_text(load):
         ("model: resnet18", "unknown key 'model'; did you mean 'models'"),
         (MODELS + "tuning: {trails: 3}", "tuning: unknown key 'trails'; did you mean 'trials'"),
         (MODELS + "tuning: {trials: many}", "tuning.trials: expected a valid integer, not 'many'"),
-        (MODELS + "tuning: {trials: yes}", "tuning.trials: true is not a value"),
+        (MODELS + "tuning: {trials: yes}", "tuning.trials: expected a number, not true, yes"),
+        ("models: [{model: a, batch_size: off}]", "batch_size: expected a number, not false"),
+        (MODELS + "machine: no", "machine: false, no or off is not a value for this key"),
         (MODELS + "tuning: {trials: -1}", "tuning.trials: expected greater than or equal to 0"),
         (MODELS + "tuning: {minutes: .nan}", "tuning.minutes: expected a finite number"),
         (MODELS + "tuning: 3", "tuning: expected a mapping"),
@@ -105,7 +107,6 @@ def test_overrides_merge_into_mappings_replace_lists_and_may_be_text(load):
         (MODELS + "[a, b]: x", "line 2: a list or mapping cannot be a key"),
         (MODELS + "machine: !!binary /w==", "line 2: a config cannot hold !!binary"),
         (MODELS + "retry_failed: !!bool maybe", "line 2: the value cannot be read as bool"),
-        (MODELS + "tuning: {minutes: 1:30}", "expected a valid number, not '1:30'"),
         (MODELS + "results: 2030", "results: expected a path, not 2030; put it in quotes"),
         (MODELS + "results: ~no-such-user/a", "unknown user's home"),
         *(
@@ -132,12 +133,21 @@ def test_keys_and_dates_are_the_text_that_was_typed(load):
     config = load(
         "results: 2030-01-02\n"
         "models:\n"
-        "- &first {model: a, batch_size: 010, config: {id2label: {0: cat, no: 2030-01-02}}}\n"
+        "- &first {model: a, batch_size: 10, config: {id2label: {0: cat, no: 2030-01-02}}}\n"
         "- {<<: *first, model: b}\n"
     )
     assert config.results == Path("2030-01-02")
     assert [(spec.model, spec.batch_size) for spec in config.models] == [("a", 10), ("b", 10)]
     assert config.models[1].config == {"id2label": {"0": "cat", "no": "2030-01-02"}}
+
+
+def test_numbers_follow_yaml_1_1_in_typed_and_untyped_places(load):
+    config = load(
+        "models: [{model: a, seed: 007, config: {sizes: [007, 00, 010, 1:30]}}]\n"
+        "tuning: {minutes: 1:30}\n"
+    )
+    assert (config.models[0].seed, config.tuning.minutes) == (7, 90)
+    assert config.models[0].config == {"sizes": [7, 0, 8, 90]}
 
 
 def test_a_run_reads_back_as_it_was_written(tmp_path, monkeypatch):

@@ -60,13 +60,16 @@ class Section(BaseModel):
     def _refuse_truth_as_number(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, bool) and info.field_name is not None:
             annotation = cls.model_fields[info.field_name].annotation
-            if not _admits_truth(annotation):
-                raise ValueError(f"{str(given).lower()} is not a value for this key")
+            if not _admits(annotation, (bool, Any)):
+                words = "true, yes or on" if given else "false, no or off"
+                if _admits(annotation, (int, float)):
+                    raise ValueError(f"expected a number, not {words}")
+                raise ValueError(f"{words} is not a value for this key; if it is text, quote it")
         return given
 
 
-def _admits_truth(annotation: Any) -> bool:
-    return annotation in (bool, Any) or any(map(_admits_truth, get_args(annotation)))
+def _admits(annotation: Any, types: tuple[Any, ...]) -> bool:
+    return annotation in types or any(_admits(each, types) for each in get_args(annotation))
 
 
 def suggest(given: str, known: Iterable[str], otherwise: str | None = None) -> str:

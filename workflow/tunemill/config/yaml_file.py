@@ -19,8 +19,6 @@ _SPACING = re.compile(r"(^|[:,-])[ \u00a0]+", re.MULTILINE)
 """Where YAML needs plain spaces, and text copied from a page may have no-break ones."""
 
 _TAG = "tag:yaml.org,2002:"
-_MISREAD_NUMBER = re.compile(r"[-+]?0[0-9_]+|.*:.*")
-"""YAML 1.1 takes 010 for 8, and 1:30 for 90."""
 
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -40,10 +38,7 @@ class _Loader(_SafeLoader):
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         kind = node.tag.removeprefix(_TAG)
-        if isinstance(node, yaml.ScalarNode) and (
-            kind in ("timestamp", "value", "merge")
-            or (kind in ("int", "float") and _MISREAD_NUMBER.fullmatch(node.value))
-        ):
+        if isinstance(node, yaml.ScalarNode) and kind in ("timestamp", "value", "merge"):
             return node.value
         if kind in ("binary", "set", "omap", "pairs"):
             raise _refusal(node, f"a config cannot hold !!{kind}; remove the tag")
