@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -88,6 +89,13 @@ class Config(Section):
         return os.path.normpath(check_folder(Path(text)))
 
     def expects_failure(self, model: str) -> bool:
-        """A pattern may be written as in `models`, with a source or an owner before the name."""
-        names = (re.split("[:/]", pattern)[-1] for pattern in self.expected_failures)
-        return any(fnmatchcase(model, name) for name in names)
+        return any(_matches(model, pattern) for pattern in self.expected_failures)
+
+    def unmatched_expected_failures(self, models: Collection[str]) -> list[str]:
+        patterns = dict.fromkeys(self.expected_failures)
+        return [each for each in patterns if not any(_matches(model, each) for model in models)]
+
+
+def _matches(model: str, pattern: str) -> bool:
+    """A pattern may be written as in `models`, with a source or an owner before the name."""
+    return fnmatchcase(model, re.split("[:/]", pattern)[-1])

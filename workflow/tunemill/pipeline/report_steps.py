@@ -1,8 +1,10 @@
 """The last steps: gather what the jobs left for the report, and give the run its exit status."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
-from tunemill.errors import TunemillError
+from tunemill.config.base import suggest
+from tunemill.errors import Status, TunemillError
 from tunemill.machine_lock import busy_machine
 from tunemill.models.sources import SOURCES
 from tunemill.outcome import Outcome
@@ -13,11 +15,18 @@ from tunemill.pipeline.run import Run
 from tunemill.report import inputs
 from tunemill.target import Target
 from tunemill.tasks import TaskList
-from tunemill.text import some_of
+from tunemill.text import one_line, some_of
 from tunemill.tuning.database import Database
 from tunemill.tuning.history import History
 
 _FAILURES_NAMED = 3
+_RETRY = "mend what the reason names, or try again with --config retry_failed=true"
+_ADVICE: dict[Status, str] = {
+    "unchecked": "give the model weights and inputs whose outputs can tell right from wrong",
+    "fail_accuracy": "see the reason and the benchmark's log",
+    "timeout": "raise `limits`, or try again with --config retry_failed=true",
+}
+"""Where a retry is not the first thing to try. The accuracy gate would only repeat its verdict."""
 
 
 def report_step(run: Run) -> Step:
@@ -32,23 +41,36 @@ def report_step(run: Run) -> Step:
 
 def verdict_step(run: Run) -> Step:
     def work(_: Path) -> None:
+        for pattern in run.config.unmatched_expected_failures(run.models):
+            shown = one_line(pattern, 80)
+            fix = suggest(shown, run.models, otherwise="use the names that the report gives")
+            print(
+                f"tunemill: warning: `expected_failures` has {shown!r}, which matches no model of "
+                f"this run; {fix}"
+            )
         last = ("benchmark", run.machine) if run.evaluates else ("winners", None)
         failed = [
-            f"{job.model} on {job.target} ({failure.status}: {failure.reason})"
+            (job, failure)
             for job in for_each_pair(run, *last)
             if (failure := Outcome.read(job.outcome(run)).failure)
             and not run.config.expects_failure(str(job.model))
         ]
-        for line in failed:
-            print(line)
+        for job, failure in failed:
+            print(f"{job.model} on {job.target} ({failure.status}: {failure.reason})")
         if failed:
-            names = some_of([line.split()[0] for line in failed], _FAILURES_NAMED)
-            raise TunemillError(
-                f"{len(failed)} did not pass ({names}); mend them, try again with "
-                "--config retry_failed=true, or list them in expected_failures"
-            )
+            names = some_of([str(job.model) for job, _ in failed], _FAILURES_NAMED)
+            advice = _advice(failure.status for _, failure in failed)
+            raise TunemillError(f"{len(failed)} did not pass ({names}); {advice}")
 
     return Step(work, echo=True)
+
+
+def _advice(statuses: Iterable[Status]) -> str:
+    by_advice: dict[str, list[str]] = {}
+    for status in dict.fromkeys(statuses):
+        by_advice.setdefault(_ADVICE.get(status, _RETRY), []).append(status)
+    parts = [f"for {' and '.join(names)}, {advice}" for advice, names in by_advice.items()]
+    return "; ".join([*parts, "or list them in expected_failures"])
 
 
 def _report_inputs(run: Run) -> inputs.ReportInputs:
