@@ -3,7 +3,6 @@
 import http.client
 import socket
 import ssl
-import sys
 import urllib.error
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,15 @@ _CONNECTION_FAULTS = (
     urllib.error.URLError,
     http.client.IncompleteRead,
 )
+# By package and name, since which HTTP client is installed depends on huggingface_hub's version.
+_CLIENT_FAULTS = {
+    ("httpx2", "TransportError"),
+    ("httpx", "TransportError"),
+    ("requests", "ConnectionError"),
+    ("requests", "Timeout"),
+    ("requests", "ChunkedEncodingError"),
+}
+_NOT_CACHED = ("huggingface_hub", "LocalEntryNotFoundError")
 
 
 @contextmanager
@@ -37,19 +45,17 @@ def network_faults(model: str) -> Iterator[None]:
 
 
 def _network_fault(error: Exception) -> BaseException | None:
-    faults: tuple[type, ...] = _CONNECTION_FAULTS
-    not_cached: tuple[type, ...] = ()
-    if hub := sys.modules.get("huggingface_hub.errors"):
-        import httpx2
-
-        faults, not_cached = (*faults, httpx2.TransportError), (hub.LocalEntryNotFoundError,)
     for cause in causes(error):
         if status := _http_status(cause):
             return cause if status >= 500 or status in _TRY_LATER else None
-        if isinstance(cause, faults):
+        if isinstance(cause, _CONNECTION_FAULTS) or _classes(cause) & _CLIENT_FAULTS:
             return cause
     # In offline mode no request is made.
-    return next((cause for cause in causes(error) if isinstance(cause, not_cached)), None)
+    return next((cause for cause in causes(error) if _NOT_CACHED in _classes(cause)), None)
+
+
+def _classes(error: BaseException) -> set[tuple[str, str]]:
+    return {(each.__module__.partition(".")[0], each.__name__) for each in type(error).__mro__}
 
 
 def _http_status(error: BaseException) -> int | None:
