@@ -15,6 +15,7 @@ from tunemill.errors import TunemillError
 from tunemill.measure.statistics import geometric_mean
 from tunemill.paths import Layout
 from tunemill.report import formats
+from tunemill.report.findings import LEAST_TVM_SHARE
 from tunemill.report.tables import SCHEMAS, Row, read_table
 from tunemill.report.terminal import print_table
 
@@ -90,15 +91,20 @@ def read_rows(report: Path, table: str) -> dict[str, list[Row]]:
 
 def print_models(models: dict[str, list[Row]]) -> bool:
     """Returns whether every runner passed. One that did not might have been the fastest."""
-    table, leads = [], []
+    table, leads, mostly_pytorch = [], [], []
     for model, rows in models.items():
         times = {row["runner"]: row["median_ms"] for row in rows if row["status"] == "pass"}
         peers = {runner: time for runner, time in times.items() if not runner.startswith("tvm")}
         line = {"model": model} | {r["runner"]: times.get(r["runner"], r["status"]) for r in rows}
         if peers and "tvm" in times:
             fastest = min(peers, key=peers.__getitem__)
-            leads.append(peers[fastest] / times["tvm"])
-            line |= {"fastest peer": fastest, "tvm against it": formats.times(leads[-1])}
+            lead = peers[fastest] / times["tvm"]
+            line |= {"fastest peer": fastest, "tvm against it": formats.times(lead)}
+            share = next(row["tvm_share"] for row in rows if row["runner"] == "tvm")
+            if share is not None and share < LEAST_TVM_SHARE:
+                mostly_pytorch.append(model)
+            else:
+                leads.append(lead)
         table.append(line)
     print_table(table, "\nMedian latency, ms")
     if leads:
@@ -106,6 +112,8 @@ def print_models(models: dict[str, list[Row]]) -> bool:
             f"Against the fastest peer: geometric mean {formats.times(geometric_mean(leads))}, "
             f"lowest {formats.times(min(leads))}."
         )
+    if mostly_pytorch:
+        print(f"Left out, as they ran mostly in PyTorch: {', '.join(mostly_pytorch)}.")
     left_out = [
         f"{row['runner']} on {model}"
         for model, rows in models.items()
