@@ -1,4 +1,4 @@
-"""What a task's design spaces have gained since it was searched, and the trials that this earns."""
+"""Finds the knob values and variants added since a task was tuned, and how many trials they get."""
 
 import json
 import math
