@@ -106,6 +106,33 @@ def test_an_input_without_one_right_answer_is_dropped(export_code, example, expr
     assert verdict(exported, exported.flat_module()).passed
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.instance_norm(x * 100)",
+        "F.instance_norm(x, eps=1e-12)",
+        "F.group_norm(x, 8, eps=1e-8)",
+        "F.instance_norm(x, eps=1e-12) > 0",
+        "(x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6)",
+    ],
+)
+def test_the_true_answer_passes_where_eager_gives_rounding_noise(export_code, expression):
+    exported = export_code(function_of("torch.randn(2, 8, 50)", expression))
+    module, dtype = exported.flat_module(), exported.cases()[0].outputs[0].dtype
+    assert verdict(exported, lambda x: module(x.double())[0].to(dtype)).passed
+    assert verdict(exported, module).passed
+
+
+def test_an_output_without_one_right_answer_leaves_the_others_checked(export_code):
+    exported = export_code(function_of(ROWS, "(x * 3).sin(), x.relu()"))
+    assert verdict(
+        exported, lambda x: ((x * 3).sin() * (x.nan_to_num(0, 0, 0).abs() < 50), x.relu())
+    ).passed
+    found = verdict(exported, lambda x: ((x * 3).sin(), x.clamp(0, 50)))
+    assert found.status == "fail_accuracy"
+    assert "output[1] on the input with large values" in found.reason
+
+
 def test_rounding_inside_a_fused_layer_is_allowed_for(export_code):
     exported = export_code(
         """
@@ -123,7 +150,17 @@ def test_rounding_inside_a_fused_layer_is_allowed_for(export_code):
 
 
 @pytest.mark.parametrize(
-    "second", ["x * 0", "(x * 1e-30 - 1).relu()", "x * 1e-20 + 3", "x.sigmoid() > 2"]
+    "second",
+    [
+        "x * 0",
+        "(x * 1e-30 - 1).relu()",
+        "x * 1e-20 + 3",
+        "x.sigmoid() > 2",
+        "(x * 0).argmax(-1)",
+        "F.linear(x, torch.zeros(4, 16), torch.arange(4.0)).argmax(-1)",
+        "(x @ torch.zeros(16) + 3).long()",
+        "(x @ torch.zeros(16)).isfinite().all()",
+    ],
 )
 def test_a_dead_output_beside_a_live_one_is_named(export_code, second):
     exported = export_code(function_of(ROWS, f"x.sin(), {second}"))
@@ -140,6 +177,10 @@ def test_a_dead_output_beside_a_live_one_is_named(export_code, second):
         "torch.stack([x.sigmoid() + 2, x.sigmoid()]).argmax(0)",
         "(x.sigmoid() < 2).sum()",
         "x.isnan().any()",
+        "x.cumsum(0).isfinite().all(-1)",
+        "x.cumsum(0).isfinite().float()",
+        "x.cumsum(0).isnan().sum()",
+        "(x.softmax(-1) > 1).any()",
         "torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), torch.ones(2)",
         "(x - 20).relu()",
     ],
@@ -152,7 +193,7 @@ def test_outputs_that_are_constant_by_design_or_that_hard_inputs_move(export_cod
 def test_an_export_of_format_1_is_checked_on_the_cases_that_it_has(export_code):
     folder = export_code(function_of(ROWS, "x.sin(), torch.ones(2)")).folder
     fields = json.loads((folder / INFO_FILE).read_text()) | {"version": 1}
-    for name in ("hard_cases", "steady_outputs", "uses_autograd"):
+    for name in ("hard_cases", "skipped_outputs", "steady_outputs", "uses_autograd"):
         del fields[name]
     (folder / INFO_FILE).write_text(json.dumps(fields))
     assert verdict(Exported(folder), lambda x: (x.sin(), torch.ones(2))).passed

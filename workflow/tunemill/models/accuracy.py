@@ -72,11 +72,12 @@ def check(
         if signature.dimensions:
             which = f"at {describe_sizes(signature.sizes_of([x.shape for x in case.inputs]))}"
         names = [f"{name} {which}" for name in outputs]
-        verdict = compare(actual, case.outputs, case.exact, metric, names)
+        verdict = compare(actual, case.outputs, case.exact, metric, names, case.skipped_outputs)
         # Hard inputs are chosen by the rule of `auto`, and a fixed tolerance does not fit their
         # scale. Their errors would also drown those of the ordinary inputs in the figures.
-        is_hard = number >= len(checks.cases)
-        if is_hard and (verdict.passed or compare(actual, case.outputs).passed):
+        if number >= len(checks.cases) and (
+            verdict.passed or compare(actual, case.outputs, skipped=case.skipped_outputs).passed
+        ):
             continue
         verdicts.append(verdict)
         if save_to is not None and verdict.status == "fail_accuracy":
@@ -96,12 +97,15 @@ def compare(
     exact: Sequence[Any] | None = None,
     metric: Metric = "auto",
     names: Sequence[str] | None = None,
+    skipped: Sequence[int] = (),
 ) -> Verdict:
     """Compare the outputs of one call, as arrays or torch tensors. `exact` is a float64 run's."""
     if len(actual) != len(expected):
         return Verdict("fail_accuracy", f"{len(actual)} outputs, where PyTorch has {len(expected)}")
     verdicts = []
     for index in range(len(expected)):
+        if index in skipped:
+            continue
         name = names[index] if names else f"output {index}"
         precise = _array(exact[index]) if exact else None
         pair = _array(actual[index]), _array(expected[index])
@@ -140,9 +144,8 @@ def dead_output(checks: Checks, names: Sequence[str], metric: Metric = "auto") -
             Case((), (case.outputs[index],), case.exact and (case.exact[index],))
             for case in checks.cases
         ]
-        # NaN gets through even a product with zero, and so shows nothing.
-        hard = (_array(case.outputs[index]) for case in checks.hard.values())
-        alone += [Case((), (output,)) for output in hard if np.isfinite(output).all()]
+        hard = (case for case in checks.hard.values() if _is_evidence(case, index))
+        alone += [Case((), (case.outputs[index],)) for case in hard]
         if blind_spot(alone, metric):
             return (
                 f"one fixed answer for {name} would pass on every input tried, though it is "
@@ -150,6 +153,14 @@ def dead_output(checks: Checks, names: Sequence[str], metric: Metric = "auto") -
                 "or do not return it"
             )
     return None
+
+
+def _is_evidence(case: Case, index: int) -> bool:
+    """NaN gets through even a product with zero, to the output or to an `argmax` before it."""
+    output = _array(case.outputs[index])
+    if index in case.skipped_outputs or not np.isfinite(output).all():
+        return False
+    return output.dtype.kind not in "iu" or not any(np.isnan(_array(x)).any() for x in case.inputs)
 
 
 def _compare_output(

@@ -122,15 +122,17 @@ class OtherRounding(TorchDispatchMode):
         return drawn.repeat(-(-count // len(drawn)))[:count].view(like.shape)
 
 
-def require_stable(expected: Tensors, disturbed: Tensors) -> None:
-    def exaggerated(plain: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
-        if not plain.is_floating_point() or plain.shape != moved.shape:
-            return moved
-        return torch.where(plain.isfinite(), plain + _MARGIN * (moved - plain), moved)
+def unstable_outputs(expected: Tensors, disturbed: Tensors) -> tuple[int, ...]:
+    """Those that other rounding moves too far. `disturbed` may be in a wider dtype."""
 
-    verdict = accuracy.compare(list(map(exaggerated, expected, disturbed)), expected)
-    if not verdict.passed:
-        raise IllConditioned(f"with other rounding, {verdict.reason}")
+    def is_stable(plain: torch.Tensor, moved: torch.Tensor) -> bool:
+        moved = moved.to(plain.dtype)
+        if plain.is_floating_point() and plain.shape == moved.shape:
+            moved = torch.where(plain.isfinite(), plain + _MARGIN * (moved - plain), moved)
+        return accuracy.compare([moved], [plain]).passed
+
+    pairs = enumerate(zip(expected, disturbed, strict=True))
+    return tuple(index for index, pair in pairs if not is_stable(*pair))
 
 
 def _hides_steps(func: Any) -> bool:

@@ -1,9 +1,11 @@
 """The export stage's folder. Only the methods that return torch objects import torch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
 
 from tunemill.models.entry import ModelEntry
 from tunemill.models.programs import load_program, undefined_operators
@@ -33,10 +35,13 @@ class Case:
     outputs: tuple[Any, ...]
     exact: tuple[Any, ...] | None = None
     """The outputs in float64, if the model runs in it."""
+    skipped_outputs: tuple[int, ...] = ()
+    """The outputs that have no one right answer on a hard input."""
 
     def converted(self, convert: Callable[[Any], Any]) -> "Case":
         exact = tuple(map(convert, self.exact)) if self.exact else None
-        return Case(tuple(map(convert, self.inputs)), tuple(map(convert, self.outputs)), exact)
+        inputs, outputs = tuple(map(convert, self.inputs)), tuple(map(convert, self.outputs))
+        return Case(inputs, outputs, exact, self.skipped_outputs)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ class ExportInfo(Record):
     """Tells a dynamic model's samples apart, where their shapes as shown would not."""
     hard_cases: tuple[str, ...] = ()
     """What each of the padded, constant and extreme inputs holds. They follow the other cases."""
+    skipped_outputs: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """For each of those, the outputs that are not compared."""
     steady_outputs: tuple[int, ...] | None = None
     """The outputs that may be the same for every input. None if they were not looked for."""
     uses_autograd: bool = False
@@ -130,7 +137,11 @@ class Exported:
     def hard_arrays(self) -> dict[str, Case]:
         """The padded, constant and extreme cases as NumPy arrays, by what they hold."""
         names = enumerate(self.info.hard_cases, start=self.info.cases)
-        return {name: self._case(index) for index, name in names}
+        skipped = self.info.skipped_outputs
+        return {
+            name: replace(self._case(index), skipped_outputs=skipped.get(name, ()))
+            for index, name in names
+        }
 
     def checks(self) -> Checks:
         """All the cases, as NumPy arrays."""
@@ -182,6 +193,7 @@ def save_checks(out: Path, info: ExportInfo, checks: Checks) -> None:
     description = {
         "cases": len(checks.cases),
         "hard_cases": tuple(checks.hard),
+        "skipped_outputs": {name: case.skipped_outputs for name, case in checks.hard.items()},
         "steady_outputs": checks.steady_outputs,
     }
     info.model_copy(update=description).write(out / INFO_FILE)

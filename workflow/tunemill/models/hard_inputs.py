@@ -1,8 +1,9 @@
 """Padded, constant and extreme inputs, made from a model's example."""
 
+import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.export import ExportedProgram
 
 from tunemill.models import accuracy, references
 from tunemill.models.calls import FlatModule, Tensors
-from tunemill.models.conditioning import Hardness, IllConditioned, OtherRounding, require_stable
+from tunemill.models.conditioning import Hardness, IllConditioned, OtherRounding, unstable_outputs
 from tunemill.models.exported import Case
 from tunemill.models.variations import is_integer
 from tunemill.text import one_line
@@ -22,6 +23,12 @@ _TINY = 2.0**-30
 _LARGE = {torch.float16: 8.0}
 _LARGE_OTHERWISE = 256.0
 """Enough to saturate activations and overflow a plain `exp`, and far from overflowing a square."""
+_EXTREME = _LARGE_VALUES, _NAN, _INFINITIES, _LIMITS = (
+    "large values",
+    "NaN",
+    "infinities",
+    "integers at their limits",
+)
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +62,41 @@ def collect(module: FlatModule, first: Case, pads: Sequence[int], extreme: bool)
             with OtherRounding(inputs, hardness), torch.jit.optimized_execution(False):
                 disturbed = references.run(module, inputs)
             outputs = references.run(module, inputs)
-            if _odd_values(outputs) - _odd_values((*inputs, *first.outputs)):
-                raise IllConditioned("the output is not finite")
-            require_stable(outputs, disturbed)
+            allowed = _odd_values((*inputs, *first.outputs))
+            odd = [at for at, output in enumerate(outputs) if _odd_values((output,)) - allowed]
+            case = _without(Case(inputs, outputs), odd, name, "NaN or infinity is new")
+            moved = unstable_outputs(outputs, disturbed)
+            cases[name] = _without(case, moved, name, "other rounding changes the answer")
         except Exception as error:  # the model's own code may refuse the input in any way
             log.info("dropped the input with %s: %s", name, one_line(str(error), 200))
-        else:
-            cases[name] = Case(inputs, outputs)
     return cases
+
+
+def confirmed_in_float64(module: FlatModule, cases: Mapping[str, Case]) -> dict[str, Case]:
+    """Without the answers that are PyTorch's own rounding noise, as its instance norm's is on a
+    constant row. This casts the module in place."""
+    confirmed = {}
+    for name, case in cases.items():
+        # Float64 overflows elsewhere, so it is no reference for the extreme inputs.
+        if name.startswith(_EXTREME):
+            confirmed[name] = case
+            continue
+        (precise,) = references.with_exact_outputs(module, [case])
+        moved = unstable_outputs(case.outputs, precise.exact or case.outputs)
+        try:
+            confirmed[name] = _without(case, moved, name, "float64 gives another answer")
+        except IllConditioned as error:
+            log.info("dropped the input with %s: %s", name, error)
+    return confirmed
+
+
+def _without(case: Case, outputs: Sequence[int], name: str, reason: str) -> Case:
+    skipped = tuple(sorted({*case.skipped_outputs, *outputs}))
+    if len(skipped) == len(case.outputs):
+        raise IllConditioned(reason)
+    if outputs:
+        log.info("outputs %s do not count on the input with %s: %s", list(outputs), name, reason)
+    return dataclasses.replace(case, skipped_outputs=skipped)
 
 
 def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tensors, Hardness]]:
@@ -76,16 +110,16 @@ def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tens
         yield "zeros", with_floats(lambda each: each * 0), "plain"
         yield "tiny values", with_floats(lambda each: each * _TINY), "plain"
     large = with_floats(lambda each: each * _LARGE.get(each.dtype, _LARGE_OTHERWISE))
-    yield "large values", large, "extreme"
-    yield "NaN", with_floats(lambda each: _sprinkled(each, [math.nan])), "extreme"
-    yield "infinities", with_floats(lambda each: _sprinkled(each, [math.inf, -math.inf])), "extreme"
+    yield _LARGE_VALUES, large, "extreme"
+    yield _NAN, with_floats(lambda each: _sprinkled(each, [math.nan])), "extreme"
+    yield _INFINITIES, with_floats(lambda each: _sprinkled(each, [math.inf, -math.inf])), "extreme"
     integers = [at for at, each in enumerate(first) if is_integer(each) and not _is_mask(each)]
     for at in integers[:_MOST_INTEGER_INPUTS]:
         limits = torch.iinfo(first[at].dtype)
         # Dividing the very lowest by -1 stops the process.
         ends = _sprinkled(first[at], [limits.max, limits.min + 1, limits.max // 2 + 1])
         which = f" in input {at + 1}" * (len(integers) > 1)
-        yield f"integers at their limits{which}", (*first[:at], ends, *first[at + 1 :]), "extreme"
+        yield _LIMITS + which, (*first[:at], ends, *first[at + 1 :]), "extreme"
 
 
 def _padded(inputs: Tensors, pad: int) -> Tensors:

@@ -33,7 +33,7 @@ from tunemill.text import one_line
 log = logging.getLogger(__name__)
 
 
-class _Doubt(NamedTuple):
+class _Mismatch(NamedTuple):
     shape: int
     which: str
     outputs: Tensors
@@ -88,14 +88,20 @@ def export(entry: ModelEntry, out: Path) -> None:
 
     with _faults_as("fail_export"):
         all_checks = [_checks(module, program, cases, repeatable) for cases in shapes]
-        doubts = list(_doubts(program, signature, all_checks)) if program and repeatable else []
-        queries = tracing.mode_queries(module, first.inputs) if doubts else []
+        mismatches = (
+            list(_mismatches(program, signature, all_checks)) if program and repeatable else []
+        )
+        queries = tracing.mode_queries(module, first.inputs) if mismatches else []
     del program
     all_checks = [
-        dataclasses.replace(each, cases=references.with_exact_outputs(module, each.cases))
+        dataclasses.replace(
+            each,
+            cases=references.with_exact_outputs(module, each.cases),
+            hard=hard_inputs.confirmed_in_float64(module, each.hard),
+        )
         for each in all_checks
     ]
-    if difference := _beyond_rounding(doubts, signature, all_checks):
+    if difference := _beyond_rounding(mismatches, signature, all_checks):
         refusal = tracing.other_path(difference, queries)
         # TorchDynamo may still agree, since it is not `is_exporting`. The import stage finds out.
         if entry.dynamic or any("compiling" in query for query in queries):
@@ -145,9 +151,9 @@ def _checks(
     return Checks(cases, hard, steady_outputs(module, cases))
 
 
-def _doubts(
+def _mismatches(
     program: ExportedProgram, signature: Signature, all_checks: list[Checks]
-) -> Iterator[_Doubt]:
+) -> Iterator[_Mismatch]:
     """The program's answers that are not eager's. Float64 may yet show that it is only rounding."""
     traced = program.module()
     for shape, checks in enumerate(all_checks):
@@ -158,15 +164,15 @@ def _doubts(
                 log.warning("the program fails %s: %r", which, error)
                 continue
             if tracing.difference(outputs, case, which, signature):
-                yield _Doubt(shape, which, outputs)
+                yield _Mismatch(shape, which, outputs)
 
 
 def _beyond_rounding(
-    doubts: list[_Doubt], signature: Signature, all_checks: list[Checks]
+    mismatches: list[_Mismatch], signature: Signature, all_checks: list[Checks]
 ) -> str | None:
-    for shape, which, outputs in doubts:
-        case = all_checks[shape].described()[which]
-        if difference := tracing.difference(outputs, case, which, signature):
+    for shape, which, outputs in mismatches:
+        case = all_checks[shape].described().get(which)  # float64 may have ruled it out
+        if case and (difference := tracing.difference(outputs, case, which, signature)):
             return difference
     return None
 

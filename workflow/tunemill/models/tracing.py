@@ -89,7 +89,9 @@ def autograd_nodes() -> int:
 def difference(outputs: Sequence[Any], case: Case, which: str, signature: Signature) -> str | None:
     """How a traced model's outputs differ from eager's. `which` names the case."""
     names = [f"{output.name} {which}" for output in signature.outputs]
-    verdict = accuracy.compare(outputs, case.outputs, case.exact, names=names)
+    verdict = accuracy.compare(
+        outputs, case.outputs, case.exact, names=names, skipped=case.skipped_outputs
+    )
     return verdict.reason if verdict.status == "fail_accuracy" else None
 
 
