@@ -9,7 +9,7 @@ from tunemill.compiler import stage
 from tunemill.compiler.kernels import KERNELS_FILE, KernelList
 from tunemill.compiler.selection import Selected
 from tunemill.frontend.stage import import_module
-from tunemill.schedules.spaces import design_space, workload
+from tunemill.schedules.spaces import design_space, with_nonfinite_fallback, workload
 from tunemill.target import Cpu
 
 # The spaces of AVX-512, AVX2 and Neon. LLVM builds any vector width for any processor.
@@ -74,7 +74,8 @@ def drawn(task, target, draw, prefix):
     space = design_space(task, variant, target)
     sch = s_tir.Schedule(workload(task, variant, target))
     space.apply(sch, {name: draw.randrange(len(values)) for name, values in space.knobs.items()})
-    return Selected(task, variant, sch.mod["main"], tuned=False)
+    function = with_nonfinite_fallback(task, variant, sch.mod["main"], target.cpu)
+    return Selected(task, variant, function, tuned=False)
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ def test_floats_are_not_real_numbers(exact, space):
             0 - x,
             x + 1 > x,
             x * x - y * y,
+            torch.div(x.clamp(-99, 99), 0.1, rounding_mode="floor"),
             torch.where(x < y, x, y),
         )
 
@@ -100,6 +101,16 @@ def test_norms_of_equal_numbers_are_zero(imported, build, dtype, space):
     x = torch.tensor([2.64, -1e4 / 3, 0.1, 7e-20], dtype=dtype).view(4, 1, 1).repeat(1, 6, 383)
     bundle, _ = build(imported(Norms(), torch.randn_like(x)), space=space)
     assert [int(output.count_nonzero()) for output in bundle.run([x])] == [0] * 5
+
+
+@SPACES
+def test_deviations_neither_overflow_nor_vanish(check, space):
+    def spreads(x, scale, long):
+        large = x[:1] / scale[:1] * 1e19
+        return x.std(1, keepdim=True) / scale, large.var(1) / 1e38, long.std() / 1e19
+
+    scale = torch.tensor([[1e30], [1e19], [1], [1e-25]])
+    assert check(spreads, torch.randn(4, 70) * scale, scale, torch.randn(40000) * 1e19, space=space)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.pipeline import default_s_tir_pipeline
 
+from tunemill.arithmetic.codegen import Codegen
 from tunemill.arithmetic.formula import (
     Capture,
     Expr,
@@ -19,7 +20,6 @@ from tunemill.arithmetic.formula import (
     is_branch,
     is_formula,
 )
-from tunemill.arithmetic.machine import Machine
 from tunemill.rewriting import body_pass, find
 
 STOCK_PIPELINE = "tunemill-stock"
@@ -28,7 +28,7 @@ STOCK_PIPELINE = "tunemill-stock"
 
 def hide_arithmetic(approximates: bool) -> tvm.transform.Pass:
     def transform(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
-        machine = Machine(function.attrs["target"].kind.name == "llvm", approximates)
+        codegen = Codegen(function.attrs["target"].kind.name == "llvm", approximates)
         stores = find(function.body, tirx.BufferStore)
         multiplies = any(_accumulated_product(store) is not None for store in stores)
         arguments = set(function.params)
@@ -39,7 +39,7 @@ def hide_arithmetic(approximates: bool) -> tvm.transform.Pass:
                 for position, value in enumerate(inputs)
                 if multiplies and isinstance(value, ir.TensorLoad) and value.source not in arguments
             ]
-            return as_call(*Capture().formula(machine.evaluate(formula, inputs, sums)))
+            return as_call(*Capture().formula(codegen.evaluate(formula, inputs, sums)))
 
         def visit(store: tirx.BufferStore) -> tirx.Stmt:
             capture = Capture()

@@ -12,7 +12,7 @@ from tunemill.errors import ModelError
 from tunemill.frontend.legalize import TVM_ERRORS
 from tunemill.rewriting import find
 from tunemill.schedules.build import build_kernel
-from tunemill.schedules.spaces import design_space, workload
+from tunemill.schedules.spaces import design_space, with_nonfinite_fallback, workload
 from tunemill.target import Target
 from tunemill.tasks import Task
 from tunemill.text import one_line
@@ -58,31 +58,36 @@ def select(
         scheduled = replay(task, module, winner.record) if winner else _gpu_default(module, target)
         return Selected(task, first, scheduled["main"], tuned=winner is not None)
 
+    cpu = target.cpu
+
+    def finished(variant: str, scheduled: tvm.IRModule) -> tirx.PrimFunc:
+        function = with_nonfinite_fallback(task, variant, scheduled["main"], cpu)
+        if must_build:
+            build_kernel(tvm.IRModule({"main": function}), target)
+        return function
+
     cause = refused = ""
     if winner:
         scheduled = replay(task, module, winner.record)
         try:
-            if must_build:
-                build_kernel(scheduled, target)
-            return Selected(task, first, scheduled["main"], tuned=True)
+            return Selected(task, first, finished(first, scheduled), tuned=True)
         except TVM_ERRORS as error:
             refused, cause = "tuned", _cause(error)
     for variant, decisions in _points(task, first, target):
-        space = design_space(task, variant, target)
         try:
             sch = s_tir.Schedule(module if variant == first else workload(task, variant, target))
-            space.apply(sch, decisions)
-            if must_build:
-                build_kernel(sch.mod, target)
+            design_space(task, variant, target).apply(sch, decisions)
+            function = finished(variant, sch.mod)
         except TVM_ERRORS as error:
             refused, cause = refused or "default", cause or _cause(error)
             continue
         knobs = "other knobs" if decisions else "the default knobs"
         instead = knobs if variant == first else f"variant {variant}"
         fallback = refused and f"TVM refused its {refused} schedule ({cause}), so it has {instead}"
-        return Selected(task, variant, sch.mod["main"], tuned=False, fallback=fallback)
+        return Selected(task, variant, function, tuned=False, fallback=fallback)
     fallback = f"TVM refused every schedule ({cause}), so it runs unscheduled, which is slow"
-    return Selected(task, first, module["main"], tuned=False, fallback=fallback, refusal=cause)
+    function = with_nonfinite_fallback(task, first, module["main"], cpu)
+    return Selected(task, first, function, tuned=False, fallback=fallback, refusal=cause)
 
 
 def _points(task: Task, first: str, target: Target) -> Iterator[tuple[str, dict[str, int]]]:

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
@@ -25,7 +25,6 @@ from tunemill.runtime.pool import WeightPool
 from tunemill.runtime.program import PROGRAM_FILE, Program
 from tunemill.runtime.weights import save_weights
 from tunemill.schedules.build import pipeline_for
-from tunemill.schedules.spaces import completed
 from tunemill.target import Space, Target
 from tunemill.tasks import Task, TaskList
 from tunemill.tuning.database import Database
@@ -142,14 +141,10 @@ class _Compiler:
         for node, task in lowered.tasks.items():
             if task.id not in chosen:
                 default = None if segment.gives_tasks else self.packings.preferred(task, node)
-                kernel = select(
+                chosen[task.id] = select(
                     task, self.target, self.records, default, equivalents[task.id], must_build
                 )
-                self.packings.note(task, node, kernel.variant)
-                if cpu := self.target.cpu:
-                    function = completed(task, kernel.variant, kernel.function, cpu)
-                    kernel = replace(kernel, function=function)
-                chosen[task.id] = kernel
+                self.packings.note(task, node, chosen[task.id].variant)
         return {node: chosen[task.id] for node, task in lowered.tasks.items()}
 
 

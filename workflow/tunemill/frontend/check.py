@@ -15,8 +15,9 @@ import tvm
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
-from tvm import relax
+from tvm import relax, tirx
 
+from tunemill.arithmetic.means import with_wide_means
 from tunemill.arithmetic.passes import STOCK_PIPELINE
 from tunemill.errors import ModelError
 from tunemill.frontend.builder import Builder
@@ -150,7 +151,11 @@ def widened(value: Any) -> Any:
 
 
 def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    executable = tvm.compile(legalize(module), "llvm", tir_pipeline=STOCK_PIPELINE)
+    module = legalize(module)
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module[name] = with_wide_means(function)
+    executable = tvm.compile(module, "llvm", tir_pipeline=STOCK_PIPELINE)
     machine = relax.VirtualMachine(executable, tvm.cpu())
     results = machine["main"](*(tvm.runtime.tensor(to_numpy(each)) for each in arguments))
     return [to_torch(from_tvm(result)) for result in results or ()]

@@ -183,8 +183,6 @@ def fold(graph: AtenGraph, nodes: list[Node]) -> None:
             graph.constants[node] = call_operator(node, graph.constants.__getitem__)
             if graph.learned.intersection(node.all_input_nodes):
                 graph.learned.add(node)
-        elif _fills_nothing_with_nan(graph, node):
-            node.replace_all_uses_with(node.args[2])
         else:
             graph.operations.append(node)
 
@@ -196,19 +194,6 @@ def fold(graph: AtenGraph, nodes: list[Node]) -> None:
             needed.update((node, *node.all_input_nodes))
     graph.operations = [node for node in graph.operations if node in needed]
     graph.constants = {node: value for node, value in graph.constants.items() if node in needed}
-
-
-def _fills_nothing_with_nan(graph: AtenGraph, node: Node) -> bool:
-    """Fused attention gives NaN to a query without keys, which a constant mask may rule out."""
-    if node.target is not aten.where.self:
-        return False
-    condition, fill = (graph.constants.get(arg) for arg in node.args[:2])
-    if condition is None or fill is None or condition.any() or not fill.isnan().all():
-        return False
-    if node in (*graph.outputs, *graph.updates.values()):
-        return False
-    kept, result = node.args[2].meta["val"], node.meta["val"]
-    return is_static(result) and (kept.shape, kept.dtype) == (result.shape, result.dtype)
 
 
 def _random(node: Node) -> bool:

@@ -1,16 +1,15 @@
 """Relax operators whose definition in TVM 0.27 differs from PyTorch's.
 
-Its `max` and `min` drop NaN, its max pooling starts from the lowest finite number, and the mean
-that its norms subtract is inexact for equal numbers.
+Its `max` and `min` drop NaN, its max pooling starts from the lowest finite number, and it
+simplifies `x + 0`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax, te, tirx, topi
 from tvm.ir import GenericConst
 
@@ -92,80 +91,8 @@ def _is_simplified_wrongly(call: relax.Call, operand: relax.Expr) -> bool:
     return bool(value == 0) and "float" in str(call.ty.dtype)
 
 
-def refined_mean(x: te.Tensor, axes: Sequence[int]) -> te.Tensor:
-    """The mean, plus the mean of the differences from it. For equal numbers it is that number,
-    which matters to a norm: it magnifies any difference by up to 1 / sqrt(epsilon)."""
-    count = tirx.const(math.prod(int(x.shape[axis]) for axis in axes), x.dtype)
-    rough = topi.divide(topi.sum(x, tuple(axes), keepdims=True), count)
-    rest = topi.sum(topi.subtract(x, rough), tuple(axes), keepdims=True)
-
-    def element(*index: Any) -> Any:
-        # The differences from an infinite mean are NaN.
-        return tirx.Select(
-            tirx.isnan(rest(*index)), rough(*index), rough(*index) + rest(*index) / count
-        )
-
-    return te.compute(rough.shape, element, name="mean")
-
-
-def _layer_norm(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """Along the last axis, with a scale and a shift, as the importer writes it."""
-
-    def definition(x: te.Tensor, scale: te.Tensor, shift: te.Tensor) -> te.Tensor:
-        mean, k = refined_mean(x, [len(x.shape) - 1]), te.reduce_axis((0, x.shape[-1]), "k")
-        length, epsilon = (tirx.const(n, x.dtype) for n in (int(x.shape[-1]), call.attrs.epsilon))
-
-        def squares(*row: Any) -> Any:
-            deviation = x(*row[:-1], k.var) - mean(*row)
-            return te.sum(deviation * deviation, k)
-
-        def element(*index: Any) -> Any:
-            row, column = (*index[:-1], 0), index[-1]
-            factor = tirx.rsqrt(total(*row) / length + epsilon)
-            return (x(*index) - mean(*row)) * factor * scale(column) + shift(column)
-
-        total = te.compute(mean.shape, squares, name="squares")
-        return te.compute(x.shape, element, name="layer_norm")
-
-    return blocks.call_te(definition, *call.args, primfunc_name_hint="layer_norm")
-
-
-def _norm_means(function: relax.Function) -> set[relax.Call]:
-    """The means that are subtracted from the numbers that they are the mean of."""
-    values = {b.var: b.value for block in function.body.blocks for b in block.bindings}
-
-    def calls(value: Any, name: str) -> bool:
-        return isinstance(value, relax.Call) and value.op.name == name
-
-    means = set()
-    for difference in (value for value in values.values() if calls(value, "relax.subtract")):
-        x, mean = difference.args[0], values.get(difference.args[1], difference.args[1])
-        if calls(mean, "relax.mean") and mean.attrs.keepdims and mean.args[0].same_as(x):
-            means.add(mean)
-    return means
-
-
 def legalize(module: tvm.IRModule) -> tvm.IRModule:
-    return relax.transform.LegalizeOps(_LEGALIZERS)(_with_refined_means(module))
-
-
-def _with_refined_means(module: tvm.IRModule) -> tvm.IRModule:
-    if not (means := _norm_means(module["main"])):
-        return module
-    blocks = relax.BlockBuilder(module)
-
-    def visit(call: relax.Call) -> relax.Expr:
-        if call not in means:
-            return call
-        axes = [int(axis) for axis in call.attrs.axis]
-        return blocks.normalize(
-            blocks.call_te(refined_mean, call.args[0], axes, primfunc_name_hint="mean")
-        )
-
-    blocks.update_func(
-        module.get_global_var("main"), tvm_ffi.structural_map(module["main"], (relax.Call, visit))
-    )
-    return blocks.get()
+    return relax.transform.LegalizeOps(_LEGALIZERS)(module)
 
 
 _BINARY = ("add", "subtract", "equal", "less", "less_equal", "greater", "greater_equal")
@@ -174,5 +101,4 @@ _LEGALIZERS = {
     "relax.nn.relu": _relu,
     "relax.clip": _clip,
     "relax.nn.max_pool2d": _max_pool2d,
-    "relax.nn.layer_norm": _layer_norm,
 }

@@ -69,7 +69,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     # One tensor for all three makes one projection of them.
     swapped = {id(each): each.transpose(1, 0) for each in (query, key, value)}
-    masks, sees_nothing = ({}, None) if mask is None else _masks(mask, mask_type)
+    masks = {} if mask is None else _masks(mask, mask_type, query.dtype)
     output, weights = functional.multi_head_attention_forward(
         swapped[id(query)],
         swapped[id(key)],
@@ -89,23 +89,26 @@ def _attention(
         average_attn_weights=average_attn_weights,
         **masks,
     )
-    output = output.transpose(1, 0).contiguous()
-    return output if sees_nothing is None else output.masked_fill(sees_nothing, math.nan), weights
+    return output.transpose(1, 0).contiguous(), weights
 
 
-def _masks(mask: Tensor, mask_type: int | None) -> tuple[dict[str, Any], Tensor]:
-    """The mask as the unfused attention takes it, and the queries that it leaves without a key."""
+def _masks(mask: Tensor, mask_type: int | None, dtype: torch.dtype) -> dict[str, Any]:
+    """The mask as the unfused attention takes it."""
     if mask_type == _KEY_PADDING:
-        hidden = mask != 0
-        return {"key_padding_mask": hidden}, hidden.all(-1)[:, None, None]
+        return {"key_padding_mask": _bias(mask, dtype)}
     is_shared = mask.dim() == 4 and all(
         statically_known_true(mask.stride(axis) == 0) or statically_known_true(size == 1)
         for axis, size in enumerate(mask.shape[:2])
     )
-    hidden = (mask[0, 0] if is_shared else mask) != 0
-    if hidden.dim() == 2:
-        return {"attn_mask": hidden}, hidden.all(-1, keepdim=True)
-    return {"attn_mask": hidden.flatten(0, 1)}, hidden.all(-1, keepdim=True).any(1)
+    bias = _bias(mask[0, 0] if is_shared else mask, dtype)
+    return {"attn_mask": bias if bias.dim() == 2 else bias.flatten(0, 1)}
+
+
+def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What is added to the scores. It is NaN for a query that sees no key."""
+    hidden = mask != 0
+    bias = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -math.inf)
+    return bias.masked_fill(hidden.all(-1, keepdim=True), math.nan)
 
 
 def _encoder_layer(

@@ -17,8 +17,8 @@ from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
 from tunemill.quick_import import import_tvm_without_torch
-from tunemill.runtime.bundle import CHECKS_FILE
 from tunemill.runtime.checks import Check, check_of, mark_never_checked, record_check
+from tunemill.runtime.files import CHECKS_FILE
 from tunemill.target import Target
 from tunemill.tasks import TaskList
 from tunemill.tuning.database import Database

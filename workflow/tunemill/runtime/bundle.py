@@ -6,16 +6,14 @@ from pathlib import Path
 
 from tunemill.errors import TunemillError
 from tunemill.records import Record, checksum
+from tunemill.runtime.files import CHECKS_FILE, MANIFEST_FILE
 from tunemill.runtime.program import PROGRAM_FILE, Program
 from tunemill.runtime.torch_code import code_file
 from tunemill.runtime.weights import weight_files
 from tunemill.target import Target
 
-MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.pickle"
 """The model's Python code. Only a bundle made of TorchDynamo's subgraphs has it."""
-CHECKS_FILE = "checks.json"
-"""The one file that changes after compile, and so has no checksum."""
 
 
 class Manifest(Record):

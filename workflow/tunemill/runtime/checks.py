@@ -8,7 +8,7 @@ from tunemill.errors import Status, TunemillError
 from tunemill.outcome import Outcome
 from tunemill.paths import Layout
 from tunemill.records import Record, Value, checksum
-from tunemill.runtime.bundle import CHECKS_FILE, MANIFEST_FILE
+from tunemill.runtime.files import CHECKS_FILE, MANIFEST_FILE
 
 _NEVER_CHECKED = (
     "was never checked against PyTorch, so its answers may be wrong; run its benchmark on a "

@@ -1,12 +1,12 @@
 """Elementwise expressions: the epilogue that every kernel applies to its result."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from tvm import te, tirx
 
-from tunemill.arithmetic.formula import Capture
+from tunemill.arithmetic.formula import Capture, cast
 from tunemill.records import Value
 from tunemill.schedules.access import Access
 from tunemill.traversal import post_order
@@ -133,13 +133,14 @@ class Expression(Value):
         tensors: Sequence[te.Tensor],
         position: Sequence[Scalar],
         result: Scalar | None = None,
-        *,
         step: int = -1,
         known: Mapping[int, Scalar] | None = None,
+        wide: Collection[int] = (),
     ) -> Scalar:
         """The value of a step at a position, given the kernel's result and any known steps.
 
-        It is an opaque formula, as TVM simplifies a tensor expression when it makes a function.
+        The `wide` steps compute in float64. The value is an opaque formula, as TVM simplifies a
+        tensor expression when it makes a function.
         """
         values = dict(known or {})
 
@@ -147,18 +148,25 @@ class Expression(Value):
             is_given = number in values or self.steps[number].op == "operand"
             return () if is_given else self.steps[number].args
 
-        def compute(step: Step) -> Scalar:
+        def argument(number: int, widens: bool) -> Scalar:
+            step = self.steps[number]
+            if widens and step.op == "constant":
+                return tirx.const(float(step.value), "float64")
+            return cast("float64" if widens else step.dtype, values[number])
+
+        def compute(step: Step, widens: bool) -> Scalar:
             if step.op == "result":
                 return result
             if step.op == "operand":
                 return self.operands[step.args[0]].read(tensors[step.args[0]], *position)
             if step.op == "constant":
                 return tirx.const((float if "float" in step.dtype else int)(step.value), step.dtype)
+            arguments = [argument(number, widens) for number in step.args]
             if step.op == "cast":
-                return tirx.Cast(step.dtype, values[step.args[0]])
-            return OPERATORS[step.op](*(values[arg] for arg in step.args))
+                return tirx.Cast(step.dtype, *arguments)
+            return OPERATORS[step.op](*arguments)
 
         for number in post_order(step % len(self.steps), needs):
             if number not in values:
-                values[number] = compute(self.steps[number])
+                values[number] = compute(self.steps[number], number in wide)
         return Capture().hide(values[number])

@@ -11,6 +11,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir.analysis import estimate_tir_flops
 from tvm.s_tir.schedule import SBlockRV
 
+from tunemill.arithmetic.means import with_wide_means
 from tunemill.schedules.access import Access
 from tunemill.schedules.kernel import OWN_KERNEL, Choice, Kernel, dimensions
 from tunemill.schedules.nest import PARALLEL_WORK, Nest
@@ -82,7 +83,7 @@ class Stock(Generic):
     FAMILY = "stock"
 
     def function(self, variant: str) -> tirx.PrimFunc:
-        return self._function
+        return with_wide_means(self._function)
 
 
 def schedule_blocks(nest: Nest) -> None:

@@ -3,8 +3,8 @@
 Winograd's transforms mix a whole tile, and merged groups multiply each other's channels by zeros.
 Either way all output channels are affected alike, so one lane of each vector shows it.
 
-    the scheduled kernel, which sets `spoilt` if a result is not finite
-    if spoilt: the direct kernel
+    the scheduled kernel, which sets `nonfinite` if a result is not finite
+    if nonfinite: the direct kernel
 """
 
 import numpy as np
@@ -30,7 +30,7 @@ def with_direct_kernel(scheduled: tirx.PrimFunc, direct: tirx.PrimFunc) -> tirx.
     """Both take the same arguments."""
     arguments = dict(zip(direct.params, scheduled.params, strict=True))
     again = tvm_ffi.structural_map(direct.body, (tirx.Var, lambda var: arguments.get(var, var)))
-    spoilt = tirx.decl_buffer((1,), "int32", "spoilt")
+    nonfinite = tirx.decl_buffer((1,), "int32", "nonfinite")
 
     def watch(lanes: tirx.For) -> tirx.Stmt:
         step = lanes.body
@@ -40,17 +40,17 @@ def with_direct_kernel(scheduled: tirx.PrimFunc, direct: tirx.PrimFunc) -> tirx.
         places = dict(zip((v.var for v in step.block.iter_vars), step.iter_values, strict=True))
         result = tvm_ffi.structural_map(result, (tirx.Var, lambda var: places.get(var, var)))
         exponent = tirx.reinterpret("int32", result) & _EXPONENT
-        note = tirx.IfThenElse(tirx.EQ(exponent, _EXPONENT), _set(spoilt, 1), None)
+        note = tirx.IfThenElse(tirx.EQ(exponent, _EXPONENT), _set(nonfinite, 1), None)
         first = substitute(tirx.IfThenElse(step.predicate, note, None), {lanes.loop_var: 0})
         return tirx.SeqStmt([first, lanes])
 
     own, root = set(scheduled.params), scheduled.body.block
     body = [
-        _set(spoilt, 0),
+        _set(nonfinite, 0),
         tvm_ffi.structural_map(root.body, (tirx.For, watch)),
-        tirx.IfThenElse(tirx.BufferLoad(spoilt, [0]) > 0, _block("direct", again.block), None),
+        tirx.IfThenElse(tirx.BufferLoad(nonfinite, [0]) > 0, _block("direct", again.block), None),
     ]
-    return scheduled.with_body(_block("root", root, tirx.SeqStmt(body), spoilt))
+    return scheduled.with_body(_block("root", root, tirx.SeqStmt(body), nonfinite))
 
 
 def _set(flag: tirx.Buffer, value: int) -> tirx.Stmt:

@@ -17,6 +17,7 @@ from math import prod
 
 from tvm import te, tirx
 
+from tunemill.arithmetic.formula import cast
 from tunemill.schedules.kernel import Choice, FusedKernel, Knobs, dimensions, unique
 from tunemill.schedules.nest import PARALLEL_WORK, Nest, lanes
 from tunemill.target import Cpu
@@ -60,17 +61,27 @@ class Rows(FusedKernel):
         return [number for number, step in enumerate(steps) if step.op in (*_REDUCTIONS, KEEP)]
 
     @property
-    def _means(self) -> dict[int, int]:
-        """For each step that is a mean, the step of its sum. These are taken in float64, so that
-        the mean of equal numbers is that number: a norm magnifies any difference by up to
-        1 / sqrt(epsilon). A variance's own error is not magnified."""
-        steps, share = self.epilogue.steps, repr(1 / self.shape[1])
-        return {
-            number: step.args[0]
-            for number, step in enumerate(steps)
-            if step.op == "multiply" and steps[step.args[1]].value == share
-            if (total := steps[step.args[0]]).op == "sum" and steps[total.args[0]].op != "square"
-        }
+    def _wide_steps(self) -> set[int]:
+        """The steps that compute in float64.
+
+        A mean does, so that the mean of equal numbers is that number: a norm magnifies any
+        difference by up to 1 / sqrt(epsilon). Its mean of squares has no such need. `var` and `std`
+        do, as in PyTorch, so that their squares neither overflow nor vanish.
+        """
+        steps, wide = self.epilogue.steps, set()
+        for number, step in enumerate(steps):
+            if step.op == "sqrt" and step.args[0] in wide:
+                wide.add(number)
+            if step.op not in ("multiply", "divide") or steps[step.args[0]].op != "sum":
+                continue
+            total, factor = step.args[0], steps[step.args[1]]
+            term = steps[steps[total].args[0]]
+            if step.op == "multiply":
+                if factor.value == repr(1 / self.shape[1]) and term.op != "square":
+                    wide |= {total, number}
+            elif factor.op == "constant" and term.op == "multiply" and len(set(term.args)) == 1:
+                wide |= {steps[total].args[0], total, number}
+        return wide
 
     @property
     def _widths(self) -> list[int]:
@@ -81,31 +92,27 @@ class Rows(FusedKernel):
     def tensors(self, variant: str) -> list[te.Tensor]:
         operands = self.epilogue.placeholders()
         stages: dict[int, te.Tensor] = {}
-        means, share = self._means, tirx.const(1 / self.shape[1], "float64")
+        wide = self._wide_steps
 
-        def element(step: int, wide: bool = False) -> Element:
+        def element(step: int, dtype: str) -> Element:
             def evaluate(o: tirx.Expr, k: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
                 known = {
                     number: stage(o, k if self.epilogue.steps[number].op == KEEP else 0, i)
                     for number, stage in stages.items()
                 }
-                for mean, total in means.items():
-                    if total in known:
-                        known[mean] = tirx.Cast("float32", known[total] * share)
-                        known[total] = tirx.Cast("float32", known[total])
-                value = self.epilogue.evaluate(operands, (o, k, i), step=step, known=known)
-                return tirx.Cast("float64", value) if wide else value
+                at = (o, k, i)
+                return cast(dtype, self.epilogue.evaluate(operands, at, None, step, known, wide))
 
             return evaluate
 
         for number in self._stages:
             step, name = self.epilogue.steps[number], f"step{number}"
+            terms = element(step.args[0], "float64" if number in wide else step.dtype)
             if step.op == KEEP:
-                stages[number] = te.compute(self.shape, element(step.args[0]), name)
+                stages[number] = te.compute(self.shape, terms, name)
             else:
-                terms = element(step.args[0], wide=number in means.values())
                 stages[number] = self._reduce(step.op, terms, name)
-        return [*operands, te.compute(self.output_shape, element(-1), "out")]
+        return [*operands, te.compute(self.output_shape, element(-1, self.epilogue.dtype), "out")]
 
     def _reduce(self, kind: str, element: Element, name: str) -> te.Tensor:
         outer, length, inner = self.shape

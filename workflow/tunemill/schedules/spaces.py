@@ -62,7 +62,9 @@ def workload(task: Task, variant: str, target: Target) -> tvm.IRModule:
     )
 
 
-def completed(task: Task, variant: str, scheduled: tirx.PrimFunc, cpu: Cpu) -> tirx.PrimFunc:
+def with_nonfinite_fallback(
+    task: Task, variant: str, scheduled: tirx.PrimFunc, cpu: Cpu
+) -> tirx.PrimFunc:
     """A scheduled kernel as a bundle holds it: right for infinities and NaN too."""
     if (tensors := kernel_of(task).direct_tensors(variant)) is None:
         return scheduled

@@ -47,7 +47,7 @@ def _product(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _hide_zero(x: Tensor) -> Tensor:
-    """TVM 0.27 simplifies `x * 0` and `0 / x` to 0, NaN or not, and refuses `x / 0`."""
+    """TVM 0.27's legalization folds `x * 0` and `0 / x` to 0, NaN or not, and refuses `x / 0`."""
     if x.literal and x.dtype.is_floating_point and not x.value.any():
         return x.builder.constant(x.compact().value).expand(*x.shape)
     return x
@@ -82,7 +82,8 @@ def divide(call: Call, x: Operand, y: Operand, *, rounding_mode: str | None = No
     # Python's floor division, which `floor(x / y)` misses when the quotient rounds up.
     rest = libm("fmod", x, y)
     quotient = ((x - rest) / y).apply(relax.op.round)
-    return y.equals(0).where(x / y, _signs_differ(rest, y).where(quotient - 1, quotient))
+    floored = libm("copysign", _signs_differ(rest, y).where(quotient - 1, quotient), x / y)
+    return y.equals(0).where(x / y, floored)
 
 
 @converts(*_overloads("remainder", "fmod"), aten.remainder.Scalar_Tensor)
@@ -162,7 +163,7 @@ def compare(call: Call, x: Tensor, y: Operand) -> Tensor:
     if not _fits(y, common):
         raise Unsupported("it compares with a number outside the range of its type")
     if x is y and _name(call) in ("eq", "ne", "le", "ge"):
-        # Once fused, TVM 0.27 takes `x == x` for true, which for NaN it is not.
+        # These only ask whether the number is NaN.
         is_nan = x.widened().isnan().expand(*x.shape)
         return is_nan if _name(call) == "ne" else ~is_nan
     sides = (call.builder.tensor(side, common).widened() for side in (x, y))

@@ -9,7 +9,7 @@ from tvm import relax, te, tirx
 
 from tunemill.frontend.builder import Unsupported
 from tunemill.frontend.converters.registry import Call, aten, converts
-from tunemill.frontend.legalize import extreme_reducer, refined_mean
+from tunemill.frontend.legalize import extreme_reducer
 from tunemill.frontend.tensor import Scalar, Tensor
 
 Dims = Sequence[int] | int | None
@@ -48,10 +48,13 @@ def average(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def center(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The average for a norm to subtract. The lowering takes that of float32 in float64."""
+    """The average for a norm to subtract, which for equal numbers must be that number. Kernels
+    sum float32 in float64. Nothing is wider than that, so its own rounding is added back."""
+    rough = average(x, axes)
     if x.dtype != torch.float64:
-        return average(x, axes)
-    return x.builder.compute("mean", lambda data: refined_mean(data, axes), x) if axes else x
+        return rough
+    rest = average(x - rough, axes)
+    return rest.isnan().where(rough, rough + rest)
 
 
 def extreme(x: Tensor, axes: Sequence[int], largest: bool) -> Tensor:
@@ -133,7 +136,9 @@ def extreme_position(call: Call, x: Tensor, dim: int | None, keepdim: bool) -> T
     return _position_of(best, x, axis).reshape(*call.shape)
 
 
-@converts(aten.var.correction, aten.var_mean.correction)
+@converts(
+    aten.var.correction, aten.var_mean.correction, aten.std.correction, aten.std_mean.correction
+)
 def variance(
     call: Call, x: Tensor, dims: Dims, *, correction: Scalar | None, keepdim: bool
 ) -> Tensor | list[Tensor]:
@@ -144,9 +149,12 @@ def variance(
         raise Unsupported("it has no degrees of freedom")
     middle = center(x, axes)
     deviation = x - middle
+    # PyTorch squares in float64. The lowering does too, but only within one kernel.
+    deviation = deviation.to(torch.float64) if count > _LONGEST_PLAIN_SUM else deviation
     spread = (_reduce(relax.op.sum, deviation * deviation, axes) / freedom).reshape(*call.shape)
-    both = call.node.target is aten.var_mean.correction
-    return [spread, middle.reshape(*call.shape)] if both else spread
+    name = call.node.target.overloadpacket.__name__
+    spread = spread.apply(relax.op.sqrt) if name.startswith("std") else spread
+    return [spread, middle.reshape(*call.shape)] if name.endswith("mean") else spread
 
 
 @converts(aten.cumsum.default, aten.cumprod.default)

@@ -12,7 +12,7 @@ _DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
 
 
 @dataclass(frozen=True)
-class Machine:
+class Codegen:
     is_llvm: bool
     approximates: bool
     """Whether exp, erf and tanh become our polynomials."""
