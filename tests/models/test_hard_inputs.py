@@ -123,6 +123,13 @@ def test_the_true_answer_passes_where_eager_gives_rounding_noise(export_code, ex
     assert verdict(exported, module).passed
 
 
+def test_rounding_noise_is_found_in_a_model_that_does_not_run_in_float64(export_code):
+    expression = "F.group_norm(x.float(), 8, torch.ones(8, dtype=x.dtype), eps=1e-8)"
+    exported = export_code(function_of("torch.randn(2, 8, 50)", expression))
+    assert exported.cases()[0].exact is None
+    assert verdict(exported, lambda x: torch.group_norm(x.double(), 8, eps=1e-8).float()).passed
+
+
 def test_an_output_without_one_right_answer_leaves_the_others_checked(export_code):
     exported = export_code(function_of(ROWS, "(x * 3).sin(), x.relu()"))
     assert verdict(

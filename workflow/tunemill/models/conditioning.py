@@ -66,6 +66,10 @@ class OtherRounding(TorchDispatchMode):
             self._scale(operand, _step(operand))
             args = [operand if arg is args[0] else arg for arg in args]
         result = func(*args, **kwargs or {})
+        if kind in _NORMS:
+            # PyTorch's answer on a constant row may be rounding noise, so the true one is used.
+            wide = [arg.double() if _is_dense_float(arg) else arg for arg in args]
+            result[0].copy_(func(*wide, **kwargs or {})[0])
         if kind is aten._to_copy:
             _check_cast(args[0], result)
         if is_exact:
