@@ -108,7 +108,8 @@ class Graph(torch.nn.Module):
 
     def add(self, name, function, *operands, **options):
         value = function(*(self.values[number] for number in operands))
-        if 0 < value.numel() <= LARGEST and value.ndim:
+        grows = value.numel() > max(LARGEST, self.values[operands[0]].numel())
+        if value.numel() and value.ndim and not grows:
             self.values.append(value)
             self.operators.append(Operator(name, function, operands, **options))
             self.latest = len(self.values) - 1

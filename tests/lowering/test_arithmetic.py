@@ -48,6 +48,7 @@ def test_floats_are_not_real_numbers(exact, space):
             x * x - y * y,
             torch.div(x.clamp(-99, 99), 0.1, rounding_mode="floor"),
             torch.where(x < y, x, y),
+            torch.where((x < y)[:1].expand_as(x), x, y),
         )
 
     exact(function, *torch.cartesian_prod(FLOATS, FLOATS).T.contiguous(), space=space)

@@ -27,10 +27,16 @@ def find(root: Any, kind: type) -> list[Any]:
 
 
 def substitute(root: Any, values: Mapping[tirx.Var, int]) -> Any:
-    def replace(var: tirx.Var) -> tirx.Expr:
-        return tirx.const(values[var], var.ty.dtype) if var in values else var
+    return replace_variables(root, {var: tirx.const(n, var.ty.dtype) for var, n in values.items()})
 
-    return tvm_ffi.structural_map(root, (tirx.Var, replace))
+
+def replace_variables(root: Any, new: Mapping[tirx.Var, Any]) -> Any:
+    """A buffer is a variable too."""
+    return tvm_ffi.structural_map(root, (tirx.Var, lambda var: new.get(var, var)))
+
+
+def retyped(buffer: tirx.Buffer, dtype: str) -> tirx.Buffer:
+    return tirx.decl_buffer(buffer.shape, dtype, buffer.name, scope=buffer.scope())
 
 
 def analyzer_for(body: tirx.Stmt) -> sym.Analyzer:

@@ -240,8 +240,6 @@ def expand(call: ir.Call, keep: Callable[[Expr], Expr]) -> Expr:
             value = inputs[operation.value]
             # What is the same in all lanes is computed once, as a scalar.
             value = value.value if isinstance(value, tirx.Broadcast) else value
-            # TVM's own pipeline turns a buffer of booleans into one of bytes.
-            value = cast(operation.dtype, value)
         else:
             value = construct(operation, [values[each] for each in operation.args])
         values.append(keep(value) if uses[number] > 1 and operation.kind != "constant" else value)

@@ -4,12 +4,12 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tunemill.arithmetic.formula import Expr, dtype_of
-from tunemill.rewriting import find
+from tunemill.rewriting import find, replace_variables, retyped
 
 
 def with_wide_means(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """The mean of equal numbers is then that number. Blocks and loops stay, so records apply."""
-    wide = {total: _widened(total) for total in _totals(function)}
+    wide = {total: retyped(total, "float64") for total in _totals(function)}
     if not wide:
         return function
 
@@ -31,7 +31,7 @@ def with_wide_means(function: tirx.PrimFunc) -> tirx.PrimFunc:
         return tirx.Cast("float32", tirx.Div(load(old.a), tirx.const(old.b.value, "float64")))
 
     body = tvm_ffi.structural_map(function.body, [(tirx.BufferStore, store), (tirx.Div, divide)])
-    return function.with_body(tvm_ffi.structural_map(body, (tirx.Var, lambda x: wide.get(x, x))))
+    return function.with_body(replace_variables(body, wide))
 
 
 def _totals(function: tirx.PrimFunc) -> set[tirx.Buffer]:
@@ -47,7 +47,3 @@ def _totals(function: tirx.PrimFunc) -> set[tirx.Buffer]:
     others = {load.source for load in find(function.body, ir.TensorLoad) if load not in known}
     sums = {load.source for load in updates if dtype_of(load) == "float32"}
     return sums - others - set(function.params)
-
-
-def _widened(buffer: tirx.Buffer) -> tirx.Buffer:
-    return tirx.decl_buffer(buffer.shape, "float64", buffer.name)

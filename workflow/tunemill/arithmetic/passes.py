@@ -20,7 +20,7 @@ from tunemill.arithmetic.formula import (
     is_branch,
     is_formula,
 )
-from tunemill.rewriting import body_pass, find
+from tunemill.rewriting import body_pass, find, replace_variables, retyped
 
 STOCK_PIPELINE = "tunemill-stock"
 """TVM's own passes, between ours."""
@@ -102,11 +102,33 @@ def _expand_formulas(body: tirx.Stmt) -> tirx.Stmt:
     return expand_with_lets(tvm_ffi.structural_map(body, (tirx.BufferStore, visit)))
 
 
+def _store_booleans_as_bytes(body: tirx.Stmt) -> tirx.Stmt:
+    """TVM 0.27's StorageRewrite does so to a kernel's own buffers too, but leaves out the casts."""
+    own = (buffer for block in find(body, s_tir.SBlock) for buffer in block.alloc_buffers)
+    as_bytes = {each: retyped(each, "int8") for each in own if str(each.dtype) == "bool"}
+    if not as_bytes:
+        return body
+
+    def load(old: ir.TensorLoad) -> Expr:
+        if old.source not in as_bytes:
+            return old
+        return cast("bool", tirx.BufferLoad(as_bytes[old.source], old.indices))
+
+    def store(old: tirx.BufferStore) -> tirx.Stmt:
+        if old.buffer not in as_bytes:
+            return old
+        return tirx.BufferStore(as_bytes[old.buffer], cast("int8", old.value), old.indices)
+
+    body = tvm_ffi.structural_map(body, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
+    return replace_variables(body, as_bytes)
+
+
 def _stock_pipeline() -> tuple[tvm.transform.Pass, object, object]:
     passes, finalize_host, finalize_device = default_s_tir_pipeline()
     sequence = tvm.transform.Sequential
     # A reduction across threads is recognized by its arithmetic, so it is lowered first.
     early = [s_tir.transform.CanonicalizeLoop(), s_tir.transform.LowerCrossThreadReduction()]
+    early.append(body_pass(_store_booleans_as_bytes))
     return (
         sequence([*early, hide_arithmetic(approximates=False), passes]),
         lambda: sequence([emit_arithmetic(), finalize_host()]),

@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from tunemill.arithmetic.formula import Capture
-from tunemill.rewriting import find, substitute
+from tunemill.rewriting import find, replace_variables, substitute
 
 _EXPONENT = 0x7F800000
 
@@ -29,7 +29,7 @@ def unless_filler(weight: tirx.Expr, value: tirx.Expr) -> tirx.Expr:
 def with_direct_kernel(scheduled: tirx.PrimFunc, direct: tirx.PrimFunc) -> tirx.PrimFunc:
     """Both take the same arguments."""
     arguments = dict(zip(direct.params, scheduled.params, strict=True))
-    again = tvm_ffi.structural_map(direct.body, (tirx.Var, lambda var: arguments.get(var, var)))
+    again = replace_variables(direct.body, arguments)
     nonfinite = tirx.decl_buffer((1,), "int32", "nonfinite")
 
     def watch(lanes: tirx.For) -> tirx.Stmt:
@@ -38,7 +38,7 @@ def with_direct_kernel(scheduled: tirx.PrimFunc, direct: tirx.PrimFunc) -> tirx.
             return lanes
         result = next(x for x in find(step.block.body, TensorLoad) if x.source not in own)
         places = dict(zip((v.var for v in step.block.iter_vars), step.iter_values, strict=True))
-        result = tvm_ffi.structural_map(result, (tirx.Var, lambda var: places.get(var, var)))
+        result = replace_variables(result, places)
         exponent = tirx.reinterpret("int32", result) & _EXPONENT
         note = tirx.IfThenElse(tirx.EQ(exponent, _EXPONENT), _set(nonfinite, 1), None)
         first = substitute(tirx.IfThenElse(step.predicate, note, None), {lanes.loop_var: 0})

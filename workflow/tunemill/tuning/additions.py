@@ -29,7 +29,7 @@ class Addition(Value):
 class Progress(Value):
     """How far a task's earlier searches go towards one of today's spaces under today's limits."""
 
-    is_exhausted: bool = False
+    is_current_space_exhausted: bool = False
     is_finished: bool = False
     additions: tuple[Addition, ...] = ()
     min_trials: int = 0
@@ -57,9 +57,12 @@ class Progress(Value):
             extra = max(len(additions), math.ceil(len(trials) * _share(additions, today)))
             min_trials = len(trials) + min(extra, limits.trials_per_task)
             return cls(additions=tuple(additions), min_trials=min_trials)
-        is_exhausted = any(not _additions(today, [space]) for space in exhausted)
+        is_current_space_exhausted = any(not _additions(today, [space]) for space in exhausted)
         is_covered = any(verdict.limits.covers(limits) for verdict in verdicts)
-        return cls(is_exhausted=is_exhausted, is_finished=is_exhausted or is_covered)
+        return cls(
+            is_current_space_exhausted=is_current_space_exhausted,
+            is_finished=is_current_space_exhausted or is_covered,
+        )
 
 
 def search_space(task: Task, target: Target) -> SearchSpace:

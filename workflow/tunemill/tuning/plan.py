@@ -161,7 +161,9 @@ def _pending(
         has_work = any(not progress[task_id].is_finished for task_id in task_ids)
         for task_id in task_ids:
             # Another model's budget may have run out before this task got a single trial.
-            was_passed_over = not histories[task_id].trials and not progress[task_id].is_exhausted
+            was_passed_over = (
+                not histories[task_id].trials and not progress[task_id].is_current_space_exhausted
+            )
             if not progress[task_id].is_finished or (has_work and was_passed_over):
                 first_model.setdefault(task_id, model)
     return [list(task_ids) for _, task_ids in groupby(first_model, first_model.__getitem__)]
