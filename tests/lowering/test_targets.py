@@ -79,6 +79,14 @@ def test_a_missing_cross_linker_is_named(monkeypatch, tmp_path):
 
 
 @needs("x86_64-linux-gnu-gcc")
+def test_an_epilogues_shared_values_stay_in_registers(imported, tmp_path):
+    folder = imported(nn.Sequential(nn.Linear(64, 48), nn.GELU()), torch.randn(16, 64))
+    target, _, kernels = compiled(folder, HASWELL, tmp_path / "bundle")
+    assembly = build_kernel(kernels, target).inspect_source("asm")
+    assert re.search(r"vdivps.*ymm", assembly) and "AllocWorkspace" not in assembly
+
+
+@needs("x86_64-linux-gnu-gcc")
 def test_partial_tiles_keep_their_vectors_on_avx2(imported, tmp_path):
     folder = imported(nn.Linear(64, 44), torch.randn(197, 64))
     target, _, kernels = compiled(folder, HASWELL, tmp_path / "bundle")

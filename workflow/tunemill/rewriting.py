@@ -39,6 +39,12 @@ def retyped(buffer: tirx.Buffer, dtype: str) -> tirx.Buffer:
     return tirx.decl_buffer(buffer.shape, dtype, buffer.name, scope=buffer.scope())
 
 
+def on_the_stack(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
+    """Not from TVM's heap, where LLVM cannot turn it into registers."""
+    marks = {**allocation.annotations, "disable_lower_builtin": tirx.const(True, "bool")}
+    return tirx.AllocBuffer(allocation.buffer, marks)
+
+
 def analyzer_for(body: tirx.Stmt) -> sym.Analyzer:
     """One that knows the range of every loop."""
     analyzer = sym.Analyzer()

@@ -20,7 +20,7 @@ from tunemill.arithmetic.formula import (
     is_branch,
     is_formula,
 )
-from tunemill.rewriting import body_pass, find, replace_variables, retyped
+from tunemill.rewriting import body_pass, find, on_the_stack, replace_variables, retyped
 
 STOCK_PIPELINE = "tunemill-stock"
 """TVM's own passes, between ours."""
@@ -88,7 +88,7 @@ def _expand_formulas(body: tirx.Stmt) -> tirx.Stmt:
             dtype = dtype_of(value)
             stored = dtype.replace("bool", "int8")
             buffer = tirx.decl_buffer((1,), stored, "shared", scope="local")
-            before.append(tirx.AllocBuffer(buffer))
+            before.append(on_the_stack(tirx.AllocBuffer(buffer)))
             before.append(tirx.BufferStore(buffer, cast(stored, value), [0]))
             return cast(dtype, tirx.BufferLoad(buffer, [0]))
 

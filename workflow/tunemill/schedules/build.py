@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
 from tunemill.arithmetic.passes import STOCK_PIPELINE, emit_arithmetic, hide_arithmetic
-from tunemill.rewriting import body_pass, find
+from tunemill.rewriting import body_pass, find, on_the_stack
 from tunemill.schedules.addressing import divide_once_per_tile
 from tunemill.schedules.kernel import OWN_KERNEL
 from tunemill.schedules.prefetch import insert_prefetches
@@ -21,16 +21,13 @@ _STACK_ELEMENTS = 16_384
 
 
 def keep_tiles_on_the_stack(body: tirx.Stmt) -> tirx.Stmt:
-    """TVM takes anything over 1 KB from its heap, where LLVM cannot turn it into registers."""
+    """TVM takes anything over 1 KB from its heap."""
 
     def visit(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         shape = allocation.buffer.shape
         if not all(isinstance(size, tirx.IntImm) for size in shape):
             return allocation
-        if prod(map(int, shape)) > _STACK_ELEMENTS:
-            return allocation
-        marks = {**allocation.annotations, "disable_lower_builtin": tirx.const(True, "bool")}
-        return tirx.AllocBuffer(allocation.buffer, marks)
+        return allocation if prod(map(int, shape)) > _STACK_ELEMENTS else on_the_stack(allocation)
 
     return tvm_ffi.structural_map(body, (tirx.AllocBuffer, visit))
 
