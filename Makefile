@@ -49,7 +49,7 @@ merge: $(INSTALLED)  ## Time and memory of merging 100,000 records, made from `m
 	$(BIN)/python -P benchmarks/merge.py results/database/host
 
 opinfo: $(INSTALLED)  ## The importer against PyTorch's OpInfo samples
-	$(BIN)/python tests/frontend/opinfo.py $(ARGS)
+	$(BIN)/python tests/importer/opinfo.py $(ARGS)
 
 zoo: $(INSTALLED)  ## Forty models of different families, from default schedules
 	$(BIN)/snakemake --cores 8 --configfile benchmarks/zoo.yaml $(ARGS)

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 import typer
 import yaml
 
+from tunemill.benchmark.statistics import geometric_mean
 from tunemill.config.load import read_settings
 from tunemill.errors import TunemillError
-from tunemill.measure.statistics import geometric_mean
 from tunemill.paths import Layout
 from tunemill.report import formats
 from tunemill.report.findings import LEAST_TVM_SHARE

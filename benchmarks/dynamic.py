@@ -10,16 +10,16 @@ from typing import Annotated, Any
 
 import typer
 
-from tunemill import machine
+from tunemill.benchmark import statistics
+from tunemill.benchmark.measurement import read_measurements
+from tunemill.benchmark.stage import benchmark
 from tunemill.cli.tables import print_rows
 from tunemill.errors import TunemillError
-from tunemill.measure import statistics
-from tunemill.measure.measurement import read_measurements
-from tunemill.measure.stage import benchmark
-from tunemill.models.stage import export
+from tunemill.export.stage import export
 from tunemill.paths import Layout
 from tunemill.pipeline.run import Run
-from tunemill.target import Target
+from tunemill.support import machine
+from tunemill.targets.target import Target
 
 LENGTHS = [2, 7, 16, 17, 49, 77, 78, 128, 145, 209]
 

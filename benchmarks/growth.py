@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tunemill.compiler.stage import compile_bundle
+from tunemill.compile.stage import compile_bundle
 from tunemill.config.target import TargetConfig
-from tunemill.frontend.stage import import_module
-from tunemill.resolve import resolve_target
+from tunemill.importer.stage import import_module
+from tunemill.targets.resolve import resolve_target
 
 Subject = tuple[nn.Module, torch.Tensor]
 

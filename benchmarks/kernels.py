@@ -12,21 +12,21 @@ import typer
 from torch import nn
 from tvm import s_tir, te
 
-from tunemill import machine
+from tunemill.backends.cpu.build import build_kernel
+from tunemill.backends.spaces import design_space, example_arguments, workload
 from tunemill.config.target import TargetConfig
-from tunemill.frontend.stage import import_module
-from tunemill.lowering.stage import extract
-from tunemill.machine_lock import quiet_machine
+from tunemill.extract.stage import extract
+from tunemill.importer.stage import import_module
+from tunemill.kernels.kernel import OWN_KERNEL
+from tunemill.kernels.tasks import Task, TaskList
 from tunemill.report import formats
 from tunemill.report.terminal import print_table
-from tunemill.resolve import resolve_target
 from tunemill.runtime.threads import use_threads
-from tunemill.schedules.build import build_kernel
-from tunemill.schedules.kernel import OWN_KERNEL
-from tunemill.schedules.spaces import design_space, example_arguments, workload
-from tunemill.target import Target
-from tunemill.tasks import Task, TaskList
-from tunemill.tuning.peak import measure_peak
+from tunemill.support import machine
+from tunemill.support.machine_lock import quiet_machine
+from tunemill.targets.resolve import resolve_target
+from tunemill.targets.target import Target
+from tunemill.timing.peak import measure_peak
 
 ROUNDS = 5
 

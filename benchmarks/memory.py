@@ -17,16 +17,16 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from tunemill.accuracy.gate import compare
+from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.runners.onnx_file import onnx_file
+from tunemill.benchmark.runners.onnx_runtime import SessionEngine, import_onnxruntime
+from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
-from tunemill.measure.runners.base import Job
-from tunemill.measure.runners.onnx_file import onnx_file
-from tunemill.measure.runners.onnx_runtime import SessionEngine, import_onnxruntime
-from tunemill.models.accuracy import compare
-from tunemill.models.exported import Exported
+from tunemill.export.exported import Exported
 from tunemill.paths import Layout
-from tunemill.quick_import import import_tvm_without_torch
-from tunemill.runtime.bundle import MANIFEST_FILE, Manifest
+from tunemill.support.quick_import import import_tvm_without_torch
 
 CALLS = 10
 CALLS_UNDER_LOAD = 1000

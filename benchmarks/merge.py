@@ -13,8 +13,8 @@ import time
 from itertools import cycle
 from pathlib import Path
 
-from tunemill.tuning import payloads, store
-from tunemill.tuning.database import read_existing
+from tunemill.database import payloads, store
+from tunemill.database.database import read_existing
 
 
 def inflate(source: Path, count: int, out: Path) -> None:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tunemill.config.target import RpcConfig, TargetConfig
-from tunemill.machine_lock import use_lock_folder
+from tunemill.support.machine_lock import use_lock_folder
 
 LOOPBACK = "127.0.0.1"
 
@@ -16,7 +16,7 @@ def private_machine_lock(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def host_target():
-    from tunemill.resolve import resolve_target
+    from tunemill.targets.resolve import resolve_target
 
     return resolve_target(TargetConfig())
 
@@ -40,7 +40,7 @@ class Board:
 
 @pytest.fixture(scope="module")
 def board(tmp_path_factory):
-    from tunemill.tuning import rpc
+    from tunemill.timing import rpc
 
     without_torch = tmp_path_factory.mktemp("device")
     (without_torch / "torch.py").write_text("raise ImportError")

@@ -5,7 +5,7 @@ import torch
 
 import tunemill
 from tunemill.config.dynamic import DimensionSpec
-from tunemill.models import dynamic
+from tunemill.export import dynamic
 from tunemill.models.calls import FlatModule, signature_of
 from tunemill.models.sources.base import Call
 
@@ -40,9 +40,9 @@ def traced():
 @pytest.fixture(scope="session")
 def built(host_target, tmp_path_factory):
     """Imports and compiles what `traced` gave. Returns the bundle's folder and the loaded model."""
-    from tunemill.compiler.stage import compile_bundle
-    from tunemill.frontend.dynamic.stage import import_dynamic
-    from tunemill.runtime.program import PROGRAM_FILE
+    from tunemill.bundle.program import PROGRAM_FILE
+    from tunemill.compile.stage import compile_bundle
+    from tunemill.importer.dynamic.stage import import_dynamic
 
     @torch.no_grad()
     def run(exported):

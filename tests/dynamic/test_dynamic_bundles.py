@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
+from tunemill.bundle.dimensions import Dimension
+from tunemill.bundle.weights import read_weights
 from tunemill.cli import app
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
-from tunemill.measure.kernels.table import time_kernels
-from tunemill.runtime.dimensions import Dimension
-from tunemill.runtime.weights import read_weights
+from tunemill.profiling.table import time_kernels
 
 WIDTH, WORDS = 16, 50
 LENGTHS = range(2, 13)

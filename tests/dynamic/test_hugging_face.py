@@ -3,18 +3,18 @@
 import torch
 
 import tunemill
-from tunemill.compiler.stage import compile_bundle
+from tunemill.accuracy import gate
+from tunemill.bundle.nesting import Tree
+from tunemill.bundle.structure import Parameter, Signature, TensorInfo
+from tunemill.compile.stage import compile_bundle
 from tunemill.config.dynamic import DimensionSpec
 from tunemill.config.model import ModelSpec
-from tunemill.frontend.stage import find_wrong_operator, import_model
-from tunemill.models import accuracy
-from tunemill.models.dynamic import with_dimensions
+from tunemill.export.dynamic import with_dimensions
+from tunemill.export.exported import Exported
+from tunemill.export.stage import export
+from tunemill.importer.stage import find_wrong_operator, import_model
 from tunemill.models.entries import expand
-from tunemill.models.exported import Exported
 from tunemill.models.sources.huggingface_inputs import FILLS
-from tunemill.models.stage import export
-from tunemill.runtime.nesting import Tree
-from tunemill.runtime.structure import Parameter, Signature, TensorInfo
 
 TINY_BERT = {
     "model": "huggingface:BertModel",
@@ -39,7 +39,7 @@ def test_the_masks_follow_the_tokens_and_differ_within_a_batch(host_target, tmp_
     compile_bundle(imported, host_target, None, "auto", bundle)
 
     model, whole = tunemill.load(bundle), Exported(exported)
-    assert accuracy.check(model.run, whole, "auto").status == "pass"
+    assert gate.check(model.run, whole, "auto").status == "pass"
     position = [info.name for info in model.signature.inputs].index("attention_mask")
     masks = [case.inputs[position] for case in whole.cases()]
     assert any(len(mask.unique(dim=0)) > 1 for mask in masks)

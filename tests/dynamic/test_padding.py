@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tunemill.bundle.routes import Capacity, Routes
 from tunemill.errors import ModelError
-from tunemill.frontend.dynamic.stage import planner_of
-from tunemill.frontend.partition import refusals
-from tunemill.models.probes import probe_sizes
+from tunemill.export.check_sizes import probe_sizes
+from tunemill.importer.dynamic.stage import planner_of
+from tunemill.importer.partition import refusals
 from tunemill.runtime.dispatch import Dispatcher
-from tunemill.runtime.routes import Capacity, Routes
 
 BATCH = {"axes": {"x": 0}, "max": 5, "samples": [2]}
 LENGTH = {"axes": {"x": 1}, "min": 4, "max": 14, "samples": [6]}

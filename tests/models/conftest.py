@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tunemill.config.model import ModelSpec
-from tunemill.models import stage
+from tunemill.export import stage
+from tunemill.export.exported import Exported
 from tunemill.models.entries import expand
-from tunemill.models.exported import Exported
 
 PREAMBLE = "import dataclasses\nimport torch\nfrom torch import nn\n"
 

@@ -9,8 +9,8 @@ import torch
 import yaml
 from torch import nn
 
+from tunemill.accuracy.gate import check
 from tunemill.errors import ModelError, TunemillError
-from tunemill.models.accuracy import check
 from tunemill.runtime.tensors import to_torch
 
 LINEAR = """

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from tunemill.models.accuracy import check
-from tunemill.models.exported import INFO_FILE, Exported
+from tunemill.accuracy.gate import check
+from tunemill.export.exported import INFO_FILE, Exported
 from tunemill.runtime.tensors import to_torch
 
 ROWS = "torch.randn(8, 16)"

@@ -13,9 +13,9 @@ from torchvision.models import SqueezeNet1_1_Weights
 from transformers import BertConfig, BertModel
 
 from tunemill.errors import ModelError, TunemillError
-from tunemill.models import stage
+from tunemill.export import stage
+from tunemill.export.exported import Exported
 from tunemill.models.build import build, pinned
-from tunemill.models.exported import Exported
 from tunemill.pipeline.supervisor import _classify
 
 OLD, NEW = "a" * 40, "b" * 40

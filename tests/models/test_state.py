@@ -5,9 +5,9 @@ import textwrap
 import pytest
 import torch
 
+from tunemill.accuracy.gate import check
 from tunemill.errors import ModelError
-from tunemill.frontend.graph import trace
-from tunemill.models.accuracy import check
+from tunemill.importer.graph import trace
 from tunemill.runtime.tensors import to_torch
 
 NET = """

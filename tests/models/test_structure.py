@@ -6,9 +6,9 @@ from collections import OrderedDict, namedtuple
 import numpy as np
 import pytest
 
+from tunemill.bundle.nesting import Tree, builder, describe, flattener
+from tunemill.bundle.structure import Parameter, Signature, TensorInfo
 from tunemill.errors import TunemillError
-from tunemill.runtime.nesting import Tree, builder, describe, flattener
-from tunemill.runtime.structure import Parameter, Signature, TensorInfo
 
 Pair = namedtuple("Pair", "left right")
 

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
+from tunemill.accuracy import gate
+from tunemill.bundle.nesting import describe, flattener
 from tunemill.cli import app
 from tunemill.errors import ModelError, TunemillError
-from tunemill.models import accuracy
 from tunemill.models.build import build
-from tunemill.models.lively import liven
+from tunemill.models.random_weights import liven
 from tunemill.models.sources.base import Call
-from tunemill.runtime.nesting import describe, flattener
 
 LAYERS = {
     "hidden_size": 16,
@@ -67,7 +67,7 @@ def test_inputs_fit_hugging_face_models(entries, cls, config, inputs):
     item = {"model": f"huggingface:{cls}", "config": config, "batch_size": 2, "seq_len": 7}
     loaded = build(*entries(item))
     assert list(loaded.example(0).kwargs) == inputs
-    assert not accuracy.compare(answers(loaded, 1), answers(loaded, 0)).passed
+    assert not gate.compare(answers(loaded, 1), answers(loaded, 0)).passed
 
 
 def test_text_model_is_checked_on_padded_rows(export):
@@ -129,7 +129,7 @@ def test_random_weights_are_lively_and_well_conditioned(entries, model, size):
     (first,), (second,) = answers(loaded, 0), answers(loaded, 1)
     assert (first - second).abs().max() > 5e-3 * first.abs().max() > 1e-4
     exact = loaded.module.double()(loaded.example(0).args[0].double())
-    assert accuracy.compare([first], [exact.float()]).passed
+    assert gate.compare([first], [exact.float()]).passed
 
 
 def test_every_lively_weight_matters():
@@ -140,7 +140,7 @@ def test_every_lively_weight_matters():
     liven(module.eval(), Call((x,)))
     for name in ("1.weight", "1.bias", "2.running_mean", "2.running_var", "2.weight", "2.bias"):
         forgetful = torch.func.functional_call(module, {name: initial[name]}, x)
-        assert not accuracy.compare([forgetful.detach()], [module(x).detach()]).passed, name
+        assert not gate.compare([forgetful.detach()], [module(x).detach()]).passed, name
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tunemill.instructions import why_not_here
+from tunemill.database.journal import Journal
+from tunemill.kernels.tasks import TaskList
 from tunemill.paths import Layout
-from tunemill.target import Target
-from tunemill.tasks import TaskList
-from tunemill.tuning.journal import Journal
+from tunemill.targets.instructions import why_not_here
+from tunemill.targets.target import Target
 
 DATA = Path(__file__).parent / "data"
 RELEASES = sorted(path.stem for path in DATA.glob("*.json"))

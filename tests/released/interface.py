@@ -13,12 +13,12 @@ from pathlib import Path
 import typer
 
 from tunemill import paths
+from tunemill.backends.spaces import kernel_of, task_of
 from tunemill.cli import app
 from tunemill.config.root import Config
+from tunemill.kernels.tasks import TaskList
 from tunemill.report.tables import SCHEMAS
-from tunemill.schedules.spaces import kernel_of, task_of
-from tunemill.target import Target
-from tunemill.tasks import TaskList
+from tunemill.targets.target import Target
 
 
 def python_names():

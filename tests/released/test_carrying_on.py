@@ -9,23 +9,23 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tunemill import machine
+from tunemill.database.database import Database
+from tunemill.database.history import TaskInfo
+from tunemill.database.journal import Journal, journal_path
+from tunemill.database.merge import merge
+from tunemill.kernels.pointwise import Pointwise
+from tunemill.kernels.product import Product
 from tunemill.pipeline import stale
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.tuning_steps import plan_step
 from tunemill.report.compare import compare_runs
 from tunemill.report.tables import read_table
-from tunemill.schedules.pointwise import Pointwise
-from tunemill.schedules.product import Product
-from tunemill.tuning.contexts import Shared
-from tunemill.tuning.database import Database
-from tunemill.tuning.history import TaskInfo
-from tunemill.tuning.journal import Journal, journal_path
-from tunemill.tuning.merge import merge
-from tunemill.tuning.plan import Plan, make_plan
-from tunemill.tuning.stage import tune
-from tunemill.tuning.variant import VariantSearch
+from tunemill.support import machine
+from tunemill.tune.contexts import Shared
+from tunemill.tune.plan import Plan, make_plan
+from tunemill.tune.stage import tune
+from tunemill.tune.variant import VariantSearch
 
 PRODUCT = "product_36x64x64_gelu"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from pydantic import Field, create_model
 
-from tunemill.records import is_empty
-from tunemill.schedules.spaces import FAMILIES, task_of
+from tunemill.backends.spaces import FAMILIES, task_of
+from tunemill.support.records import is_empty
 
 INTERFACE = runpy.run_path(str(Path(__file__).with_name("interface.py")))
 

@@ -10,17 +10,17 @@ import torch
 from typer.testing import CliRunner
 
 import tunemill
+from tunemill.bundle.kernels import KERNELS_FILE, KernelList
+from tunemill.bundle.manifest import verify_bundle
 from tunemill.cli import app
-from tunemill.compiler.kernels import KERNELS_FILE, KernelList
-from tunemill.compiler.stage import check_tasks_compiled, compile_bundle
-from tunemill.frontend.stage import import_module
-from tunemill.lowering.stage import extract
-from tunemill.records import Record
+from tunemill.compile.stage import check_tasks_compiled, compile_bundle
+from tunemill.database.database import Database, check_readable, read_existing
+from tunemill.database.history import setup_key
+from tunemill.extract.stage import extract
+from tunemill.importer.stage import import_module
+from tunemill.kernels.tasks import TaskList
 from tunemill.report.tables import read_table
-from tunemill.runtime.bundle import verify_bundle
-from tunemill.tasks import TaskList
-from tunemill.tuning.database import Database, check_readable, read_existing
-from tunemill.tuning.history import setup_key
+from tunemill.support.records import Record
 
 SPACES = {"static": "auto", "dynamic": "auto", "partial": "auto", "stock": "stock"}
 

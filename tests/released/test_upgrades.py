@@ -6,7 +6,7 @@ from typing import ClassVar
 import pytest
 
 from tunemill.errors import TunemillError
-from tunemill.records import Record
+from tunemill.support.records import Record
 
 
 class Timing(Record):

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tunemill.benchmark.contest import Contest
+from tunemill.benchmark.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
 from tunemill.config.benchmark import BenchmarkConfig
-from tunemill.measure.contest import Contest
-from tunemill.measure.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
 from tunemill.report.inputs import Failure, ReportInputs, Subject, Trial
 from tunemill.report.stage import write_report
 

@@ -6,10 +6,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from tunemill.measure.measurement import MEASUREMENT_FILE
-from tunemill.report.effort import Effort
+from tunemill.benchmark.measurement import MEASUREMENT_FILE
 from tunemill.report.findings import read_findings, total
 from tunemill.report.tables import SCHEMAS, read_table
+from tunemill.report.tuning_cost import Effort
 
 
 def test_verdicts_are_against_the_best_peer_that_answers_rightly(results):

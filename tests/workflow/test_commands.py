@@ -13,7 +13,7 @@ import sys, tunemill.cli
 assert not {"numpy", "pyarrow", "torch", "tvm"} & sys.modules.keys()
 import tunemill.pipeline.launch, tunemill.pipeline.steps
 assert not {"numpy", "torch", "tvm"} & sys.modules.keys()  # or tuning could not size BLAS's pool
-from tunemill.quick_import import import_tvm_without_torch
+from tunemill.support.quick_import import import_tvm_without_torch
 import_tvm_without_torch()
 assert "tvm" in sys.modules and "torch" not in sys.modules
 """

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import tunemill
+from tunemill.kernels.tasks import TaskList
 from tunemill.report.compare import compare_runs
-from tunemill.tasks import TaskList
 
 POOLED = """
 

@@ -9,8 +9,8 @@ import warnings
 import pytest
 
 import tunemill
+from tunemill.bundle.weights import map_weights, save_weights
 from tunemill.errors import AccuracyWarning
-from tunemill.runtime.weights import map_weights, save_weights
 
 
 @pytest.fixture(scope="module")

@@ -96,7 +96,7 @@ def test_rpc_device_is_tuned_and_timed_across_a_restart_of_its_server(project):
         )
 
     from tunemill.config.target import RpcConfig
-    from tunemill.tuning.rpc import RESTART_SECONDS, connect
+    from tunemill.timing.rpc import RESTART_SECONDS, connect
 
     with running(rpc_program("tracker", port)), contextlib.ExitStack() as stack:
         with server():

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from tunemill import machine, machine_lock
 from tunemill.config.base import check_name
-from tunemill.machine_lock import busy_machine, quiet_machine
+from tunemill.support import machine, machine_lock
+from tunemill.support.machine_lock import busy_machine, quiet_machine
 
 FORK = multiprocessing.get_context("fork")
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tunemill.tuning.store import MANIFEST_FILE
+from tunemill.database.store import MANIFEST_FILE
 
 # Stands where qsub does: it notes what the job asked for, starts it, and prints an id.
 SUBMIT = """\

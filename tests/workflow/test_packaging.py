@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import yaml
 
-from tunemill.models.accuracy import compare
-from tunemill.models.exported import Exported
+from tunemill.accuracy.gate import compare
+from tunemill.export.exported import Exported
 
 ROOT = Path(__file__).parents[2]
 CONSTRAINTS = ROOT / "envs" / "constraints.txt"

@@ -1,11 +1,11 @@
 import pytest
 
-from tunemill import machine
 from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
-from tunemill.instructions import why_not_here
-from tunemill.resolve import resolve_target
-from tunemill.tvm_target import tvm_target
+from tunemill.support import machine
+from tunemill.targets.instructions import why_not_here
+from tunemill.targets.resolve import resolve_target
+from tunemill.targets.tvm_target import tvm_target
 
 
 def resolve(target, **settings):
@@ -22,7 +22,7 @@ def test_host_is_this_processor_and_runs_here(host_target):
 def test_instructions_that_a_virtual_machine_hides_are_not_used(host_target, monkeypatch):
     hidden = host_target.features[-1]
     monkeypatch.setattr(
-        "tunemill.resolve.host_features", lambda: {*host_target.features} - {hidden}
+        "tunemill.targets.resolve.host_features", lambda: {*host_target.features} - {hidden}
     )
     assert hidden not in resolve("host").features
 

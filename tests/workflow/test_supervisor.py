@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tunemill.errors import ModelError, TunemillError
-from tunemill.machine_lock import busy_machine, quiet_machine
 from tunemill.pipeline.supervisor import Fault, supervise
+from tunemill.support.machine_lock import busy_machine, quiet_machine
 
 
 def raising(error):

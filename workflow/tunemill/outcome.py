@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field
 
 from tunemill.errors import Status
-from tunemill.records import Record, Value
+from tunemill.support.records import Record, Value
 
 
 class Failure(Value):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import tvm_ffi
 from tvm import DataType, ir, tirx
 
-from tunemill.traversal import post_order
+from tunemill.support.traversal import post_order
 
 Expr: TypeAlias = tirx.Expr
 

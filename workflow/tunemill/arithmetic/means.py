@@ -4,7 +4,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tunemill.arithmetic.formula import Expr, dtype_of
-from tunemill.rewriting import find, replace_variables, retyped
+from tunemill.support.rewriting import find, replace_variables, retyped
 
 
 def with_wide_means(function: tirx.PrimFunc) -> tirx.PrimFunc:

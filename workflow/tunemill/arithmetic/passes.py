@@ -20,7 +20,7 @@ from tunemill.arithmetic.formula import (
     is_branch,
     is_formula,
 )
-from tunemill.rewriting import body_pass, find, on_the_stack, replace_variables, retyped
+from tunemill.support.rewriting import body_pass, find, on_the_stack, replace_variables, retyped
 
 STOCK_PIPELINE = "tunemill-stock"
 """TVM's own passes, between ours."""

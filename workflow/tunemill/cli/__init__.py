@@ -16,8 +16,8 @@ from tunemill.cli.overhead import overhead
 from tunemill.cli.run import RunCommand, run
 from tunemill.cli.subgraphs import SubgraphsCommand, subgraphs
 from tunemill.errors import TunemillError
-from tunemill.machine_lock import use_lock_folder
-from tunemill.text import one_line
+from tunemill.support.machine_lock import use_lock_folder
+from tunemill.support.text import one_line
 
 app = typer.Typer(
     help="Tune PyTorch models with TVM, check their answers, and time them beside their peers.",

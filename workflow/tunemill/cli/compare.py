@@ -9,7 +9,7 @@ import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 
 def compare(

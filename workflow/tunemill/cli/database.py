@@ -22,8 +22,8 @@ def merge(
     ],
 ) -> None:
     """Add other databases to DATABASE, which is created if need be."""
-    from tunemill.quick_import import import_tvm_without_torch
-    from tunemill.tuning.merge import merge_in
+    from tunemill.database.merge import merge_in
+    from tunemill.support.quick_import import import_tvm_without_torch
 
     import_tvm_without_torch()  # it reads a sample of each source
     print(f"added {merge_in(database, sources)} records to {database}")
@@ -32,8 +32,8 @@ def merge(
 @app.command()
 def inspect(database: Folder, as_json: JsonOption = False) -> None:
     """List each task: where it was tuned, its trials, and its winner."""
-    from tunemill.tuning.database import read_existing
-    from tunemill.tuning.results import TaskResult
+    from tunemill.database.database import read_existing
+    from tunemill.tune.results import TaskResult
 
     contents = read_existing(database)
     rows = []
@@ -74,7 +74,7 @@ def prune(
     ] = False,
 ) -> None:
     """Remove records that compile would not use. Winners for its own target always stay."""
-    from tunemill.tuning.prune import prune as remove_records
+    from tunemill.database.prune import prune as remove_records
 
     if keep is None and not other_machines:
         raise TunemillError("nothing to prune was named; give --keep N, --other-machines or both")

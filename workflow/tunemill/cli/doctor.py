@@ -13,15 +13,15 @@ import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
-from tunemill.packages import EXTRAS, how_to_install, installed_version
 from tunemill.paths import CONFIG_FILE
-from tunemill.quick_import import import_tvm_without_torch
-from tunemill.text import one_line
+from tunemill.support.packages import EXTRAS, how_to_install, installed_version
+from tunemill.support.quick_import import import_tvm_without_torch
+from tunemill.support.text import one_line
 
 if TYPE_CHECKING:
     from tunemill.config.root import Config
     from tunemill.config.target import TargetConfig
-    from tunemill.target import Target
+    from tunemill.targets.target import Target
 
 _PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake", "onnxruntime")
 
@@ -47,9 +47,9 @@ def doctor(
 
 
 def _checks(configfile: Path | None) -> Iterator[Check]:
-    from tunemill import machine
     from tunemill.config.load import load_config
     from tunemill.config.target import TargetConfig
+    from tunemill.support import machine
 
     yield "python", platform.python_version
     for name in _PINNED:
@@ -119,13 +119,13 @@ def _database(config: "Config", target: str) -> str:
 
 def _resolved(config: "TargetConfig") -> "Target":
     import_tvm_without_torch()
-    from tunemill.resolve import resolve_target
+    from tunemill.targets.resolve import resolve_target
 
     return resolve_target(config)
 
 
 def _target(config: "TargetConfig", tunes: bool) -> str:
-    from tunemill.instructions import why_not_here
+    from tunemill.targets.instructions import why_not_here
 
     target = _resolved(config)
     model = target.tvm.get("mcpu") or target.tvm.get("arch") or "generic"
@@ -138,7 +138,7 @@ def _target(config: "TargetConfig", tunes: bool) -> str:
 
 def _compiler(config: "TargetConfig") -> str:
     target = _resolved(config)
-    from tunemill.compiler.linking import linker
+    from tunemill.compile.linking import linker
 
     compiler = linker(target)
     with tempfile.TemporaryDirectory() as folder:
@@ -150,7 +150,7 @@ def _compiler(config: "TargetConfig") -> str:
 
 
 def _tracker(config: "TargetConfig") -> str:
-    from tunemill.tuning.rpc import connect
+    from tunemill.timing.rpc import connect
 
     assert config.rpc is not None
     connect(config.rpc)

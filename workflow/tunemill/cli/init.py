@@ -19,7 +19,7 @@ def init(
 ) -> None:
     """Write a starting config.yaml, and its schema for editors."""
     from tunemill.config.reference import SCHEMA_FILE, schema_text
-    from tunemill.records import write_atomically
+    from tunemill.support.records import write_atomically
 
     copies = {folder / CONFIG_FILE: STARTER}
     if profiles:

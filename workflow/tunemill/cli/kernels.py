@@ -13,8 +13,8 @@ from tunemill.errors import TunemillError
 
 if TYPE_CHECKING:
     from tunemill.config.target import RpcConfig
-    from tunemill.measure.kernels.columns import KernelRow
-    from tunemill.measure.kernels.table import KernelTable
+    from tunemill.profiling.columns import KernelRow
+    from tunemill.profiling.table import KernelTable
 
 _MODULES_SHOWN = 2
 
@@ -59,8 +59,8 @@ def kernels(
     as_json: JsonOption = False,
 ) -> None:
     """Time each kernel of a bundle, to see where the model's time goes."""
-    from tunemill.measure.kernels.columns import Order
-    from tunemill.quick_import import import_tvm_without_torch
+    from tunemill.profiling.columns import Order
+    from tunemill.support.quick_import import import_tvm_without_torch
 
     order = Order.parse(sort)
     dims = {name: sizes[0] for name, sizes in _sizes(dim, r"\d+", "--dim", "seq=128").items()}
@@ -70,9 +70,9 @@ def kernels(
         print("--cpu-flush times single calls, so only --repeat applies", file=sys.stderr)
     tracker = _tracker(rpc) if rpc else None
     import_tvm_without_torch()
-    from tunemill.measure.kernels.alone import Evaluator
-    from tunemill.measure.kernels.scripts import write_scripts
-    from tunemill.measure.kernels.table import time_kernels
+    from tunemill.benchmark.kernels.alone import Evaluator
+    from tunemill.profiling.scripts import write_scripts
+    from tunemill.profiling.table import time_kernels
 
     options = {"number": number, "repeat": repeat, "min_repeat_ms": min_repeat_ms}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
@@ -156,7 +156,7 @@ def _tracker(text: str) -> "RpcConfig":
 def _read_module(path: Path) -> Any:
     import tvm
 
-    from tunemill.text import MEBIBYTE, read_text
+    from tunemill.support.text import MEBIBYTE, read_text
 
     neither = (
         f"{path} is not a saved TVM module; give a bundle's folder, or tvm.ir.save_json's text"

@@ -39,17 +39,17 @@ def overhead(
     as_json: JsonOption = False,
 ) -> None:
     """Measure what each runner costs per call and per operator, on one-element tensors."""
-    from tunemill import machine
     from tunemill.config.benchmark import BenchmarkConfig
     from tunemill.config.target import TargetConfig
-    from tunemill.machine_lock import busy_machine, quiet_machine
+    from tunemill.support import machine
+    from tunemill.support.machine_lock import busy_machine, quiet_machine
 
     settings = BenchmarkConfig(against=_peers(runners), warmup=warmup, repeat=iterations)
     machine.set_threads(1)
-    from tunemill.measure.overhead.chain import build_chain
-    from tunemill.measure.overhead.costs import measure_overhead
-    from tunemill.measure.runners.torchscript import trace
-    from tunemill.resolve import resolve_target
+    from tunemill.benchmark.runners.torchscript import trace
+    from tunemill.profiling.overhead.chain import build_chain
+    from tunemill.profiling.overhead.costs import measure_overhead
+    from tunemill.targets.resolve import resolve_target
 
     target = resolve_target(TargetConfig(threads=1))
     # The stages write their logs to stdout. Whatever goes wrong there is in the rows.

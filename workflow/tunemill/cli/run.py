@@ -107,7 +107,7 @@ def _hand_over(settings: dict[str, Any], directory: Path) -> Path:
     import hashlib
     import json
 
-    from tunemill.records import write_atomically
+    from tunemill.support.records import write_atomically
 
     text = json.dumps(settings, indent=1)
     name = hashlib.sha256(text.encode()).hexdigest()[:12]

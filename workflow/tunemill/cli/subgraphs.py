@@ -98,10 +98,10 @@ def _time(
     from tunemill.config.benchmark import BenchmarkConfig
     from tunemill.config.model import ModelSpec
     from tunemill.config.target import TargetConfig
-    from tunemill.measure.subgraphs import time_subgraph
+    from tunemill.database.database import Database
     from tunemill.models.entries import expand
-    from tunemill.resolve import resolve_target
-    from tunemill.tuning.database import Database
+    from tunemill.profiling.subgraphs import time_subgraph
+    from tunemill.targets.resolve import resolve_target
 
     if database:
         Database(database).check_usable()

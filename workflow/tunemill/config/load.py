@@ -12,7 +12,7 @@ from tunemill.config.base import suggest
 from tunemill.config.root import Config
 from tunemill.config.yaml_file import read_mapping
 from tunemill.errors import TunemillError
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 
 def load_config(*files: Path, overrides: Mapping[str, Any] | None = None) -> Config:

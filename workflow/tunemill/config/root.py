@@ -15,7 +15,7 @@ from tunemill.config.limits import LimitsConfig
 from tunemill.config.model import ModelSpec
 from tunemill.config.target import TargetConfig
 from tunemill.config.tuning import TuningConfig
-from tunemill.machine_lock import DEFAULT_LOCK_FOLDER
+from tunemill.support.machine_lock import DEFAULT_LOCK_FOLDER
 
 MAX_TARGETS = 64
 

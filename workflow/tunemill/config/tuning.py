@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tunemill.config.base import Section
-from tunemill.target import Space
+from tunemill.targets.target import Space
 
 Strategy = Literal["auto", "guided", "evolutionary", "replay-trace", "replay-func"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from tunemill.errors import TunemillError
-from tunemill.text import MEBIBYTE, one_line, read_text, without_fences
+from tunemill.support.text import MEBIBYTE, one_line, read_text, without_fences
 
 MAX_BYTES = 2 * MEBIBYTE
 MAX_DEPTH = 32

@@ -1,1 +1,1 @@
-"""The import stage: an exported program becomes Relax, checked against PyTorch."""
+"""A released import path, kept for programs that use it."""

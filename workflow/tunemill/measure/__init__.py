@@ -1,1 +1,1 @@
-"""The benchmark stage: accuracy first, then timing."""
+"""Released import paths, kept for programs that use them."""

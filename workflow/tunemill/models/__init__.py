@@ -1,1 +1,1 @@
-"""The export stage: a model source becomes a program, inputs and reference outputs."""
+"""Where models come from: their sources, entries, lists and weights."""

@@ -15,10 +15,10 @@ from tunemill.models.calls import take_apart
 from tunemill.models.checkpoint import load_checkpoint
 from tunemill.models.downloads import network_faults
 from tunemill.models.entry import RANDOM, ModelEntry
-from tunemill.models.lively import liven
+from tunemill.models.random_weights import liven
 from tunemill.models.sources import SOURCES, SUITES
 from tunemill.models.sources.base import Call, LoadedModel
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 
 def build(entry: ModelEntry, state: Path | None = None) -> LoadedModel:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from tunemill.bundle.nesting import OUTPUT, builder, describe, flattener
+from tunemill.bundle.structure import Parameter, Signature, TensorInfo
 from tunemill.errors import TunemillError
 from tunemill.models.sources.base import Call
-from tunemill.runtime.nesting import OUTPUT, builder, describe, flattener
-from tunemill.runtime.structure import Parameter, Signature, TensorInfo
 
 Tensors = tuple[torch.Tensor, ...]
 

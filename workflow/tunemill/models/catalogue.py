@@ -11,8 +11,8 @@ from pathlib import Path
 from tunemill.errors import TunemillError
 from tunemill.models.sources import SUITES
 from tunemill.models.sources.base import Folders, Listing, Suite
-from tunemill.packages import installed_version
-from tunemill.text import one_line
+from tunemill.support.packages import installed_version
+from tunemill.support.text import one_line
 
 TIMEOUT_SECONDS = 600
 

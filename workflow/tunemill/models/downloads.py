@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tunemill.errors import NetworkError, causes
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 _TRY_LATER = (408, 429)
 _CONNECTION_FAULTS = (

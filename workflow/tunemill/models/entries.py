@@ -12,7 +12,7 @@ from tunemill.models.lists import Listed, read_list, suite_of
 from tunemill.models.selection import ONLY_VARIABLE, Selection
 from tunemill.models.sources import SOURCES, SUITES, saved_program
 from tunemill.models.sources.base import Folders, Source, Suite, plain_name, unknown_model
-from tunemill.text import MEBIBYTE, one_line
+from tunemill.support.text import MEBIBYTE, one_line
 
 MAX_MODELS = 5000
 TOO_MANY = f"more than {MAX_MODELS} models; split the run with `shard`"

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tunemill.config.dynamic import DimensionSpec
 from tunemill.config.model import Dtype
-from tunemill.records import Value, is_empty
+from tunemill.support.records import Value, is_empty
 
 RANDOM = "random"
 PRETRAINED = "pretrained"

@@ -11,7 +11,7 @@ from pathlib import Path
 from tunemill.config.dynamic import MAX_SIZE
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
-from tunemill.text import one_line, read_text, without_fences
+from tunemill.support.text import one_line, read_text, without_fences
 
 MAX_LINE_LENGTH = 4096
 SUITE_OF_FILE = {

@@ -12,7 +12,7 @@ from tunemill.models import catalogue
 from tunemill.models.lists import Listed
 from tunemill.models.sources import SUITES, saved_program
 from tunemill.models.sources.base import Folders, unknown_model
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 ONLY_VARIABLE = "TORCHBENCH_ONLY_MODELS"
 

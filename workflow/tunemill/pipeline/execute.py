@@ -11,15 +11,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tunemill import machine
 from tunemill.errors import Status, TunemillError
-from tunemill.machine_lock import use_lock_folder
 from tunemill.outcome import Failure, Outcome, list_files
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run, digest
 from tunemill.pipeline.stale import limits_of, peers_of
 from tunemill.pipeline.supervisor import Ending, supervise
-from tunemill.text import MEBIBYTE
+from tunemill.support import machine
+from tunemill.support.machine_lock import use_lock_folder
+from tunemill.support.text import MEBIBYTE
 
 # A disk this full has probably caused a failure, whatever the failure's own words say.
 _NEARLY_FULL_BYTES = 16 * MEBIBYTE

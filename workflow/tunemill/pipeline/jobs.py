@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunemill.kernels.tasks import WORKLOAD_VERSION
 from tunemill.models.sources import SUITES
 from tunemill.pipeline.run import Run, digest
-from tunemill.tasks import WORKLOAD_VERSION
 
 # Raise a stage's version when a change of code changes its results: older ones are then redone.
 STAGE_VERSIONS = {

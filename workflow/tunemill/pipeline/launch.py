@@ -14,7 +14,7 @@ from tunemill.errors import TunemillError
 from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE, Layout
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.stale import stale_jobs
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 STATE = Path(".snakemake")
 

@@ -8,27 +8,27 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tunemill import machine
+from tunemill.benchmark.measurement import read_measurements
+from tunemill.bundle.checks import Check, check_of, mark_never_checked, record_check
+from tunemill.bundle.files import CHECKS_FILE
+from tunemill.database.database import Database
 from tunemill.errors import ModelError
-from tunemill.machine_lock import busy_machine
-from tunemill.measure.measurement import read_measurements
+from tunemill.kernels.tasks import TaskList
 from tunemill.outcome import Outcome
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
-from tunemill.quick_import import import_tvm_without_torch
-from tunemill.runtime.checks import Check, check_of, mark_never_checked, record_check
-from tunemill.runtime.files import CHECKS_FILE
-from tunemill.target import Target
-from tunemill.tasks import TaskList
-from tunemill.tuning.database import Database
+from tunemill.support import machine
+from tunemill.support.machine_lock import busy_machine
+from tunemill.support.quick_import import import_tvm_without_torch
+from tunemill.targets.target import Target
 
 
 def export_step(run: Run, model: str) -> Step:
     @busy_machine()
     def work(out: Path) -> None:
+        from tunemill.export.stage import export
         from tunemill.models.build import pinned
-        from tunemill.models.stage import export
 
         out.mkdir()
         export(pinned(run.models[model].entry), out)
@@ -39,7 +39,7 @@ def export_step(run: Run, model: str) -> Step:
 def import_step(run: Run, model: str) -> Step:
     @busy_machine()
     def work(out: Path) -> None:
-        from tunemill.frontend.stage import import_model
+        from tunemill.importer.stage import import_model
 
         out.mkdir()
         import_model(run.layout.export(model), out)
@@ -52,7 +52,7 @@ def extract_step(run: Run, model: str, target: str) -> Step:
     @busy_machine()
     def work(out: Path) -> None:
         import_tvm_without_torch()
-        from tunemill.lowering.stage import extract
+        from tunemill.extract.stage import extract
 
         resolved = Target.read(run.layout.target(target))
         extract(run.layout.imported(model), resolved, run.config.tuning.space, out)
@@ -68,7 +68,7 @@ def compile_step(run: Run, model: str, target: str, untuned: bool) -> Step:
     @busy_machine()
     def work(out: Path) -> None:
         import_tvm_without_torch()
-        from tunemill.compiler.stage import check_tasks_compiled, compile_bundle
+        from tunemill.compile.stage import check_tasks_compiled, compile_bundle
 
         out.mkdir()
         resolved = Target.read(layout.target(target))
@@ -100,7 +100,7 @@ def benchmark_step(run: Run, model: str, target: str) -> Step:
     def work(out: Path) -> None:
         resolved = Target.read(layout.target(target))
         machine.set_threads(resolved.threads)
-        from tunemill.measure.stage import benchmark
+        from tunemill.benchmark.stage import benchmark
 
         out.mkdir()
         benchmark(

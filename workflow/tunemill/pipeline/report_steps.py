@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunemill.config.base import suggest
+from tunemill.database.database import Database
+from tunemill.database.history import History
 from tunemill.errors import Status, TunemillError
-from tunemill.machine_lock import busy_machine
+from tunemill.kernels.tasks import TaskList
 from tunemill.models.sources import SOURCES
 from tunemill.outcome import Outcome
 from tunemill.pipeline.execute import Step
@@ -13,11 +15,9 @@ from tunemill.pipeline.jobs import Job, benchmarks_elsewhere, for_each_pair
 from tunemill.pipeline.model_steps import records_in_use
 from tunemill.pipeline.run import Run
 from tunemill.report import inputs
-from tunemill.target import Target
-from tunemill.tasks import TaskList
-from tunemill.text import one_line, some_of
-from tunemill.tuning.database import Database
-from tunemill.tuning.history import History
+from tunemill.support.machine_lock import busy_machine
+from tunemill.support.text import one_line, some_of
+from tunemill.targets.target import Target
 
 _FAILURES_NAMED = 3
 _RETRY = "mend what the reason names, or try again with --config retry_failed=true"

@@ -7,19 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from tunemill import machine
 from tunemill.config.base import suggest
 from tunemill.config.benchmark import PEER_PACKAGES
 from tunemill.config.root import Config
 from tunemill.config.target import TargetConfig
+from tunemill.database.database import Database
 from tunemill.errors import TunemillError
 from tunemill.models.entries import expand
 from tunemill.models.entry import ModelEntry
 from tunemill.models.sources import SUITES
-from tunemill.packages import installed_version
 from tunemill.paths import Layout
-from tunemill.records import Record, Value, checksum
-from tunemill.tuning.database import Database
+from tunemill.support import machine
+from tunemill.support.packages import installed_version
+from tunemill.support.records import Record, Value, checksum
 
 _VERSIONED = (
     *("apache-tvm", "torch", *PEER_PACKAGES),

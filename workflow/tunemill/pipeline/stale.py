@@ -8,11 +8,11 @@ the results.
 from pathlib import Path
 
 from tunemill.errors import TunemillError
+from tunemill.kernels.tasks import schedules_digest
 from tunemill.outcome import Outcome
 from tunemill.pipeline.jobs import Job, for_each_pair, jobs
 from tunemill.pipeline.run import Run
-from tunemill.tasks import schedules_digest
-from tunemill.tuning.plan import Plan
+from tunemill.tune.plan import Plan
 
 
 def stale_jobs(run: Run) -> dict[Job, str]:

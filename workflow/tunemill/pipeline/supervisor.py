@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 
 from tunemill.errors import ModelError, NetworkError, Status, TunemillError, causes
-from tunemill.machine_lock import seconds_waited
-from tunemill.processes import adopt_orphans, describe_exit, die_with_parent
-from tunemill.text import one_line
+from tunemill.support.machine_lock import seconds_waited
+from tunemill.support.processes import adopt_orphans, describe_exit, die_with_parent
+from tunemill.support.text import one_line
 
 GIBIBYTE = 2**30
 

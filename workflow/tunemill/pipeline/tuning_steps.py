@@ -4,20 +4,20 @@ import shutil
 import time
 from pathlib import Path
 
-from tunemill import machine
+from tunemill.database.database import Database
 from tunemill.errors import TunemillError
-from tunemill.instructions import check_runs_here, why_not_here
-from tunemill.machine_lock import busy_machine, quiet_machine
+from tunemill.kernels.tasks import TaskList, TaskUse
 from tunemill.outcome import Failure, Outcome
 from tunemill.pipeline.execute import Step
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.stale import limits_of
-from tunemill.quick_import import import_tvm_without_torch
-from tunemill.target import Target
-from tunemill.tasks import TaskList, TaskUse
-from tunemill.tuning.database import Database
-from tunemill.tuning.plan import Plan, make_plan
+from tunemill.support import machine
+from tunemill.support.machine_lock import busy_machine, quiet_machine
+from tunemill.support.quick_import import import_tvm_without_torch
+from tunemill.targets.instructions import check_runs_here, why_not_here
+from tunemill.targets.target import Target
+from tunemill.tune.plan import Plan, make_plan
 
 
 def resolve_step(run: Run, target: str) -> Step:
@@ -27,7 +27,7 @@ def resolve_step(run: Run, target: str) -> Step:
     def work(out: Path) -> None:
         resolved = resolve(run, target)
         if config.rpc is not None:
-            from tunemill.tuning.rpc import connect
+            from tunemill.timing.rpc import connect
 
             connect(config.rpc)  # so that a missing tracker shows before any model is exported
         resolved.write(out)
@@ -38,7 +38,7 @@ def resolve_step(run: Run, target: str) -> Step:
 def resolve(run: Run, target: str) -> Target:
     """In `eval` mode it is the target that was tuned for: any other would have other tasks."""
     import_tvm_without_torch()
-    from tunemill.resolve import resolve_target, threads_for
+    from tunemill.targets.resolve import resolve_target, threads_for
 
     config = run.targets[target]
     if run.tunes:
@@ -77,7 +77,7 @@ def plan_step(run: Run) -> Step:
 
 def _with_todays_variants(extracted: TaskList, target: Target) -> TaskList:
     """The list may be an earlier release's."""
-    from tunemill.schedules.spaces import kernel_of
+    from tunemill.backends.spaces import kernel_of
 
     uses = []
     for use in extracted.tasks:
@@ -117,7 +117,7 @@ def tune_step(run: Run, target: str, batch_id: str) -> Step:
         with quiet_machine() if times_here else busy_machine():
             started = time.monotonic()
             import_tvm_without_torch()
-            from tunemill.tuning.stage import tune
+            from tunemill.tune.stage import tune
 
             folders = layout.tuning(target), layout.database(target)
             tune(batch, resolved, run.config.tuning, rpc, *folders, started=started)
@@ -130,7 +130,7 @@ def merge_step(run: Run) -> Step:
 
     @busy_machine()
     def work(_: Path) -> None:
-        from tunemill.tuning.merge import merge
+        from tunemill.database.merge import merge
 
         for target in run.targets:
             resolved = Target.read(layout.target(target))

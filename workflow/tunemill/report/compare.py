@@ -12,12 +12,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
+from tunemill.benchmark import statistics
+from tunemill.benchmark.measurement import Ratio
 from tunemill.config.benchmark import is_peer
 from tunemill.errors import TunemillError
-from tunemill.measure import statistics
-from tunemill.measure.measurement import Ratio
-from tunemill.report.past import Result, read_results
-from tunemill.text import one_line
+from tunemill.report.saved_results import Result, read_results
+from tunemill.support.text import one_line
 
 Outcome = Literal[
     "slower", "stopped passing", "vanished", "unchanged", "faster", "new", "mended", "still failing"

@@ -7,17 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from tunemill.config.benchmark import is_peer
-from tunemill.measure import statistics
-from tunemill.measure.measurement import (
+from tunemill.benchmark import statistics
+from tunemill.benchmark.measurement import (
     KernelTime,
     Measurement,
     Ratio,
     RunnerResult,
     read_measurements,
 )
+from tunemill.config.benchmark import is_peer
 from tunemill.report.inputs import Failure, ReportInputs, Subject
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 Verdict = Literal[
     "faster",

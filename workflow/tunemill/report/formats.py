@@ -2,7 +2,7 @@
 
 import math
 
-from tunemill.measure.measurement import Ratio
+from tunemill.benchmark.measurement import Ratio
 
 NOTHING = "-"
 

@@ -10,9 +10,9 @@ import yaml
 from markupsafe import Markup
 
 from tunemill.report import formats, plots, summary
-from tunemill.report.effort import NEAR_PEAK, NOTABLE_SHARE, Cost, Effort
 from tunemill.report.findings import Finding, Totals, relative
 from tunemill.report.inputs import ReportInputs
+from tunemill.report.tuning_cost import NEAR_PEAK, NOTABLE_SHARE, Cost, Effort
 
 # Three plots a model would make a page of hundreds of models slow to write and to open.
 MOST_PLOTTED = 8

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from tunemill.measure.measurement import Ratio
+from tunemill.benchmark.measurement import Ratio
 from tunemill.report.findings import Finding
 
 # With more models than this, names would not be legible, so a plot shows them ranked and unnamed.

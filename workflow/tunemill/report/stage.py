@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from tunemill.records import write_atomically
 from tunemill.report import summary
-from tunemill.report.effort import Effort
 from tunemill.report.findings import read_findings, total
 from tunemill.report.inputs import ReportInputs
 from tunemill.report.page import render_page
 from tunemill.report.tables import write_tables
 from tunemill.report.terminal import print_table
+from tunemill.report.tuning_cost import Effort
+from tunemill.support.records import write_atomically
 
 
 def write_report(run: ReportInputs, out: Path) -> None:

@@ -9,7 +9,7 @@ from math import inf
 from tunemill.config.benchmark import is_peer
 from tunemill.report import formats
 from tunemill.report.findings import NOISY_SPREAD, Finding, Totals, Verdict
-from tunemill.text import one_line, some_of
+from tunemill.support.text import one_line, some_of
 
 # GitHub refuses a comment of more than 65,536 characters.
 _TABLE_CHARACTERS = 40_000

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field
 
+from tunemill.benchmark import statistics
 from tunemill.errors import TunemillError
-from tunemill.measure import statistics
-from tunemill.records import Record, write_atomically
 from tunemill.report.findings import Finding, relative
 from tunemill.report.inputs import Trial
+from tunemill.support.records import Record, write_atomically
 
 MANIFEST_FILE = "manifest.json"
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tunemill.report import formats
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 # A log or a pipe has no width, and a row that stays on one line can be searched for.
 _UNBOUNDED = 10_000

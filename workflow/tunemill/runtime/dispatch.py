@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tunemill.runtime.dimensions import Formula, Sizes, evaluate
-from tunemill.runtime.routes import Piece, Routes
-from tunemill.runtime.structure import Signature
+from tunemill.bundle.dimensions import Formula, Sizes, evaluate
+from tunemill.bundle.routes import Piece, Routes
+from tunemill.bundle.structure import Signature
 from tunemill.runtime.tensors import Array, to_numpy, to_torch
 
 Run = Callable[[Sequence[Array], bool], list[Array]]

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from tunemill.bundle.manifest import MODEL_FILE
+from tunemill.bundle.program import Program, Subgraph
+from tunemill.bundle.structure import Signature
 from tunemill.errors import TunemillError
 from tunemill.runtime import padded_encoder
-from tunemill.runtime.bundle import MODEL_FILE
 from tunemill.runtime.graph import Run
-from tunemill.runtime.program import Program, Subgraph
-from tunemill.runtime.structure import Signature
 from tunemill.runtime.tensors import to_numpy, to_torch
-from tunemill.text import one_line
+from tunemill.support.text import one_line
 
 Dispatch = Callable[[GraphModule, str, Sequence[Any]], Any]
 """Runs one of TorchDynamo's graphs, given its key and its arguments."""

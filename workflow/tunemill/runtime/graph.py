@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import numpy as np
 import tvm
 
+from tunemill.bundle.program import Graph, Guard, Step
+from tunemill.bundle.weights import read_weights
 from tunemill.errors import TunemillError
-from tunemill.runtime.program import Graph, Guard, Step
 from tunemill.runtime.tensors import Array, to_numpy, to_torch
 from tunemill.runtime.tvm_step import TvmStep
-from tunemill.runtime.weights import read_weights
-from tunemill.target import Target
+from tunemill.targets.target import Target
 
 Run = Callable[[Sequence[Any], bool], list[Any]]
 """Takes the inputs, and whether they are torch tensors or NumPy arrays. Returns the same kind."""

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from tvm.runtime.vm import VirtualMachine
 
+from tunemill.bundle.manifest import verify_bundle
+from tunemill.bundle.structure import TensorInfo
 from tunemill.errors import TunemillError
-from tunemill.instructions import why_not_here
-from tunemill.runtime.bundle import verify_bundle
 from tunemill.runtime.dispatch import Dispatcher
 from tunemill.runtime.graph import Instrument, LoadedGraph, Run
-from tunemill.runtime.structure import TensorInfo
 from tunemill.runtime.tensors import Array, dtype_name, to_torch
 from tunemill.runtime.threads import default_threads
 from tunemill.runtime.tvm_step import TvmStep
+from tunemill.targets.instructions import why_not_here
 
 
 class Model:

@@ -6,7 +6,7 @@ import threading
 
 import tvm_ffi
 
-from tunemill.target import Target
+from tunemill.targets.target import Target
 
 _SHARE_THE_CPUS = -3
 """TVM's affinity mode in which no worker is pinned, so several callers' workers can spread out."""

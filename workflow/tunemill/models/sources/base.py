@@ -14,9 +14,9 @@ from tunemill.config.base import MAX_NAME_BYTES
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models.entry import PRETRAINED, RANDOM, ModelEntry
-from tunemill.packages import how_to_install
-from tunemill.records import Record
-from tunemill.text import one_line
+from tunemill.support.packages import how_to_install
+from tunemill.support.records import Record
+from tunemill.support.text import one_line
 
 if TYPE_CHECKING:
     from torch import nn

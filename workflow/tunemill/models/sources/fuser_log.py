@@ -8,7 +8,7 @@ from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models.entry import ModelEntry
 from tunemill.models.sources.base import Folders, LoadedModel, Source
-from tunemill.text import MEBIBYTE, read_text
+from tunemill.support.text import MEBIBYTE, read_text
 
 BEGIN, END = "<GRAPH_EXPORT>", "</GRAPH_EXPORT>"
 MAX_LOG_BYTES = 512 * MEBIBYTE

@@ -9,11 +9,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tunemill.bundle.nesting import OUTPUT, describe, flattener
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
-from tunemill.runtime.nesting import OUTPUT, describe, flattener
 
 ALIASES = {
     "AllenaiLongformerBase": ("allenai/longformer-base-4096", "LongformerForMaskedLM"),

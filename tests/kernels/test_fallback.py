@@ -1,0 +1,83 @@
+"""When TVM refuses a schedule, compile takes another and says so."""
+
+import pytest
+import torch
+from torch import nn
+from tvm import tirx
+
+from tunemill.compile.stage import check_tasks_compiled
+from tunemill.extract.stage import extract
+from tunemill.kernels.expansion import Expansion
+from tunemill.kernels.product import Product
+from tunemill.kernels.tasks import TaskList
+
+
+@pytest.fixture
+def refuse(monkeypatch):
+    """Make a family's schedule end in a move that TVM really refuses."""
+
+    def patch(family, when=lambda *_: True):
+        real = family.schedule
+
+        def schedule(self, nest, variant, choice):
+            real(self, nest, variant, choice)
+            if when(self, variant, choice, nest.cpu):
+                nest.sch.compute_inline(nest.block("acc"))
+
+        monkeypatch.setattr(family, "schedule", schedule)
+
+    return patch
+
+
+def dense(check):
+    parts = [nn.Linear(16, 128)]
+    return check(lambda f, x: f(x).relu(), torch.randn(40, 16), parts=parts, may_fall_back=True)
+
+
+def test_other_knobs(check, refuse):
+    refuse(
+        Product, lambda k, variant, choice, cpu: choice["rows"] == k.knobs(variant, cpu)["rows"][0]
+    )
+    (kernel,) = dense(check)
+    assert "'compute-inline'" in kernel.fallback and "other knobs" in kernel.fallback
+
+
+def test_another_variant(check, refuse, caplog):
+    refuse(Product, lambda kernel, variant, _, cpu: variant == kernel.variants(cpu)[0])
+    (kernel,) = dense(check)
+    assert kernel.fallback.endswith(f"variant {kernel.variant}")
+    assert kernel.fallback in caplog.text
+
+
+def test_no_schedule_at_all(check, refuse):
+    refuse(Product)
+    product, *_ = dense(check)
+    assert "runs unscheduled" in product.fallback
+
+
+def test_the_unfused_kernels(imported, build, refuse, host_target, tmp_path):
+    refuse(Expansion)
+    model = nn.Sequential(nn.Conv2d(4, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16))
+    x = torch.randn(1, 4, 9, 9)
+    folder = imported(model, x)
+    bundle, kernels = build(folder, may_fall_back=True, out=tmp_path / "bundle")
+    torch.testing.assert_close(bundle(x), model(x))
+    parts = [kernel for kernel in kernels if kernel.fallback]
+    assert {"product", "window"} <= {kernel.family for kernel in parts}
+    assert all(kernel.fallback.endswith("so it is not fused") for kernel in parts)
+    extract(folder, host_target, "auto", tmp_path / "tasks.json")
+    check_tasks_compiled(TaskList.read(tmp_path / "tasks.json"), tmp_path / "bundle")
+
+
+def test_a_schedule_that_only_the_build_refuses(check, monkeypatch):
+    real = Product.schedule
+
+    def schedule(self, nest, variant, choice):
+        real(self, nest, variant, choice)
+        if variant == self.variants(nest.cpu)[0]:
+            broken = tirx.const(1, "int32")
+            nest.sch.annotate(nest.loops("out")[0], "pragma_import_llvm", broken)
+
+    monkeypatch.setattr(Product, "schedule", schedule)
+    (kernel,) = dense(check)
+    assert kernel.fallback.endswith(f"variant {kernel.variant}")

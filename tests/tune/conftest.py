@@ -1,0 +1,176 @@
+import itertools
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from tunemill.config.tuning import TuningConfig
+from tunemill.database import payloads
+from tunemill.database.database import Database
+from tunemill.database.history import Limits, TaskInfo, Trial, Verdict
+from tunemill.database.journal import Journal, journal_path
+from tunemill.database.merge import merge
+from tunemill.kernels.tasks import TaskList, TaskUse
+from tunemill.targets.target import Target
+from tunemill.tune.plan import make_plan
+
+QUICK = {"repeat": 1, "min_repeat_ms": 0}
+
+
+@dataclass
+class Site:
+    """One results folder, and the three stages that work in it."""
+
+    root: Path
+    target: Target
+
+    @property
+    def folder(self):
+        return self.root / "tuning"
+
+    @property
+    def database(self):
+        return self.root / "database"
+
+    def plan(self, models, **settings):
+        lists = {
+            name: TaskList(tasks=tuple(TaskUse(task=task, calls=1) for task in tasks))
+            for name, tasks in models.items()
+        }
+        return make_plan(lists, self.target, TuningConfig(**settings), self.folder, self.database)
+
+    def tune(self, models, rpc=None, **settings):
+        from tunemill.tune.stage import tune
+
+        settings = QUICK | settings
+        for batch in self.plan(models, **settings).batches:
+            tune(batch, self.target, TuningConfig(**settings), rpc, self.folder, self.database)
+        self.merge()
+
+    def merge(self):
+        merge(self.folder, self.target, self.database)
+
+    def journal(self, task):
+        return Journal(journal_path(self.folder, self.target, task.id), TaskInfo.of(task))
+
+    def trials(self, task):
+        return self.journal(task).history.ordered_trials()
+
+    def verdict(self, task):
+        return Database(self.database).verdict(task.id, self.target)
+
+    def samples(self, task, trial):
+        return json.loads(self.journal(task).payloads[trial.id].read())[1]
+
+
+@pytest.fixture
+def site(tmp_path, host_target):
+    return Site(tmp_path / "résultats 1", host_target)
+
+
+@pytest.fixture
+def new_site(tmp_path, host_target):
+    def make(name, **changes):
+        return Site(tmp_path / name, host_target.model_copy(update=changes))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def product(host_target):
+    """Makes the task of a dense layer."""
+    from tunemill.backends.spaces import task_of
+    from tunemill.kernels.access import Access
+    from tunemill.kernels.expression import Expression, Step
+    from tunemill.kernels.product import Product
+
+    def matrix(rows, columns, constant):
+        axes = ((), ((rows, columns),), ((columns, 1),))
+        return Access(size=rows * columns, dtype="float32", offset=0, axes=axes, constant=constant)
+
+    def make(rows=24, depth=16, columns=64):
+        kernel = Product(
+            shape=(1, rows, columns),
+            operands=(matrix(rows, depth, False), matrix(depth, columns, True)),
+            epilogue=Expression(steps=(Step(op="result", dtype="float32"),), operands=()),
+        )
+        return task_of(kernel, host_target)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def stock_task(host_target):
+    """A small product as TVM's own lowering writes it."""
+    import tvm
+    from tvm import te, topi
+
+    from tunemill.backends.spaces import task_of
+    from tunemill.kernels.access import Access
+    from tunemill.kernels.generic import Stock
+
+    left, right = te.placeholder((16, 16), name="left"), te.placeholder((16, 16), name="right")
+    function = te.create_prim_func([left, right, topi.matmul(left, right)])
+    operand = Access(size=256, dtype="float32", offset=0, axes=(), constant=False)
+    kernel = Stock(name="matmul", operands=(operand, operand), source=tvm.ir.save_json(function))
+    return task_of(kernel, host_target)
+
+
+@pytest.fixture(scope="session")
+def write_search(product, host_target):
+    """Journals a finished search with chosen latencies. Its records are real; no kernel runs."""
+    from tvm.s_tir import Schedule
+    from tvm.s_tir import meta_schedule as ms
+
+    from tunemill.backends import spaces
+    from tunemill.targets.tvm_target import tvm_target
+
+    moments = (datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=n) for n in itertools.count())
+    templates = {}
+
+    def template(task):
+        if task.id not in templates:
+            module = spaces.workload(task, task.variants[0], host_target)
+            schedule = Schedule(module)
+            spaces.design_space(task, task.variants[0], host_target).apply(schedule, {})
+            workload = ms.database.MemoryDatabase().commit_workload(module)
+            target = tvm_target(host_target)
+            record = ms.database.TuningRecord(schedule.trace, workload, [1.0], target)
+            templates[task.id] = payloads.encode(workload.as_json()), record.as_json()
+        return templates[task.id]
+
+    def write(site, task, latencies, stop="trials_per_task", **settings):
+        journal = site.journal(task)
+        workload, fields = template(task)
+        trials = []
+        for latency in latencies:
+            record = payloads.encode([fields[0], [latency / 1e6], *fields[2:]])
+            identity = journal.add_workload(workload)
+            trial = Trial(
+                id=payloads.record_id(identity, record),
+                variant=task.variants[0],
+                workload=identity,
+                knobs={},
+                code=str(latency),
+                status="ok",
+                latency_us=latency,
+                steady_us=latency,
+                seconds=1.0,
+                measured_at=next(moments),
+            )
+            journal.add_trial(trial, record)
+            trials.append(trial)
+        winner = min(trials, key=lambda trial: trial.latency_us, default=None)
+        verdict = Verdict(
+            limits=Limits.of(TuningConfig(**settings)),
+            stop=stop,
+            winner=winner,
+            finalists={winner.id: winner.latency_us} if winner else {},
+            seconds=0.0,
+            finished_at=next(moments),
+        )
+        journal.add_verdict(verdict)
+
+    return write

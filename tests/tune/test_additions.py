@@ -1,0 +1,145 @@
+"""A finished task, and a later release that changes its design spaces."""
+
+import shutil
+
+import pytest
+
+from tunemill.config.tuning import TuningConfig
+from tunemill.database.database import Database
+from tunemill.kernels.product import Product
+from tunemill.tune.budget import Budget
+from tunemill.tune.contexts import Shared
+from tunemill.tune.search import TaskSearch
+from tunemill.tune.timer import Timing
+from tunemill.tune.warm_start import Precedents
+
+ALL_KNOBS, SCHEDULE = Product.knobs, Product.schedule
+
+
+@pytest.fixture
+def release(monkeypatch, product):
+    """Gives products a space of these knobs and variants, and returns a task in it."""
+
+    def schedule(kernel, nest, variant, choice):
+        defaults = {name: each[0] for name, each in ALL_KNOBS(kernel, variant, nest.cpu).items()}
+        SCHEDULE(kernel, nest, variant, defaults | choice)
+
+    def install(variants=("panel16",), **knobs):
+        monkeypatch.setattr(Product, "schedule", schedule)
+        monkeypatch.setattr(Product, "variants", lambda *_: variants)
+        monkeypatch.setattr(Product, "knobs", lambda *_: knobs)
+        return product()
+
+    return install
+
+
+def search(site, task, most=None, **keys):
+    """Plan and search, at one second a trial and with no builds. Returns the new trials.
+
+    After `most` trials the job is killed.
+    """
+    settings, before = TuningConfig(**keys), site.trials(task)
+    for batch in site.plan({"net": [task]}, **keys).batches:
+        shared = Shared(site.target, settings, Database(site.database), cores=1)
+        running = TaskSearch(batch.tasks[0], site.journal(task), Precedents([]), shared)
+        budget = Budget([running], batch.allowances, settings, None)
+        while budget.next_search(most_in_flight=1):
+            if len(running.trials) - len(before) == most:
+                return site.trials(task)[len(before) :]
+            if candidate := running.propose():
+                running.charge(1.0)
+                latency = 100 / int(candidate.knobs.get("rows", 1))
+                running.add_timing(candidate, None, Timing([latency], []), None)
+        finalists = {trial.id: trial.latency_us for trial in running.finalists()}
+        running.conclude(budget.stops()[0], finalists)
+    trials = site.trials(task)
+    assert trials[: len(before)] == before
+    assert site.plan({"net": [task]}, **keys).batches == ()
+    return trials[len(before) :]
+
+
+def values(trials, knob):
+    return [int(trial.knobs[knob]) for trial in trials]
+
+
+@pytest.mark.parametrize(
+    "limits", [{"trials_per_task": 3}, {"trials": 3}, {"minutes": 0.05}], ids=lambda x: str(*x)
+)
+def test_new_values_are_tried_though_the_budget_is_spent(site, release, limits):
+    old = search(site, release(rows=(1, 2, 3), unroll=(1, 2)), **limits)
+    new = search(site, release(rows=(1, 2, 3), unroll=(1, 4, 2, 8)), **limits)
+    best = max(values(old, "rows"))
+    assert [(each.knobs["rows"], each.knobs["unroll"]) for each in new] == [
+        (str(best), "4"),
+        (str(best), "8"),
+    ]
+
+
+@pytest.mark.parametrize("strategy", ["guided", "evolutionary", "replay-func"])
+def test_a_new_knob_is_tried_and_no_schedule_twice(site, release, strategy):
+    limits = {"trials_per_task": 3, "strategy": strategy}
+    old = search(site, release(rows=(1, 2, 3, 4)), **limits)
+    new = search(site, release(unroll=(1, 4), rows=(1, 2, 3, 4)), **limits | {"trials_per_task": 2})
+    assert values(new, "unroll")[0] == 4
+    assert len({trial.code for trial in old + new}) == len(old + new) == 5
+
+
+def test_a_new_variant_starts_from_its_default(site, release):
+    search(site, release(rows=(2, 1, 3)), trials=2)
+    (new,) = search(site, release(("panel16", "panel8"), rows=(2, 1, 3)), trials=2)
+    assert (new.variant, new.knobs) == ("panel8", {"rows": "2"})
+
+
+def test_an_exhausted_space_that_grew_is_searched_to_its_new_end(site, release):
+    search(site, release(rows=(1, 2)))
+    task = release(rows=(1, 2, 3, 4, 6))
+    assert values(search(site, task, trials_per_task=2), "rows") == [3, 4]
+    assert not site.journal(task).history.is_exhausted()
+    assert values(search(site, task, trials_per_task=99), "rows") == [6]
+    assert site.journal(task).history.is_exhausted()
+
+
+def test_a_task_without_choices_is_tuned_once_it_has_some(site, release):
+    assert search(site, release()) == []
+    assert sorted(values(search(site, release(rows=(1, 2)), trials=1), "rows")) == [1, 2]
+
+
+def test_a_space_that_lost_or_reordered_points_costs_nothing(site, release):
+    search(site, release(("panel16", "panel8"), rows=(1, 2), unroll=(1, 2)), trials_per_task=3)
+    assert search(site, release(rows=(2, 1)), trials_per_task=3) == []
+
+
+def test_a_lost_value_s_trial_does_not_stand_for_another_point(site, release):
+    search(site, release(rows=(1, 2), unroll=(1, 2)))
+    new = search(site, release(rows=(3, 1), unroll=(1, 2)))
+    assert sorted(zip(values(new, "rows"), values(new, "unroll"), strict=True)) == [(3, 1), (3, 2)]
+
+
+def test_a_killed_search_of_additions_resumes_within_its_allowance(site, release):
+    search(site, release(rows=(1, 2)), trials=2)
+    task = release(rows=(1, 2, 3, 4, 6))
+    assert values(search(site, task, most=1, trials=2), "rows") == [3]
+    assert values(search(site, task, trials=2), "rows") == [4, 6]
+
+
+def test_a_task_that_the_budget_passed_over_gets_no_allowance(site, release, write_search):
+    task = release(rows=(1, 2))
+    write_search(site, task, [], stop="trials")
+    journal = site.journal(task)
+    (verdict,) = journal.history.verdicts
+    journal.path.unlink()
+    site.journal(task).add_verdict(verdict.model_copy(update={"space": {"panel16": {}}}))
+    assert site.plan({"net": [release(("panel16", "panel8"), rows=(1, 2, 3))]}).batches == ()
+
+
+def test_the_database_alone_knows_what_was_searched(site, release):
+    task = release(rows=(1, 2))
+    site.tune({"net": [task]}, trials=2, minutes=1)
+    old = site.trials(task)
+    shutil.rmtree(site.folder)
+    task = release(rows=(1, 2, 4))
+    site.tune({"net": [task]}, trials=2, minutes=0.001)
+    *kept, new = Database(site.database).history(task.id, site.target).ordered_trials()
+    assert (kept, new.status, new.knobs) == (old, "ok", {"rows": "4"})
+    assert site.verdict(task).winner is not None
+    assert site.plan({"net": [task]}, trials=2, minutes=0.001).batches == ()

@@ -1,0 +1,114 @@
+import random
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import tvm
+
+from tunemill.config.tuning import TuningConfig
+from tunemill.timing.clocks import RingClock, WeightRing
+from tunemill.tune.surrogate import Surrogate
+from tunemill.tune.timer import check_numbers
+from tunemill.tune.workers import CandidateError
+
+
+def calls_in_one_sample(pause=0.0, **settings):
+    calls = []
+
+    def kernel(*arguments):
+        calls.append(arguments)
+        time.sleep(pause)
+
+    arguments = [tvm.runtime.tensor(np.ones((4, 25), np.float32)) for _ in range(2)]
+    clock = RingClock({"main": kernel}, arguments, [1], WeightRing(4096), TuningConfig(**settings))
+    return clock.sample(), calls
+
+
+def test_number_sets_the_calls_in_a_sample():
+    assert len(calls_in_one_sample(number=70, min_repeat_ms=0)[1]) == 70
+
+
+def test_min_repeat_ms_lengthens_a_sample():
+    started = time.perf_counter()
+    calls_in_one_sample(pause=0.001, number=1, min_repeat_ms=50)
+    assert time.perf_counter() - started >= 0.05
+
+
+def test_each_call_gets_other_weights_and_the_same_activations():
+    _, calls = calls_in_one_sample(number=12, min_repeat_ms=0)
+    assert len({activation.data_ptr() for activation, _ in calls}) == 1
+    addresses = [weight.data_ptr() for _, weight in calls]
+    assert len(set(addresses)) == 9
+    assert addresses[9:] == addresses[:3]
+    assert all(address % 64 == 0 for address in addresses)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        ([1.0, 2.01], [1.0, 2.0]),
+        ([1.0, np.nan], [1.0, 2.0]),
+        ([1.0, 2.0], [1.0, np.nan]),
+        ([1.0, np.inf], [1.0, -np.inf]),
+        ([0.0, 0.0], [1e-9, 2e-9]),
+        ([10**6, 2], [10**6, 3]),
+    ],
+)
+def test_wrong_numbers_are_noticed(actual, expected):
+    kind = np.int64 if isinstance(expected[0], int) else np.float32
+    with pytest.raises(CandidateError):
+        check_numbers(np.array(actual, kind), np.array(expected, kind))
+
+
+def test_rounding_and_matching_infinities_pass():
+    expected = np.array([1.0, 1e-7, -np.inf, np.nan], np.float32)
+    assert check_numbers(expected + np.float32(1e-6), expected) is None
+
+
+def test_the_surrogate_finds_better_schedules_than_chance():
+    knobs = {"rows": (6, 4, 5, 7, 8), "blocks": (1, 2, 4, 8, 16, 32), "order": tuple("abcd")}
+    knobs |= {"prefetch": (True, False)}
+    guided, chance = [], []
+    for seed in range(20):
+        draw = random.Random(seed)
+        costs = [[draw.expovariate(10) for _ in values] for values in knobs.values()]
+
+        def time_of(point, costs=costs):
+            return 1 + sum(
+                cost[index] - min(cost) for cost, index in zip(costs, point, strict=True)
+            )
+
+        surrogate = Surrogate(knobs, seed)
+        for _ in range(20):
+            point = surrogate.suggest()
+            surrogate.observe(point, time_of(point) * draw.gauss(1, 0.02))
+        guided.append(min(map(time_of, surrogate.taken)))
+        points = [[draw.randrange(len(values)) for values in knobs.values()] for _ in range(20)]
+        chance.append(min(map(time_of, points)))
+    assert np.mean(guided) - 1 < (np.mean(chance) - 1) / 2
+
+
+def test_the_surrogate_visits_every_point_once():
+    surrogate = Surrogate({"rows": (1, 2, 3), "order": ("a", "b")}, seed=0)
+    points = []
+    while (point := surrogate.suggest()) is not None:
+        points.append(point)
+        surrogate.observe(point, None if len(points) % 2 else 1.0)
+    assert len(points) == len(set(points)) == 6
+
+
+def test_a_search_loads_neither_torch_nor_other_targets_intrinsics():
+    program = """
+import sys
+from tunemill.support.quick_import import import_tvm_without_torch
+import_tvm_without_torch()
+import tvm
+import tunemill.tune.stage
+from tunemill.database.intrinsics import load_intrinsics
+load_intrinsics(tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu"}))
+print(*[name for name in sys.modules if "tensor_intrin." in name or name == "torch"])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.split() == ["tvm.s_tir.tensor_intrin.x86"]

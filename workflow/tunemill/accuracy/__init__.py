@@ -1,0 +1,1 @@
+"""Comparing numbers: for the accuracy gate, the import check and tuning's check."""

@@ -1,0 +1,1 @@
+"""How kernels are computed: their variants, design spaces and builds."""

@@ -1,0 +1,1 @@
+"""Our schedules for processors."""

@@ -1,0 +1,104 @@
+"""The scheduling moves that the kernel families share."""
+
+import math
+
+from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+
+from tunemill.targets.target import Cpu
+
+PARALLEL_WORK = 16_384
+"""Below about this many elements, waking the thread pool costs more than it saves."""
+
+
+def lanes(cpu: Cpu) -> int:
+    """How many float32 values a vector holds."""
+    return cpu.vector_bytes // 4
+
+
+def power_of_two_below(limit: int) -> int:
+    """The largest power of two that is at most `limit`."""
+    return 1 << (limit.bit_length() - 1)
+
+
+class Nest:
+    """A schedule in the making, for one processor."""
+
+    def __init__(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
+        self.sch = sch
+        self.cpu = cpu
+        self.lanes = lanes(cpu)
+        self._reductions: list[tuple[SBlockRV, LoopRV]] = []
+
+    def block(self, block: str | SBlockRV) -> SBlockRV:
+        return self.sch.get_sblock(block) if isinstance(block, str) else block
+
+    def loops(self, block: str | SBlockRV) -> list[LoopRV]:
+        return list(self.sch.get_loops(self.block(block)))
+
+    def extent(self, loop: LoopRV) -> int:
+        return int(self.sch.get(loop).extent)
+
+    def split(self, loop: LoopRV, *inner: int) -> list[LoopRV]:
+        """Sizes need not divide: the TIR pipeline gives each tail its own code."""
+        return list(self.sch.split(loop, [None, *inner]))
+
+    def fuse(self, *loops: LoopRV) -> LoopRV:
+        return self.sch.fuse(*loops) if len(loops) > 1 else loops[0]
+
+    def parallel(self, *loops: LoopRV, enabled: bool = True) -> LoopRV:
+        fused = self.fuse(*loops)
+        if enabled and self.cpu.threads > 1 and self.extent(fused) > 1:
+            self.sch.parallel(fused)
+        return fused
+
+    def unroll(self, *loops: LoopRV) -> None:
+        for loop in loops:
+            self.sch.unroll(loop)
+
+    def unroll_by(self, loop: LoopRV, most: int) -> LoopRV:
+        """Unroll as many steps as divide the loop, and return what is left of it."""
+        if (steps := math.gcd(most, self.extent(loop))) > 1:
+            loop, inner = self.split(loop, steps)
+            self.unroll(inner)
+        return loop
+
+    def vectorize(self, loop: LoopRV, *, unroll: bool = False, width: int = 0) -> LoopRV:
+        """Vectorize by whole registers, and return the loop over them."""
+        outer, inner = self.split(loop, min(width or self.lanes, self.extent(loop)))
+        self.sch.vectorize(inner)
+        if unroll:
+            self.sch.unroll(outer)
+        return outer
+
+    def place(self, block: str | SBlockRV, at: LoopRV) -> tuple[list[LoopRV], list[LoopRV]]:
+        """Compute a block under a loop. Returns its own spatial and reduction loops."""
+        block = self.block(block)
+        self.sch.compute_at(block, at, preserve_unit_loops=True)
+        reduces = [v.iter_type == tirx.IterVar.CommReduce for v in self.sch.get(block).iter_vars]
+        own = list(zip(self.loops(block)[-len(reduces) :], reduces, strict=True))
+        return [loop for loop, r in own if not r], [loop for loop, r in own if r]
+
+    def accumulate(self, block: str | SBlockRV, at: LoopRV, unroll: int = 1) -> list[LoopRV]:
+        """Keep a reduction's tile in registers, and return its reduction loops.
+
+        for each reduction axis:
+            for each spatial axis, unrolled:
+                the last one, in vectors
+        """
+        block = self.block(block)
+        spatial, reduction = self.place(block, at)
+        self.sch.reorder(*reduction, *spatial)
+        self.unroll(*spatial[:-1])
+        self.vectorize(spatial[-1], unroll=True)
+        reduction[-1] = self.unroll_by(reduction[-1], unroll)
+        self._reductions.append((block, reduction[0]))
+        return reduction
+
+    def initialize_before(self, block: SBlockRV, loop: LoopRV) -> None:
+        self._reductions.append((block, loop))
+
+    def finish(self) -> None:
+        """Split off each reduction's initial value. It comes last: it bars most other moves."""
+        for block, loop in self._reductions:
+            self.sch.decompose_reduction(block, loop)

@@ -1,0 +1,1 @@
+"""Our TIR passes."""

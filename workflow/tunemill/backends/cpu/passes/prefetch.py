@@ -1,0 +1,75 @@
+"""Fetch the next block of weights while this one is multiplied.
+
+In a whole model the weights come from memory, and a processor's own prefetcher only runs while
+the first tile of rows streams a block. Spread over all the tiles, the traffic hides behind the
+arithmetic. TVM has no schedule primitive for this, so a schedule marks two loops and a pass of
+our pipeline adds the instructions. TVM's own pipeline ignores the marks.
+"""
+
+from math import prod
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import TensorLoad
+from tvm.s_tir.schedule import LoopRV
+
+from tunemill.backends.cpu.nest import Nest
+from tunemill.kernels.kernel import ceil_div
+from tunemill.support.rewriting import find, substitute, with_body
+
+_BLOCK = "tunemill.prefetch_block"
+_STEP = "tunemill.prefetch_step"
+_LINE = 16
+"""Floats in a cache line."""
+_LEAST_LEAD = 1024
+"""Floats that are used in about the time that a fetch from memory takes."""
+_FIRST_LEVEL, _SECOND_LEVEL = 3, 2
+"""Caches, as LLVM numbers them."""
+
+
+def prefetch_weights(nest: Nest, tiles: LoopRV, step: LoopRV, block: int) -> None:
+    """While `tiles` reuses `block` elements of `weight`, fetch a little more in each `step`."""
+    nest.sch.annotate(tiles, _BLOCK, block)
+    nest.sch.annotate(step, _STEP, 1)
+
+
+def insert_prefetches(body: tirx.Stmt) -> tirx.Stmt:
+    def visit(tiles: tirx.For) -> tirx.Stmt:
+        if _BLOCK not in tiles.annotations:
+            return tiles
+        loops = find(tiles, tirx.For)
+
+        def insert(step: tirx.For) -> tirx.Stmt:
+            if _STEP not in step.annotations:
+                return step
+            var = step.loop_var
+            around = [loop for loop in loops if var in {f.loop_var for f in find(loop, tirx.For)}]
+            return _with_prefetches(step, around, loops, int(tiles.annotations[_BLOCK]))
+
+        return tvm_ffi.structural_map(tiles, (tirx.For, insert))
+
+    return tvm_ffi.structural_map(body, (tirx.For, visit))
+
+
+def _with_prefetches(
+    step: tirx.For, around: list[tirx.For], loops: list[tirx.For], block: int
+) -> tirx.For:
+    load = next((x for x in find(step, TensorLoad) if x.source.name.startswith("weight")), None)
+    if load is None:
+        return step
+    start = substitute(load.indices[0], {loop.loop_var: 0 for loop in loops})
+    extents = [int(loop.extent) for loop in around]
+    stride = ceil_div(block, prod(extents))
+    done = sum(loop.loop_var * prod(extents[i + 1 :]) for i, loop in enumerate(around))
+    # No further ahead than the first pass over a block needs: what lies past the end is wasted.
+    moving = set(find(load.indices[0], tirx.Var))
+    passes = prod(int(loop.extent) for loop in around if loop.loop_var not in moving)
+    ahead = start + min(block - block // passes + _LEAST_LEAD, block) + done * stride
+    cache = _FIRST_LEVEL if passes == 1 else _SECOND_LEVEL
+    fetches = []
+    for offset in range(0, stride, _LINE):
+        address = tirx.address_of(tirx.BufferLoad(load.source, [ahead + offset]))
+        # To read (0), as data (1). It never faults.
+        fetch = tirx.call_intrin("void", "tirx.prefetch", address, 0, cache, 1)
+        fetches.append(tirx.Evaluate(fetch))
+    return with_body(step, tirx.SeqStmt([*fetches, step.body]))

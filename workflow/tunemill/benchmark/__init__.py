@@ -1,0 +1,1 @@
+"""The benchmark stage: accuracy first, then timing."""

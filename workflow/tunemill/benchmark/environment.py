@@ -1,0 +1,38 @@
+"""The facts that a timing cannot be read without."""
+
+import platform
+
+from tunemill.config.benchmark import PEER_PACKAGES
+from tunemill.support import machine
+from tunemill.support.packages import installed_version
+from tunemill.targets.target import Target
+
+_ALWAYS = ("tunemill", "apache-tvm", "torch", "numpy")
+
+
+def describe(target: Target, runners: tuple[str, ...], remote: bool) -> dict[str, str]:
+    options = (key for key in ("mtriple", "mcpu", "arch") if key in target.tvm)
+    facts = {
+        "processor": target.processor if remote or not target.cpu else machine.processor_name(),
+        "target": " ".join([target.tvm["kind"], *(f"-{key}={target.tvm[key]}" for key in options)]),
+    }
+    if not remote:
+        facts["system"] = platform.platform()
+    facts["python"] = platform.python_version()
+    for package in (*_ALWAYS, *(name for name in runners if name in PEER_PACKAGES)):
+        facts[package] = installed_version(package) or "not installed under this name"
+    return facts
+
+
+def differences_from_tuning(target: Target) -> list[str]:
+    """In `mode: eval` the target is the tuning machine's, and this machine may be unlike it."""
+    notes = []
+    here = machine.processor_name()
+    if target.cpu and target.processor != here:
+        notes.append(f"Target {target.name} was tuned on {target.processor} and timed on {here}.")
+    if target.cpu and target.cpu.threads != target.threads:
+        notes.append(
+            f"Target {target.name} was tuned for {target.cpu.threads} threads and timed with "
+            f"{target.threads}."
+        )
+    return notes

@@ -1,0 +1,66 @@
+"""Kernels timed inside the running model, with the caches as the model leaves them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tunemill
+from tunemill.benchmark.kernels.listing import kernels_of_call
+from tunemill.benchmark.measurement import KernelTime
+from tunemill.benchmark.runners.base import private_copies
+from tunemill.bundle.kernels import CompiledKernel
+
+
+class Profiler:
+    """It loads the bundle for itself, since a VM's instrument hook cannot be taken off again."""
+
+    def __init__(self, bundle: Path, inputs: Sequence[np.ndarray], threads: int | None) -> None:
+        self._kernels = kernels_of_call(bundle, [array.shape for array in inputs])
+        self._model = tunemill.load(bundle, threads=threads)
+        self._inputs = private_copies(inputs)
+        self._calls_ns: dict[tuple[str, str], list[int]] = defaultdict(list)
+        self._samples_us: dict[tuple[str, str], list[float]] = defaultdict(list)
+        # A model that TorchDynamo cuts up makes its machines in its first call.
+        self._model.run(self._inputs)
+        for segment, machine in self._model.machines.items():
+            machine.set_instrument(self._hook(segment))
+
+    def sample(self, inferences: int) -> None:
+        """A sample of a kernel is the mean of its calls in one inference."""
+        self._model.run(self._inputs)
+        for _ in range(inferences):
+            self._calls_ns.clear()
+            self._model.run(self._inputs)
+            for key, calls in self._calls_ns.items():
+                self._samples_us[key].append(sum(calls) / len(calls) / 1000)
+
+    def times(self) -> list[KernelTime] | None:
+        """None unless the hook saw every kernel: the `compiled` executor calls them directly."""
+        samples = [self._samples_us[kernel.segment, kernel.name] for kernel in self._kernels]
+        return list(map(kernel_time, self._kernels, samples)) if all(samples) else None
+
+    def _hook(self, segment: str) -> Callable[..., None]:
+        names = {kernel.name for kernel in self._kernels if kernel.segment == segment}
+        clock, started = time.perf_counter_ns, 0
+
+        def around_call(_function: Any, name: str, before: bool, *_arguments: Any) -> None:
+            nonlocal started
+            if before:
+                started = clock()
+                return
+            elapsed = clock() - started
+            if name in names:
+                self._calls_ns[segment, name].append(elapsed)
+
+        return around_call
+
+
+def kernel_time(kernel: CompiledKernel, samples_us: Sequence[float]) -> KernelTime:
+    facts = kernel.model_dump(include=set(KernelTime.model_fields))
+    return KernelTime(
+        **facts, time_us=float(np.median(samples_us)), std_us=float(np.std(samples_us))
+    )

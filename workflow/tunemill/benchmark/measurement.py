@@ -1,0 +1,101 @@
+"""What the benchmark stage leaves behind for one model, target and machine."""
+
+import statistics
+from datetime import datetime
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from tunemill.errors import Status
+from tunemill.support.records import Record, Value
+
+MEASUREMENT_FILE = "measurement.json"
+
+
+class Ratio(Value):
+    """A ratio of median latencies. A single block gives no interval and no p-value."""
+
+    value: float
+    low: float | None
+    high: float | None
+    p_value: float | None
+
+
+class RunnerResult(Value):
+    runner: str
+    status: Status
+    reason: str | None = None
+    setting: str | None = None
+    """The fastest of the settings that the runner tried."""
+    max_error: float | None = None
+    cosine: float | None = None
+    blocks: tuple[tuple[float, ...], ...] = ()
+    """Every timed call in ms. Equal positions in two runners' lists are from the same round."""
+    speedup: Ratio | None = None
+    """Against eager."""
+    tvm_lead: Ratio | None = None
+    """How many times as fast as this runner the tuned model is."""
+
+
+class KernelTime(Value):
+    task: str
+    name: str
+    family: str
+    variant: str = ""
+    calls: int
+    flops: int
+    tuned: bool
+    time_us: float
+    std_us: float
+
+    @property
+    def weighted_ms(self) -> float:
+        return self.time_us * self.calls / 1000
+
+    @property
+    def gflops(self) -> float:
+        return self.flops / self.time_us / 1000 if self.time_us else 0.0
+
+
+def _with_estimated_share(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 did not measure `tvm_share`. Its kernels' times over the latency come close."""
+    times_ms = [time for block in fields["rows"][0]["blocks"] for time in block]
+    if not times_ms:
+        return fields
+    if not fields["fallback_ops"]:
+        return fields | {"tvm_share": 1.0}
+    kernels_ms = sum(kernel["time_us"] * kernel["calls"] for kernel in fields["kernels"]) / 1000
+    return fields | {"tvm_share": min(kernels_ms / statistics.median(times_ms), 1.0)}
+
+
+class Measurement(Record):
+    FORMAT = "tunemill-measurement"
+    VERSION = 2
+    UPGRADES = MappingProxyType({1: _with_estimated_share})
+
+    shape: str
+    threads: int
+    fallback_ops: int
+    tvm_share: float | None = None
+    """The share of the tuned model's time that is spent in TVM. None if it was not timed."""
+    refused_schedules: tuple[str, ...] = ()
+    """For each kernel whose schedule TVM refused: its name, and what compile took in its place."""
+    revision: str | None = None
+    """The commit of a hub model."""
+    rows: tuple[RunnerResult, ...]
+    """The tuned model's comes first."""
+    kernels: tuple[KernelTime, ...]
+    peak_gflops: float | None
+    environment: dict[str, str]
+    """The processor, the system and the versions of the libraries that ran."""
+    notes: tuple[str, ...] = ()
+    """What a reader of the report should know about these figures."""
+    measured_at: datetime
+
+
+def read_measurements(folder: Path) -> list[Measurement]:
+    """The one of a static model, or one for each sample of a dynamic model."""
+    samples = sorted(
+        folder.glob(f"[0-9]*/{MEASUREMENT_FILE}"), key=lambda file: int(file.parent.name)
+    )
+    return [Measurement.read(file) for file in samples or [folder / MEASUREMENT_FILE]]

@@ -1,0 +1,88 @@
+"""What a runner is given, and what it gives back."""
+
+import gc
+import importlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tunemill.bundle.weights import arena
+from tunemill.errors import ModelError
+from tunemill.support.records import Value
+from tunemill.targets.target import Target
+
+
+class Job(Value):
+    """One runner's part in one benchmark."""
+
+    runner: str
+    export: Path
+    whole_export: Path | None = None
+    """If `export` is a sample of a dynamic model: that model's, which has the other sizes."""
+    bundle: Path | None
+    target: Target
+    scratch: Path
+    """Shared by the benchmark's runners, and deleted afterwards."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.target.tvm["kind"] == "cuda"
+
+
+class Engine(ABC):
+    """A model that is ready to be called in one runtime, at one setting."""
+
+    @abstractmethod
+    def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], Any]:
+        """The call to time, which returns when the outputs are complete.
+
+        The flat arrays are converted here, so that no runtime pays for our choice of type.
+        """
+
+    def flatten(self, result: Any) -> Sequence[Any]:
+        """What the call returned, as flat arrays or tensors in host memory."""
+        return result
+
+    def run(self, inputs: Sequence[np.ndarray]) -> Sequence[Any]:
+        return self.flatten(self.bind(inputs)())
+
+    def time(self, call: Callable[[], Any], count: int) -> list[float]:
+        """The milliseconds that each of `count` calls took."""
+        clock = time.perf_counter_ns
+        times = []
+        gc.disable()
+        try:
+            for _ in range(count):
+                started = clock()
+                call()
+                times.append((clock() - started) / 1e6)
+        finally:
+            gc.enable()
+        return times
+
+
+def private_copies(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A model may change its inputs in place. The copies are aligned, as PyTorch's would be."""
+    copies = [arena(array.nbytes).view(array.dtype).reshape(array.shape) for array in inputs]
+    for copy, array in zip(copies, inputs, strict=True):
+        copy[...] = array
+    return copies
+
+
+Settings = dict[str, Callable[[], Engine]]
+"""The ways to set a runtime up that may be its best, by name. The fastest right one is timed."""
+
+
+def require(module: str, package: str) -> ModuleType:
+    """Import a peer's library, or skip the peer."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModelError(
+            "skipped", f"{error.name} is not installed; run `pip install {package}`"
+        ) from None

@@ -1,0 +1,34 @@
+"""A bundle, called as its users call it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tunemill
+from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies
+from tunemill.errors import ModelError
+from tunemill.export.exported import Exported
+from tunemill.support.quick_import import import_tvm_without_torch
+
+
+class BundleEngine(Engine):
+    def __init__(self, job: Job) -> None:
+        assert job.bundle is not None
+        Exported(job.whole_export or job.export).define_operators()
+        self.model = tunemill.load(job.bundle, threads=job.target.threads)
+
+    def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
+        args, kwargs = self.model.manifest.program.signature.arguments(private_copies(inputs))
+        return functools.partial(self.model, *args, **kwargs)
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self.model.run(private_copies(inputs))
+
+
+def settings(job: Job) -> Settings:
+    import_tvm_without_torch()
+    import tvm
+
+    if job.on_gpu and not tvm.cuda().exist:
+        raise ModelError("skipped", "TVM finds no CUDA device on this machine")
+    return {"bundle": lambda: BundleEngine(job)}

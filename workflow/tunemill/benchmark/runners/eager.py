@@ -1,0 +1,97 @@
+"""PyTorch as it is: the model as its author wrote it, in inference mode."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies
+from tunemill.bundle.structure import Signature
+from tunemill.errors import ModelError
+from tunemill.export.exported import Exported
+from tunemill.runtime.tensors import to_torch
+
+Mode = Callable[[], AbstractContextManager[Any]]
+
+
+class TorchEngine(Engine):
+    """Any PyTorch callable that takes and returns flat tensors."""
+
+    def __init__(
+        self, function: Callable[..., Any], on_gpu: bool, mode: Mode = torch.inference_mode
+    ) -> None:
+        self.function = function
+        self.mode = mode
+        self.on_gpu = on_gpu
+
+    def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
+        tensors = _tensors(inputs)
+        if not self.on_gpu:
+            return functools.partial(self.function, *tensors)
+
+        def through_device() -> list[torch.Tensor]:
+            outputs = self.function(*(tensor.cuda() for tensor in tensors))
+            on_host = [tensor.cpu() for tensor in outputs]
+            torch.cuda.synchronize()
+            return on_host
+
+        return through_device
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        call = self.bind(inputs)
+        with self.mode():
+            return call()
+
+    def time(self, call: Callable[[], Any], count: int) -> list[float]:
+        with self.mode():
+            return super().time(call, count)
+
+
+class BareEngine(TorchEngine):
+    """Times the user's module itself, so that eager does not pay for our flattening of its call."""
+
+    def __init__(self, flat: torch.nn.Module, signature: Signature, mode: Mode) -> None:
+        super().__init__(flat, on_gpu=False, mode=mode)
+        self.model = flat.model
+        self.signature = signature
+
+    def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
+        args, kwargs = self.signature.arguments(_tensors(inputs))
+        return functools.partial(self.model, *args, **kwargs)
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return TorchEngine(self.function, on_gpu=False, mode=self.mode).run(inputs)
+
+
+def _tensors(inputs: Sequence[Any]) -> list[torch.Tensor]:
+    return [to_torch(array) for array in private_copies(inputs)]
+
+
+def load_module(job: Job) -> torch.nn.Module:
+    """The model behind its flat call, on the job's device and with the job's threads."""
+    torch.set_num_threads(job.target.threads)
+    module = Exported(job.export).flat_module()
+    if not job.on_gpu:
+        return module
+    if not torch.cuda.is_available():
+        raise ModelError("skipped", "PyTorch finds no CUDA device on this machine")
+    torch.backends.cudnn.benchmark = True
+    # TF32 keeps 10 bits of mantissa, and cuDNN uses it for fp32 unless told not to.
+    torch.backends.cudnn.allow_tf32 = False
+    return module.cuda()
+
+
+def settings(job: Job) -> Settings:
+    info = Exported(job.export).info
+    # Inference mode cannot be left again by a model that takes gradients in `forward`.
+    mode = torch.no_grad if info.uses_autograd else torch.inference_mode
+
+    def build() -> Engine:
+        module = load_module(job)
+        if job.on_gpu:
+            return TorchEngine(module, on_gpu=True, mode=mode)
+        return BareEngine(module, info.signature, mode)
+
+    return {"no_grad" if info.uses_autograd else "inference mode": build}

@@ -1,0 +1,121 @@
+"""A bundle on a device behind RPC. The device's own clock times it, without the transfers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm.runtime.vm import VirtualMachine
+
+from tunemill.benchmark.device import RemoteDevice
+from tunemill.benchmark.runners.base import Engine, Job, Settings
+from tunemill.bundle.manifest import library_file, verify_bundle
+from tunemill.bundle.program import Dynamic, Graph
+from tunemill.bundle.structure import Signature
+from tunemill.bundle.weights import map_weights
+from tunemill.errors import ModelError
+from tunemill.export.exported import Exported
+from tunemill.runtime.dispatch import Dispatcher
+
+
+class RemoteEngine(Engine):
+    def __init__(self, job: Job, device: RemoteDevice, graph: Graph | None) -> None:
+        assert job.bundle is not None
+        self._bundle, self._device = job.bundle, device
+        steps = [step for step in graph.steps if step.kind != "constants"] if graph else []
+        if graph is None or [step.kind for step in steps] != ["tvm"]:
+            raise ModelError("skipped", "part of the model stays in PyTorch, which RPC cannot run")
+        self._graph, self._step = graph, steps[0]
+        self._constants: dict[int, np.ndarray] = {}
+        for step in graph.steps:
+            if step.kind == "constants":
+                self._constants |= zip(
+                    step.outputs, map_weights(job.bundle, step.name), strict=True
+                )
+        self._slots: dict[int, np.ndarray] = {}
+        self._session = None
+
+    def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], Any]:
+        self._slots = self._constants | dict(enumerate(inputs))
+        return lambda: self._device.attempt(self._invoke)
+
+    def time(self, call: Callable[[], Any], count: int) -> list[float]:
+        def evaluate() -> list[float]:
+            timer = self._ready().time_evaluator("invoke_stateful", self._device.handle, 1, count)
+            return [seconds * 1000 for seconds in timer("main").results]
+
+        return self._device.attempt(evaluate)
+
+    def _invoke(self) -> list[np.ndarray]:
+        machine = self._ready()
+        machine.invoke_stateful("main")
+        outputs = [tensor.numpy() for tensor in machine.get_outputs("main")]
+        slots = self._slots | dict(zip(self._step.outputs, outputs, strict=True))
+        return [slots[slot] for slot in self._graph.outputs]
+
+    def _ready(self) -> VirtualMachine:
+        """The VM in the present session, with its inputs set."""
+        device = self._device
+        if self._session is not device.session:
+            library = device.load_file(library_file(self._bundle, self._step.name))
+            self._machine = VirtualMachine(library, device.handle)
+            self._weights = self._upload_weights()
+            self._session = device.session
+        inputs = [device.tensor(self._slots[slot]) for slot in self._step.inputs]
+        self._machine["set_input"]("main", *inputs, self._weights)
+        return self._machine
+
+    def _upload_weights(self) -> Any:
+        """RPC carries no tuples, so the device's tensor cache makes one."""
+        remote = self._device.session.get_function
+        weights = map_weights(self._bundle, self._step.name)
+        store = remote("vm.builtin.tensor_cache.update")
+        for index, array in enumerate(weights):
+            store(f"weight_{index}", self._device.tensor(array), True)
+        together = remote("vm.builtin.param_array_from_cache")("weight", len(weights))
+        remote("vm.builtin.tensor_cache.clear")()
+        return together
+
+
+class DynamicRemoteEngine(Engine):
+    """Calls are padded here and run there. Only a sample, which needs no padding, is timed."""
+
+    def __init__(
+        self, job: Job, device: RemoteDevice, signature: Signature, dynamic: Dynamic
+    ) -> None:
+        self._engine = functools.partial(RemoteEngine, job, device)
+        self._graphs = dynamic.graphs
+        [piece] = dynamic.routes.pieces(signature.sizes_of(_shapes(job)))
+        self._sample, self._timed = piece.program, self._engine(self._graphs[piece.program])
+        runs = [functools.partial(self._run_program, index) for index in range(len(self._graphs))]
+        self._dispatcher = Dispatcher(signature, dynamic.routes, runs)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> Sequence[Any]:
+        return self._dispatcher.run(inputs, False)
+
+    def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], Any]:
+        return self._timed.bind(inputs)
+
+    def time(self, call: Callable[[], Any], count: int) -> list[float]:
+        return self._timed.time(call, count)
+
+    def _run_program(self, index: int, inputs: Sequence[np.ndarray], as_torch: bool) -> list[Any]:
+        """Each program uploads its weights, so the device keeps only the sample's."""
+        engine = self._timed if index == self._sample else self._engine(self._graphs[index])
+        return list(engine.run(inputs))
+
+
+def _shapes(job: Job) -> list[tuple[int, ...]]:
+    return Exported(job.export).info.signature.input_shapes({})
+
+
+def _engine(job: Job, device: RemoteDevice) -> Engine:
+    assert job.bundle is not None
+    program = verify_bundle(job.bundle).program
+    if program.dynamic:
+        return DynamicRemoteEngine(job, device, program.signature, program.dynamic)
+    return RemoteEngine(job, device, program.graph)
+
+
+def remote_settings(device: RemoteDevice) -> Callable[[Job], Settings]:
+    return lambda job: {"bundle": lambda: _engine(job, device)}

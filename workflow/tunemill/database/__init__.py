@@ -1,0 +1,1 @@
+"""Where trials are kept: journals, and the MetaSchedule database that they are merged into."""

@@ -1,0 +1,170 @@
+"""Questions to a database. Only those that need a MetaSchedule object import TVM."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tunemill.database import store
+from tunemill.database.history import History, Verdict, digest, setup_key
+from tunemill.errors import ModelError, TunemillError
+from tunemill.kernels.tasks import Task
+from tunemill.support.text import one_line
+from tunemill.targets.target import Target
+
+_HOW_TO_FILL = "run with `mode: tune` or `mode: all` first, or copy a tuned database folder there"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Winner:
+    variant: str
+    record: Any
+    """A MetaSchedule `TuningRecord`. Its trace applies to the variant's workload."""
+    latency_us: float
+
+
+class Database:
+    """A database folder as it was when first asked. A missing folder is an empty database."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._hashes: dict[str, int | None] = {}
+
+    @cached_property
+    def contents(self) -> store.Contents:
+        return store.read_contents(self.folder)
+
+    @cached_property
+    def _winners_only(self) -> store.Contents:
+        return store.read_contents(self.folder, winners_only=True)
+
+    def history(self, task_id: str, target: Target) -> History | None:
+        return self.contents.histories.get((setup_key(target), task_id))
+
+    def verdict(self, task_id: str, target: Target) -> Verdict | None:
+        history = self._winners_only.histories.get((setup_key(target), task_id))
+        return history.standing() if history else None
+
+    def best(self, task: Task, target: Target) -> Winner | None:
+        """The confirmed winner on this kind of machine. Raises if the task's tuning failed."""
+        verdict = self.verdict(task.id, target)
+        if verdict is not None and verdict.failure:
+            raise ModelError("fail_tune", f"tuning {task.name} failed: {verdict.failure}")
+        if verdict is None or verdict.winner is None:
+            return None
+        record = _load_record(self.folder, self._winners_only, verdict.winner.id)
+        return Winner(verdict.winner.variant, record, verdict.finalists[verdict.winner.id])
+
+    def fingerprint(self, task_ids: Iterable[str], target: Target) -> str:
+        """Changes when, and only when, `best` would answer differently for one of these tasks."""
+        answers = {}
+        for task_id in task_ids:
+            verdict = self.verdict(task_id, target)
+            if verdict is not None and (verdict.winner or verdict.failure):
+                answers[task_id] = verdict.winner.id if verdict.winner else verdict.failure
+        return digest(json.dumps(answers, sort_keys=True).encode())
+
+    def tuned_target(self) -> Target:
+        """The target that the database was tuned for. Raises if it has nothing to offer."""
+        if not self.folder.is_dir():
+            raise TunemillError(f"the database {self.folder} is missing; {_HOW_TO_FILL}")
+        if not self._winners_only.records and not self.contents.records:
+            raise TunemillError(f"the database {self.folder} is empty; {_HOW_TO_FILL}")
+        target = self._winners_only.target
+        if target is None:
+            raise TunemillError(
+                f"the database {self.folder} has no {store.MANIFEST_FILE} that names its target, "
+                f"so its records are unconfirmed; {_HOW_TO_FILL}"
+            )
+        if not self._winners(target):
+            raise TunemillError(
+                f"the database {self.folder} is empty of confirmed records for its target "
+                f"({target.processor}); {_HOW_TO_FILL}"
+            )
+        return target
+
+    def check_usable(self) -> None:
+        """Raise unless this TVM can apply the records that `tuned_target` leads to."""
+        _load_record(self.folder, self._winners_only, self._winners(self.tuned_target())[0])
+
+    def foreign_records(self, workload: Any, target: Target) -> Iterator[Any]:
+        """Records of a workload from other machines and plain databases, the fastest first.
+
+        They are worth trying here. Their timings say nothing of this machine.
+        """
+        import tvm_ffi
+
+        own = setup_key(target)
+        histories = self.contents.histories.items()
+        ours = {trial for (setup, _), each in histories if setup == own for trial in each.trials}
+        wanted = tvm_ffi.structural_hash(workload)
+        matches = [
+            (record.latency_us or math.inf, identity)
+            for identity, record in self.contents.records.items()
+            if identity not in ours and self._structural_hash(identity) == wanted
+        ]
+        for _, identity in sorted(matches):
+            yield _load_record(self.folder, self.contents, identity)
+
+    def _structural_hash(self, record_id: str) -> int | None:
+        """The hash of a record's workload. The one in the file may be another machine's."""
+        import tvm_ffi
+
+        workload = self.contents.records[record_id].workload
+        if workload not in self._hashes:
+            try:
+                module = _load_record(self.folder, self.contents, record_id).workload.mod
+                self._hashes[workload] = tvm_ffi.structural_hash(module)
+            except TunemillError as error:
+                _log.warning("some records are not tried: %s", error)
+                self._hashes[workload] = None
+        return self._hashes[workload]
+
+    def _winners(self, target: Target) -> list[str]:
+        own = setup_key(target)
+        histories = self._winners_only.histories.items()
+        verdicts = [history.standing() for (setup, _), history in histories if setup == own]
+        return [verdict.winner.id for verdict in verdicts if verdict and verdict.winner]
+
+
+def read_existing(folder: Path) -> store.Contents:
+    """The contents of a folder that the user named as a database."""
+    for name in (store.WORKLOADS_FILE, store.RECORDS_FILE):
+        if not store.current_file(folder, name).is_file():
+            raise TunemillError(
+                f"{folder} is not a database, since it has no {name}; name a folder such as "
+                "results/database/host"
+            )
+    return store.read_contents(folder)
+
+
+def check_readable(folder: Path, contents: store.Contents) -> None:
+    """One record that TVM cannot parse fails its whole load, so each workload gets a sample."""
+    samples = {record.workload: identity for identity, record in contents.records.items()}
+    for identity in samples.values():
+        _load_record(folder, contents, identity)
+
+
+def _load_record(folder: Path, contents: store.Contents, identity: str) -> Any:
+    import tvm
+    from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
+
+    from tunemill.database.intrinsics import load_intrinsics
+
+    workload = json.loads(contents.payloads[contents.records[identity].workload].read())
+    payload = contents.payloads[identity].read()
+    record = json.loads(payload)
+    try:
+        if b"Tensorize" in payload:
+            load_intrinsics(tvm.target.Target(record[2]))
+        return TuningRecord.from_json(record, Workload.from_json(workload))
+    except Exception as error:  # TVM raises a different class for each kind of mismatch
+        raise TunemillError(
+            f"TVM {tvm.__version__} cannot use the records in {folder} "
+            f"({one_line(str(error))[:120]}); use the TVM that wrote them, or tune again"
+        ) from None

@@ -1,0 +1,172 @@
+"""What is known of one task on one kind of machine: its trials, and what was concluded."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from pydantic import AwareDatetime, Field
+
+from tunemill.config.tuning import TuningConfig
+from tunemill.kernels.tasks import Task
+from tunemill.support.records import Value, is_empty
+from tunemill.targets.target import Target
+
+TrialStatus = Literal["ok", "fail_build", "fail_run", "wrong", "crash", "timeout"]
+Stop = Literal["exhausted", "near_peak", "trials_per_task", "trials", "minutes", "failed"]
+
+KnobValues = dict[str, tuple[str, ...]]
+"""The values of each knob, spelled as in `Trial.knobs`."""
+SearchSpace = dict[str, KnobValues]
+"""By variant."""
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def setup_key(target: Target) -> str:
+    """Timings compete only under one key: the same target, processor, threads and TVM."""
+    threads = target.cpu.threads if target.cpu else None
+    facts = [target.tvm, target.processor, threads, target.tvm_version]
+    return digest(json.dumps(facts, sort_keys=True).encode())[:12]
+
+
+class TaskInfo(Value):
+    """A task without its kernel: enough to list it, and to find similar ones."""
+
+    id: str
+    name: str
+    family: str
+    flops: int
+    bytes: int
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        return cls(**{name: getattr(task, name) for name in cls.model_fields})
+
+
+class Limits(Value):
+    trials: int
+    trials_per_task: int
+    minutes: float | None
+
+    @classmethod
+    def of(cls, settings: TuningConfig) -> Self:
+        return cls(**{name: getattr(settings, name) for name in cls.model_fields})
+
+    def covers(self, other: "Limits") -> bool:
+        return (
+            self.trials >= other.trials
+            and self.trials_per_task >= other.trials_per_task
+            and (self.minutes or math.inf) >= (other.minutes or math.inf)
+        )
+
+
+class Trial(Value):
+    """One candidate, measured once."""
+
+    id: str
+    """For an `ok` trial, the digest of its MetaSchedule record."""
+    variant: str
+    workload: str
+    """The digest of the variant's MetaSchedule workload."""
+    knobs: dict[str, str]
+    """The decisions by name and value. Empty in TVM's own spaces."""
+    code: str
+    """The structural hash of the scheduled kernel, so that equal kernels are timed once. It holds
+    only for `workload`."""
+    status: TrialStatus
+    error: str | None = None
+    latency_us: float | None = None
+    steady_us: float | None = None
+    """The latency corrected for the machine's drift. The search ranks by this."""
+    seconds: float
+    """The wall time that the trial cost, with its share of start-up."""
+    measured_at: AwareDatetime
+    pruned: bool = False
+    """Whether the user removed its record from the database."""
+
+
+class Verdict(Value):
+    """The end of one search of a task."""
+
+    limits: Limits
+    space: SearchSpace = Field(default_factory=dict, exclude_if=is_empty)
+    """What the search could choose from. Empty if it failed, and in format version 1."""
+    stop: Stop
+    winner: Trial | None = None
+    finalists: dict[str, float] = Field(default_factory=dict)
+    """The latency of each trial, in microseconds, when the best were timed again in rotation."""
+    rejected: tuple[str, ...] = ()
+    """The finalists that failed their second check. None of them ever wins."""
+    default_us: float | None = None
+    """The default schedule's latency in that rotation."""
+    failure: str | None = None
+    seconds: float
+    finished_at: AwareDatetime
+
+    @property
+    def latency_us(self) -> float | None:
+        return self.finalists[self.winner.id] if self.winner else None
+
+
+@dataclass
+class History:
+    task: TaskInfo
+    trials: dict[str, Trial] = field(default_factory=dict)
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    def ordered_trials(self) -> list[Trial]:
+        return sorted(self.trials.values(), key=lambda trial: (trial.measured_at, trial.id))
+
+    def live_trials(self) -> list[Trial]:
+        """A search in which nothing worked is not held against the next one."""
+        failures = [verdict.finished_at for verdict in self.verdicts if verdict.failure]
+        trials = self.ordered_trials()
+        if not failures:
+            return trials
+        return [each for each in trials if each.status == "ok" or each.measured_at > max(failures)]
+
+    def add_verdicts(self, verdicts: Iterable[Verdict]) -> None:
+        distinct = {each.model_dump_json(): each for each in [*self.verdicts, *verdicts]}
+        order = sorted(distinct, key=lambda text: (distinct[text].finished_at, text))
+        self.verdicts = [distinct[text] for text in order]
+
+    def winner_ids(self) -> set[str]:
+        """The trials that any search has confirmed as its winner."""
+        return {verdict.winner.id for verdict in self.verdicts if verdict.winner}
+
+    def seconds(self) -> float:
+        """The wall time that tuning this task has cost."""
+        trials = sum(trial.seconds for trial in self.trials.values())
+        return trials + sum(verdict.seconds for verdict in self.verdicts)
+
+    def charged_seconds(self) -> float:
+        """The part of that time which counts against `minutes`."""
+        trials = sum(trial.seconds for trial in self.live_trials())
+        return trials + sum(verdict.seconds for verdict in self.verdicts if not verdict.failure)
+
+    def standing(self) -> Verdict | None:
+        """The verdict that holds: the fastest of the winners that no later search timed again."""
+        rejected = self.rejected()
+        unchallenged = [
+            verdict
+            for index, verdict in enumerate(self.verdicts)
+            if verdict.winner
+            and verdict.winner.id not in rejected
+            and not any(verdict.winner.id in each.finalists for each in self.verdicts[index + 1 :])
+        ]
+        if unchallenged:
+            return min(unchallenged, key=lambda verdict: verdict.latency_us or math.inf)
+        return self.verdicts[-1] if self.verdicts else None
+
+    def rejected(self) -> set[str]:
+        return {trial for verdict in self.verdicts for trial in verdict.rejected}
+
+    def is_exhausted(self) -> bool:
+        """Whether the space of the latest search has been searched to its end."""
+        ends = (verdict for verdict in self.verdicts if verdict.stop == "exhausted")
+        return any(verdict.space == self.verdicts[-1].space for verdict in ends)

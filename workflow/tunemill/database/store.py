@@ -1,0 +1,264 @@
+"""The files of a database folder: MetaSchedule's two, our manifest, and the list of trials.
+
+The manifest and the list name records by digest, not by line, so stock TVM may append to its
+files. A record that neither names is a plain one: kept, but never trusted without being timed.
+"""
+
+import codecs
+import filecmp
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from tunemill.database.history import History, TaskInfo, Trial, Verdict
+from tunemill.database.payloads import Span, read_spans, record_id, workload_id
+from tunemill.errors import TunemillError
+from tunemill.support.records import Record, Value
+from tunemill.targets.target import Target
+
+WORKLOADS_FILE = "database_workload.json"
+RECORDS_FILE = "database_tuning_record.json"
+TRIALS_FILE = "trials.jsonl"
+MANIFEST_FILE = "manifest.json"
+
+# The manifest comes last: once its new copy exists, the other new copies are whole.
+_FILES = (WORKLOADS_FILE, RECORDS_FILE, TRIALS_FILE, MANIFEST_FILE)
+_TRIAL_LINE = TypeAdapter(tuple[str, str, Trial])
+_log = logging.getLogger(__name__)
+
+
+class Entry(Value):
+    setup: str
+    task: TaskInfo
+    verdicts: tuple[Verdict, ...]
+
+
+class Manifest(Record):
+    FORMAT = "tunemill-database"
+    VERSION = 2
+
+    target: Target | None
+    """The target that `mode: eval` adopts."""
+    setups: dict[str, Target]
+    entries: tuple[Entry, ...]
+
+
+class StoredRecord(NamedTuple):
+    workload: str
+    latency_us: float | None
+
+
+@dataclass
+class Contents:
+    """A database in memory, but for its payloads."""
+
+    target: Target | None = None
+    setups: dict[str, Target] = field(default_factory=dict)
+    histories: dict[tuple[str, str], History] = field(default_factory=dict)
+    """By setup key and task id."""
+    records: dict[str, StoredRecord] = field(default_factory=dict)
+    payloads: dict[str, Span] = field(default_factory=dict)
+
+    def plain_records(self) -> dict[str, StoredRecord]:
+        """The records that no trial of ours accounts for."""
+        ours = {identity for history in self.histories.values() for identity in history.trials}
+        return {identity: each for identity, each in self.records.items() if identity not in ours}
+
+
+def current_file(folder: Path, name: str) -> Path:
+    """A writer that died between its renames leaves the rest of the new files under other names."""
+    is_interrupted = _new_copy(folder, MANIFEST_FILE).exists()
+    if is_interrupted and _new_copy(folder, name).exists():
+        return _new_copy(folder, name)
+    return folder / name
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = current_file(folder, MANIFEST_FILE)
+    return Manifest.read(path) if path.exists() else None
+
+
+def read_contents(folder: Path, winners_only: bool = False) -> Contents:
+    """Everything whole in a folder, or just what compile needs. A missing folder is empty."""
+    contents = Contents()
+    manifest = read_manifest(folder)
+    if manifest is not None:
+        contents.target, contents.setups = manifest.target, dict(manifest.setups)
+        for entry in manifest.entries:
+            winners = {each.winner.id: each.winner for each in entry.verdicts if each.winner}
+            history = History(entry.task, winners, list(entry.verdicts))
+            contents.histories[entry.setup, entry.task.id] = history
+        if not winners_only:
+            _read_trials(current_file(folder, TRIALS_FILE), contents)
+    _read_records(folder, contents, with_plain=not winners_only)
+    for history in contents.histories.values():
+        _forget_lost_records(history, contents)
+    return contents
+
+
+def write_contents(folder: Path, contents: Contents) -> None:
+    """Equal contents give equal bytes, and a file that would not change is not touched.
+
+    The caller holds the folder's lock, and has called `finish_writing` before reading it.
+    """
+    workloads = sorted({record.workload for record in contents.records.values()})
+    workload_spans = (contents.payloads[identity] for identity in workloads)
+    entries = tuple(
+        Entry(setup=setup, task=history.task, verdicts=tuple(history.verdicts))
+        for (setup, _), history in sorted(contents.histories.items())
+    )
+    setups = dict(sorted(contents.setups.items()))
+    try:
+        _write_lines(_new_copy(folder, WORKLOADS_FILE), read_spans(workload_spans))
+        _write_lines(_new_copy(folder, RECORDS_FILE), _record_lines(contents, workloads))
+        _write_lines(_new_copy(folder, TRIALS_FILE), _trial_lines(contents))
+        manifest = Manifest(target=contents.target, setups=setups, entries=entries)
+        manifest.write(_new_copy(folder, MANIFEST_FILE))
+    except OSError as error:
+        raise TunemillError(
+            f"cannot write the database {folder}: {error.strerror}; it is unchanged, "
+            "so mend that and run again"
+        ) from None
+    finally:
+        finish_writing(folder)
+
+
+def finish_writing(folder: Path) -> None:
+    """Put the new files in place if all are whole, and remove them if not."""
+    are_whole = _new_copy(folder, MANIFEST_FILE).exists()
+    for name in _FILES:
+        new, old = _new_copy(folder, name), folder / name
+        if not new.exists():
+            continue
+        if are_whole and not (old.exists() and filecmp.cmp(new, old, shallow=False)):
+            new.replace(old)
+        else:
+            new.unlink()
+
+
+def _new_copy(folder: Path, name: str) -> Path:
+    return folder / f".{name}.new"
+
+
+def _write_lines(path: Path, lines: Iterable[bytes]) -> None:
+    with path.open("wb") as file:
+        file.writelines(line + b"\n" for line in lines)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _record_lines(contents: Contents, workloads: list[str]) -> Iterator[bytes]:
+    number = {identity: index for index, identity in enumerate(workloads)}
+    order = sorted((number[each.workload], identity) for identity, each in contents.records.items())
+    payloads = read_spans(contents.payloads[identity] for _, identity in order)
+    for (index, _), payload in zip(order, payloads, strict=True):
+        yield b"[%d,%s]" % (index, payload)
+
+
+def _trial_lines(contents: Contents) -> Iterator[bytes]:
+    for (setup, task_id), history in sorted(contents.histories.items()):
+        for trial in history.ordered_trials():
+            yield _TRIAL_LINE.dump_json((setup, task_id, trial))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, stripped, with the offset of its first byte."""
+    if not path.exists():
+        return
+    offset = 0
+    with path.open("rb") as file:
+        for line in file:
+            rest = line.removeprefix(codecs.BOM_UTF8).lstrip()
+            offset += len(line)
+            if rest:
+                yield offset - len(rest), rest.rstrip()
+
+
+def _read_workloads(path: Path, contents: Contents) -> list[str | None]:
+    """The workloads in the order by which records name them. A damaged one keeps its place."""
+    workloads: list[str | None] = []
+    for offset, line in _lines(path):
+        try:
+            fields = json.loads(line)
+        except ValueError:
+            fields = None
+        if isinstance(fields, list) and [type(each) for each in fields] == [str, str]:
+            identity = workload_id(line)
+            contents.payloads[identity] = Span(path, offset, len(line))
+            workloads.append(identity)
+        else:
+            workloads.append(None)
+    _warn_of_damage(path, workloads.count(None))
+    return workloads
+
+
+def _read_records(folder: Path, contents: Contents, with_plain: bool) -> None:
+    """A record of ours is whole if its digest is a trial's. Only the others need parsing."""
+    workloads = _read_workloads(current_file(folder, WORKLOADS_FILE), contents)
+    workload_at = {b"%d" % index: identity for index, identity in enumerate(workloads)}
+    trials = {key: each for one in contents.histories.values() for key, each in one.trials.items()}
+    path = current_file(folder, RECORDS_FILE)
+    damaged = 0
+    for offset, line in _lines(path):
+        start = line.find(b"[", 1)
+        workload = workload_at.get(line[:start].strip(b"[, \t"))
+        if workload is None:
+            damaged += 1
+            continue
+        payload = line[start:-1].rstrip()
+        identity = record_id(workload, payload)
+        if identity in trials:
+            latency_us = trials[identity].latency_us
+        elif not with_plain:
+            continue
+        else:
+            try:
+                latency_us = _plain_latency_us(payload)
+            except (ValueError, TypeError, RecursionError):
+                damaged += 1
+                continue
+        contents.records[identity] = StoredRecord(workload, latency_us)
+        contents.payloads[identity] = Span(path, offset + start, len(payload))
+    _warn_of_damage(path, damaged)
+
+
+def _plain_latency_us(record: bytes) -> float | None:
+    (_instructions, _decisions), seconds, _target, _arguments = json.loads(record)
+    return fmean(seconds) * 1e6 if seconds else None
+
+
+def _read_trials(path: Path, contents: Contents) -> None:
+    damaged = 0
+    for _, line in _lines(path):
+        try:
+            setup, task_id, trial = _TRIAL_LINE.validate_json(line)
+            contents.histories[setup, task_id].trials[trial.id] = trial
+        except (ValueError, KeyError):
+            damaged += 1
+    _warn_of_damage(path, damaged)
+
+
+def _forget_lost_records(history: History, contents: Contents) -> None:
+    """A trial whose record has gone is tuned again, or taken from its journal."""
+    history.trials = {
+        identity: trial
+        for identity, trial in history.trials.items()
+        if trial.status != "ok" or trial.pruned or identity in contents.records
+    }
+    history.verdicts = [
+        verdict
+        for verdict in history.verdicts
+        if verdict.winner is None or verdict.winner.id in contents.records
+    ]
+
+
+def _warn_of_damage(path: Path, lines: int) -> None:
+    if lines:
+        _log.warning("%s: %d damaged line(s) left out", path, lines)

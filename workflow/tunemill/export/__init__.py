@@ -1,0 +1,1 @@
+"""The export stage: a model becomes a program, inputs and reference outputs."""

@@ -1,0 +1,1 @@
+"""The import stage: an exported program becomes Relax, checked against PyTorch."""

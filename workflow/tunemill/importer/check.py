@@ -1,0 +1,241 @@
+"""Checks converted operators against PyTorch, on the values that the model really gives them.
+
+Running a whole model on unscheduled kernels takes minutes, and a wrong output would not say where
+the fault is. So operators are built and run one by one: each kind first, then each distinct use,
+for as long as a budget lasts. The benchmark's accuracy gate judges the whole bundle later.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import tvm
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+from tvm import relax, tirx
+
+from tunemill.accuracy.gate import MASK_MAGNITUDE, ROUNDING_FACTOR
+from tunemill.arithmetic.means import with_wide_means
+from tunemill.arithmetic.passes import STOCK_PIPELINE
+from tunemill.errors import ModelError
+from tunemill.importer.builder import Builder
+from tunemill.importer.convert import Conversion
+from tunemill.importer.graph import AtenGraph, call_operator, describe, is_item, operator_name
+from tunemill.importer.legalize import TVM_ERRORS, legalize
+from tunemill.runtime.tensors import from_tvm, to_numpy, to_torch
+from tunemill.support.text import one_line
+
+QUICK_OPERATORS = 60
+QUICK_WORK = 5e8
+"""Multiplications, of which unscheduled kernels do about this many in a second."""
+
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+"""Rounding and the order of a sum stay well below these, and a wrong formula does not."""
+_NEGLIGIBLE = 1e-4
+"""Numbers below this part of a tensor's largest say nothing of its scale."""
+HALVES = (torch.float16, torch.bfloat16)
+_WIDER = dict.fromkeys(HALVES, torch.float32) | {torch.float32: torch.float64}
+_PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
+
+Values = Mapping[Node, Any]
+
+
+@dataclass(frozen=True)
+class Fault:
+    node: Node
+    problem: str
+    builds: bool = True
+
+    def __str__(self) -> str:
+        return f"{describe(self.node)} {self.problem}"
+
+
+def first_fault(
+    graph: AtenGraph, refused: Mapping[Node, str], inputs: Sequence[torch.Tensor], quick: bool
+) -> Fault | None:
+    """The first operator that TVM gets wrong or cannot build."""
+    converted = [node for node in graph.operations if node not in refused and not is_item(node)]
+    suspects = _sample(graph, converted) if quick else converted
+    fault = next(_faults(graph, suspects, inputs), None)
+    if fault is None:
+        return None
+    # A use that the sample left out may go wrong before this one.
+    earlier = converted[: converted.index(fault.node)] if quick else []
+    return next(_faults(graph, _distinct(graph, earlier), inputs), fault)
+
+
+def of_its_kind(graph: AtenGraph, node: Node) -> list[Node]:
+    """The uses of its operator that differ from it only in sizes."""
+    kind = _signature(graph, node, exact=False)
+    uses = (each for each in graph.operations if each.target is node.target)
+    return [each for each in uses if _signature(graph, each, exact=False) == kind]
+
+
+def _faults(
+    graph: AtenGraph, nodes: Sequence[Node], inputs: Sequence[torch.Tensor]
+) -> Iterator[Fault]:
+    remaining = set(nodes)
+    batch: dict[Node, Values] = {}
+    for node, values in graph.evaluate(inputs) if nodes else ():
+        if node in remaining:
+            remaining.remove(node)
+            batch[node] = values
+        if len(batch) == QUICK_OPERATORS or not remaining:
+            yield from _faults_among(graph, batch)
+            batch = {}
+        if not remaining:
+            return
+
+
+def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fault]:
+    """Build the operators together, each with PyTorch's own operands as its inputs."""
+    builder = Builder()
+    arguments, expected = [], []
+    with builder.function():
+        for node, values in batch.items():
+            conversion = Conversion(graph, builder)
+            conversion.convert(node)
+            arguments += [values[read] for read in conversion.inputs]
+            results = conversion.values.get(node, {})
+            for item, result in results.items() if isinstance(results, dict) else [(None, results)]:
+                builder.output(result)
+                expected.append((node, item))
+    try:
+        outputs = run_unscheduled(builder.module(), [*arguments, *builder.weights])
+    except TVM_ERRORS as error:
+        if len(batch) == 1:
+            cause = one_line(str(error), 200)
+            yield Fault(next(iter(batch)), f"does not build in TVM: {cause}", builds=False)
+            return
+        for node, values in batch.items():
+            yield from _faults_among(graph, {node: values})
+        return
+    for (node, item), output in zip(expected, outputs, strict=True):
+        values = batch[node]
+        answer = values[node] if item is None else values[node][item]
+        slack = _cancellation(node, values, answer)
+        problem = difference(output, answer, slack)
+        if problem and not _is_rounding(node, item, values, output, slack):
+            yield Fault(node, f"gives wrong results in TVM: {problem}")
+
+
+def _is_rounding(
+    node: Node, item: int | None, values: Values, output: torch.Tensor, slack: float
+) -> bool:
+    """Whether the output is PyTorch's answer in a wider type, to within PyTorch's own rounding.
+    Where terms cancel, as in a norm of equal numbers, both answers are only rounding."""
+    answer = values[node] if item is None else values[node][item]
+    if answer.dtype not in _WIDER or output.shape != answer.shape:
+        return False
+
+    def wider(read: Node) -> torch.Tensor:
+        value = values[read]
+        return value.to(_WIDER[answer.dtype]) if value.dtype == answer.dtype else value
+
+    try:
+        finer = call_operator(node, wider)
+    except ModelError:  # no kernel in that type
+        return False
+    finer = (finer if item is None else finer[item]).to(answer.dtype)
+    rounding = ROUNDING_FACTOR * _scale(answer - finer) / _TOLERANCES[answer.dtype]
+    return not difference(output, finer, slack + rounding * (answer.dtype not in HALVES))
+
+
+def widened(value: Any) -> Any:
+    """Some of PyTorch's operators round every partial sum to half precision. An answer that
+    differs from theirs is right if it is the one that PyTorch gives in float32."""
+    return value.float() if getattr(value, "dtype", None) in HALVES else value
+
+
+def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    module = legalize(module)
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module[name] = with_wide_means(function)
+    executable = tvm.compile(module, "llvm", tir_pipeline=STOCK_PIPELINE)
+    machine = relax.VirtualMachine(executable, tvm.cpu())
+    results = machine["main"](*(tvm.runtime.tensor(to_numpy(each)) for each in arguments))
+    return [to_torch(from_tvm(result)) for result in results or ()]
+
+
+def difference(actual: torch.Tensor, expected: torch.Tensor, slack: float = 0.0) -> str | None:
+    """Each element is judged against its own size and the tensor's scale."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        got, wanted = (f"{each.dtype} {tuple(each.shape)}" for each in (actual, expected))
+        return f"it is {got} and should be {wanted}"
+    if expected.dtype in _TOLERANCES:
+        tolerance = _TOLERANCES[expected.dtype]
+        allowed = tolerance * (_scale(expected) + slack) + torch.finfo(expected.dtype).tiny
+        agrees = actual.double().isclose(expected.double(), tolerance, allowed, equal_nan=True)
+    else:
+        agrees = actual == expected
+    if agrees.all():
+        return None
+    place = tuple((~agrees).nonzero()[0].tolist())
+    return (
+        f"{int((~agrees).sum())} of {agrees.numel()} elements differ, the first at {list(place)}, "
+        f"which is {actual[place].item():.6g} and should be {expected[place].item():.6g}"
+    )
+
+
+def _scale(tensor: torch.Tensor) -> float:
+    """The size of its ordinary numbers: not of masks, and not of channels that have decayed."""
+    values = tensor[tensor.isfinite() & (tensor != 0)].double()
+    large = values.abs() >= MASK_MAGNITUDE
+    if large.any() and not large.all():
+        masks, others = values[large], values[~large]
+        # Unlike the results of sums, masks have one sign.
+        if masks.sign().unique().numel() == 1 and masks.abs().min() > 10 * others.abs().max():
+            values = others
+    sizes = values.abs()
+    return float(sizes[sizes >= _NEGLIGIBLE * sizes.max()].mean()) if len(sizes) else 0.0
+
+
+def _cancellation(node: Node, values: Values, answer: torch.Tensor) -> float:
+    """A sum of many terms may be far smaller than they are, and then so is its precision."""
+    operands = [values[read] for read in node.all_input_nodes]
+    sums = operands and operands[0].is_floating_point() and operands[0].numel() > answer.numel()
+    if not sums:
+        return 0.0
+    return 0.01 * _scale(operands[0]) * math.sqrt(operands[0].numel() / answer.numel())
+
+
+def _sample(graph: AtenGraph, nodes: Sequence[Node]) -> list[Node]:
+    """The cheapest use of each kind of operator, and then the other uses, cheapest first."""
+    uses = sorted(_distinct(graph, nodes), key=_work)
+    kinds = {_signature(graph, node, exact=False): node for node in reversed(uses)}
+    chosen: list[Node] = []
+    work = 0.0
+    for node in dict.fromkeys([*sorted(kinds.values(), key=_work), *uses]):
+        if work + _work(node) <= QUICK_WORK and len(chosen) < max(QUICK_OPERATORS, len(kinds)):
+            chosen.append(node)
+            work += _work(node)
+    return chosen
+
+
+def _distinct(graph: AtenGraph, nodes: Sequence[Node]) -> list[Node]:
+    firsts = {_signature(graph, node, exact=True): node for node in reversed(nodes)}
+    return list(reversed(firsts.values()))
+
+
+def _signature(graph: AtenGraph, node: Node, exact: bool) -> str:
+    """Without `exact`, uses that differ only in sizes are of one kind."""
+
+    def operand(read: Node) -> str:
+        example = read.meta["val"]
+        return f"{example.dtype} {read in graph.constants} {example.shape if exact else ''}"
+
+    arguments = tree_leaves(map_arg((node.args, node.kwargs), operand))
+    return repr((node.target, [each for each in arguments if exact or type(each) is not int]))
+
+
+def _work(node: Node) -> float:
+    results = [each for each in tree_leaves(node.meta.get("val")) if each is not None]
+    operands = [read.meta["val"].numel() for read in node.all_input_nodes]
+    if not any(name in operator_name(node) for name in _PRODUCTS):
+        return max(1, *(each.numel() for each in results), *operands)
+    # An M x K by K x N product has the root of MK * KN * MN multiplications.
+    return math.sqrt(math.prod(sorted(operands)[-2:]) * results[0].numel())

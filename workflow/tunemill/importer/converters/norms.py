@@ -1,0 +1,100 @@
+"""Normalization layers."""
+
+import math
+
+import torch
+from tvm import relax
+
+from tunemill.importer.builder import Unsupported
+from tunemill.importer.converters.reductions import average, center
+from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.tensor import Tensor
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    """A vector shaped to broadcast along axis 1 of `x`, in the type of `x`."""
+    return vector.to(x.dtype).reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * per_channel(weight, x)
+    return x if bias is None else x + per_channel(bias, x)
+
+
+def _standardized(x: Tensor, axes: list[int], epsilon: float) -> Tensor:
+    deviation = x - center(x, axes)
+    return deviation * (average(deviation * deviation, axes) + epsilon).apply(relax.op.rsqrt)
+
+
+@converts(aten._native_batch_norm_legit_no_training.default)
+def batch_norm(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    epsilon: float,
+) -> list[Tensor | None]:
+    x = x.widened()
+    if not all(part is None or part.is_constant for part in (weight, bias, mean, variance)):
+        scale = (per_channel(variance, x) + epsilon).apply(relax.op.rsqrt)
+        return [_affine((x - per_channel(mean, x)) * scale, weight, bias), None, None]
+    factor = (variance.value.double() + epsilon).rsqrt() * (1 if weight is None else weight.value)
+    shift = (0 if bias is None else bias.value) - mean.value * factor
+    return [_affine(x, call.builder.constant(factor), call.builder.constant(shift)), None, None]
+
+
+@converts(aten._native_batch_norm_legit.no_stats)
+def batch_norm_by_own_statistics(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> list[Tensor | None]:
+    """Instance norm arrives as this."""
+    if not training:
+        raise Unsupported("it has no statistics to use")
+    axes = [0, *range(2, x.ndim)]
+    return [_affine(_standardized(x.widened(), axes, epsilon), weight, bias), None, None]
+
+
+@converts(aten.native_layer_norm.default)
+def layer_norm(
+    call: Call,
+    x: Tensor,
+    shape: list[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+) -> list[Tensor | None]:
+    size = math.prod(shape)
+    rows = x.widened().reshape(*x.shape[: x.ndim - len(shape)], size)
+    scale = call.builder.tensor(weight or torch.ones(size), rows.dtype).reshape(size)
+    shift = call.builder.tensor(bias or torch.zeros(size), rows.dtype).reshape(size)
+    if rows.dtype == torch.float32:
+        normalized = rows.apply(relax.op.nn.layer_norm, scale, shift, [-1], epsilon=epsilon)
+    else:  # TVM 0.27's own has no float64
+        normalized = _standardized(rows, [rows.ndim - 1], epsilon) * scale + shift
+    return [normalized.reshape(*x.shape), None, None]
+
+
+@converts(aten.native_group_norm.default)
+def group_norm(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    positions: int,
+    groups: int,
+    epsilon: float,
+) -> list[Tensor | None]:
+    grouped = x.widened().reshape(batch, groups, channels // groups * positions)
+    normalized = _standardized(grouped, [2], epsilon).reshape(*x.shape)
+    return [_affine(normalized, weight, bias), None, None]

@@ -1,0 +1,133 @@
+"""Functions of one number, and casts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tvm import relax, te, tirx
+
+from tunemill.importer.builder import Unsupported
+from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.tensor import Tensor
+
+_IN_RELAX = {
+    aten.cos.default: relax.op.cos,
+    aten.erf.default: relax.op.erf,
+    aten.exp.default: relax.op.exp,
+    aten.log.default: relax.op.log,
+    aten.rsqrt.default: relax.op.rsqrt,
+    aten.sigmoid.default: relax.op.sigmoid,
+    aten.sin.default: relax.op.sin,
+    aten.sqrt.default: relax.op.sqrt,
+    aten.tanh.default: relax.op.tanh,
+}
+
+# TVM 0.27 lacks some of these, and builds others from formulas that lose digits near zero.
+_IN_LIBM = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh", "tan"),
+    *("erfc", "exp2", "expm1", "lgamma", "log10", "log1p", "log2"),
+)
+
+_ROUNDINGS = {
+    aten.ceil.default: relax.op.ceil,
+    aten.floor.default: relax.op.floor,
+    aten.round.default: relax.op.round,
+    aten.trunc.default: relax.op.trunc,
+}
+
+
+def libm(name: str, *operands: Tensor) -> Tensor:
+    """The C library's function, on floating-point operands of one type."""
+    shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
+    symbol = name if operands[0].dtype == torch.float64 else f"{name}f"
+
+    def definition(*tensors: te.Tensor) -> te.Tensor:
+        def element(*index: Any) -> Any:
+            return tirx.call_pure_extern(tensors[0].dtype, symbol, *(t(*index) for t in tensors))
+
+        return te.compute(tensors[0].shape, element, name=name)
+
+    return operands[0].builder.compute(name, definition, *(x.expand(*shape) for x in operands))
+
+
+@converts(*_IN_RELAX)
+def function(call: Call, x: Tensor) -> Tensor:
+    return call.operand(x).apply(_IN_RELAX[call.node.target])
+
+
+@converts(*(getattr(aten, name).default for name in _IN_LIBM))
+def library_function(call: Call, x: Tensor) -> Tensor:
+    return libm(call.node.target.overloadpacket.__name__, call.operand(x))
+
+
+@converts(*_ROUNDINGS)
+def rounding(call: Call, x: Tensor) -> Tensor:
+    op: Callable[..., Any] = _ROUNDINGS[call.node.target]
+    return x.widened().apply(op) if x.dtype.is_floating_point else x
+
+
+@converts(aten.abs.default)
+def absolute(call: Call, x: Tensor) -> Tensor:
+    return x.widened().apply(relax.op.abs) if x.dtype.is_signed else x
+
+
+@converts(aten.neg.default)
+def negative(call: Call, x: Tensor) -> Tensor:
+    # TVM 0.27 negates by subtracting from zero, which loses the sign of a zero.
+    return x.widened() * -1
+
+
+@converts(aten.reciprocal.default)
+def reciprocal(call: Call, x: Tensor) -> Tensor:
+    return 1 / call.operand(x)
+
+
+@converts(aten.sign.default)
+def sign(call: Call, x: Tensor) -> Tensor:
+    x = x.widened()
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@converts(aten.isnan.default)
+def isnan(call: Call, x: Tensor) -> Tensor:
+    return x.widened().isnan().expand(*x.shape)
+
+
+@converts(aten.isinf.default)
+def isinf(call: Call, x: Tensor) -> Tensor:
+    if not x.dtype.is_floating_point:
+        return call.builder.tensor(False, torch.bool).expand(*x.shape)
+    return x.widened().apply(relax.op.abs).equals(float("inf"))
+
+
+@converts(aten.logical_not.default)
+def logical_not(call: Call, x: Tensor) -> Tensor:
+    return ~x.to(torch.bool)
+
+
+@converts(aten.bitwise_not.default)
+def bitwise_not(call: Call, x: Tensor) -> Tensor:
+    return ~x if x.dtype == torch.bool else x.apply(relax.op.bitwise_not)
+
+
+@converts(aten._to_copy.default)
+def cast(
+    call: Call,
+    x: Tensor,
+    *,
+    dtype: torch.dtype | None,
+    layout: torch.layout | None,
+    device: torch.device | None,
+    pin_memory: bool | None,
+    non_blocking: bool,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    """Where and how the result is stored does not change its numbers."""
+    if layout not in (None, torch.strided):
+        raise Unsupported("its result is sparse")
+    return x.to(dtype or x.dtype)
+
+
+@converts(aten._assert_async.default, aten._assert_async.msg)
+def assertion(call: Call, x: Tensor, message: str = "an assertion failed") -> None:
+    call.builder.require_nonzero(x.to(torch.bool), message)

@@ -1,0 +1,13 @@
+"""What padding means to each operator. One without a rule never sees a padded tensor."""
+
+from tunemill.importer.dynamic.rules import (  # noqa: F401  (each registers its rules)
+    indexing,
+    movement,
+    pointwise,
+    products,
+    reductions,
+    windows,
+)
+from tunemill.importer.dynamic.rules.registry import Call, rule_for
+
+__all__ = ["Call", "rule_for"]

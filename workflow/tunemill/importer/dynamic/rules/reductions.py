@@ -1,0 +1,208 @@
+"""Reductions and norms: padding becomes the neutral element, and divisors the true counts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from tunemill.importer.dynamic import layouts
+from tunemill.importer.dynamic.emitter import Padded
+from tunemill.importer.dynamic.layouts import Layout, is_padded, length
+from tunemill.importer.dynamic.rules.registry import Call, pads
+from tunemill.importer.dynamic.symbols import Unpaddable
+from tunemill.importer.graph import aten
+
+_LARGEST = (aten.amax, aten.max, aten.argmax)
+
+
+def extreme(dtype: torch.dtype, lowest: bool) -> Any:
+    if dtype.is_floating_point:
+        return -math.inf if lowest else math.inf
+    if dtype == torch.bool:
+        return not lowest
+    return torch.iinfo(dtype).min if lowest else torch.iinfo(dtype).max
+
+
+def _axes(x: Padded, dims: Any) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % x.rank for dim in dims) if dims else list(range(x.rank))
+
+
+def _reduced(call: Call, x: Padded, axes: Sequence[int]) -> Layout:
+    if len(call.shapes[0]) == x.rank:
+        return tuple(() if place in axes else axis for place, axis in enumerate(x.layout))
+    return tuple(axis for place, axis in enumerate(x.layout) if place not in axes)
+
+
+def _crosses_padding(x: Padded, axes: Sequence[int]) -> bool:
+    return any(is_padded(x.layout[axis]) for axis in axes)
+
+
+@pads(
+    *(aten.sum.default, aten.sum.dim_IntList, aten.prod.default, aten.prod.dim_int),
+    *(aten.any.default, aten.any.dim, aten.any.dims),
+)
+def total(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
+    axes = [] if call.target is aten.any.dims and dims == [] else _axes(x, dims)
+    call.args[0] = call.emitter.masked(x, axes, int(call.target.overloadpacket is aten.prod))
+    return call.same(_reduced(call, x, axes))
+
+
+@pads(aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
+def extreme_value(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
+    axes = _axes(x, dims)
+    neutral = extreme(x.dtype, lowest=call.target.overloadpacket in _LARGEST)
+    call.args[0] = call.emitter.masked(x, axes, neutral)
+    return call.same(_reduced(call, x, axes))
+
+
+@pads(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
+def extreme_position(call: Call, x: Padded, dim: int | None, keepdim: bool) -> Any:
+    """A tie goes to the first place, and true elements come before the padding."""
+    axes = _axes(x, dim)
+    layouts.require_plain(layouts.joined(factor for axis in axes for factor in x.layout[axis]))
+    neutral = extreme(x.dtype, lowest=call.target.overloadpacket in _LARGEST)
+    call.args[0] = call.emitter.masked(x, axes, neutral)
+    layout = _reduced(call, x, axes)
+    return call.same(layout) if len(call.shapes) == 1 else call.several(layout, layout)
+
+
+@pads(aten.mean.default, aten.mean.dim)
+def mean(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
+    axes = _axes(x, dims)
+    if not _crosses_padding(x, axes):
+        return call.same(_reduced(call, x, axes))
+    return _result(call, _average(call, _widened(call, x), axes), _reduced(call, x, axes))
+
+
+@pads(aten.var.correction, aten.var_mean.correction)
+def variance(call: Call, x: Padded, dims: Any) -> Any:
+    axes = _axes(x, dims)
+    layout, with_mean = _reduced(call, x, axes), len(call.shapes) > 1
+    if not _crosses_padding(x, axes):
+        return call.several(layout, layout) if with_mean else call.same(layout)
+    correction = call.kwargs.get("correction")
+    center, _, spread = _moments(call, x, axes, 1 if correction is None else correction)
+    results = [_result(call, spread, layout), _result(call, center, layout)]
+    return results if with_mean else results[0]
+
+
+@pads(aten._softmax.default, aten._log_softmax.default)
+def softmax(call: Call, x: Padded, dim: int, half_to_float: bool) -> Padded:
+    call.args[0] = call.emitter.masked(x, [dim], -math.inf)
+    is_zero = call.target is aten._softmax.default
+    return replace(call.same(x.layout), zero_along=dim % x.rank if is_zero else None)
+
+
+@pads(aten.cumsum.default, aten.cumprod.default)
+def running_total(call: Call, x: Padded, dim: int) -> Padded:
+    """No true element comes after the padding, so none reads it."""
+    layouts.require_plain(x.layout[dim])
+    call.emitter.mix(x.layout[dim])
+    return call.same(x.layout)
+
+
+@pads(aten.sort.default)
+def sort(call: Call, x: Padded, dim: int, descending: bool) -> list[Padded | None]:
+    layouts.require_fixed(x.layout[dim])
+    return call.several(x.layout, x.layout)
+
+
+@pads(aten.topk.default)
+def topk(call: Call, x: Padded, count: Any, dim: int, *_: Any) -> list[Padded | None]:
+    layouts.require_fixed(x.layout[dim])
+    layout = layouts.replaced(x.layout, dim, call.new_axis(dim))
+    return call.several(layout, layout)
+
+
+@pads(aten.native_layer_norm.default)
+def layer_norm(
+    call: Call, x: Padded, shape: list[Any], weight: Any, bias: Any, epsilon: float
+) -> list[Padded | None]:
+    axes = range(x.rank - len(shape), x.rank)
+    if not _crosses_padding(x, axes):
+        return call.several(x.layout)
+    if weight or bias:
+        raise Unpaddable("has weights along a dynamic axis")
+    return [_result(call, _standardized(call, x, axes, epsilon), x.layout), None, None]
+
+
+@pads(aten.native_group_norm.default)
+def group_norm(call: Call, x: Padded, weight: Any, bias: Any, *sizes: Any) -> list[Padded | None]:
+    _, channels, _, groups, epsilon = sizes
+    layouts.require_fixed(x.layout[1])
+    if not _crosses_padding(x, range(2, x.rank)):
+        call.use_padded_sizes(3)
+        return call.several(x.layout)
+    emit, parts = call.emitter.emit, (groups, channels // groups)
+    grouped = Padded(
+        emit(aten.view.default, x.node, [x.shape[0], *parts, *x.shape[2:]]),
+        layouts.replaced(x.layout, 1, *map(layouts.plain_axis, parts)),
+    )
+    normalized = _standardized(call, grouped, range(2, grouped.rank), epsilon)
+    return _affine(call, emit(aten.view.default, normalized, x.shape), x, weight, bias)
+
+
+@pads(aten._native_batch_norm_legit.no_stats)
+def batch_norm_by_own_statistics(
+    call: Call, x: Padded, weight: Any, bias: Any, training: bool, momentum: float, epsilon: float
+) -> list[Padded | None]:
+    """Instance norm arrives as this, with the batch flattened into the channels."""
+    layouts.broadcast(*((part.layout[0],) for part in (weight, bias) if part), (x.layout[1],))
+    axes = [0, *range(2, x.rank)]
+    if not _crosses_padding(x, axes):
+        return call.several(x.layout)
+    return _affine(call, _standardized(call, x, axes, epsilon), x, weight, bias)
+
+
+def _affine(call: Call, node: Node, x: Padded, weight: Any, bias: Any) -> list[Padded | None]:
+    for operation, vector in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
+        if vector is not None:
+            column = call.emitter.emit(aten.view.default, vector.node, [-1, *[1] * (x.rank - 2)])
+            node = call.emitter.emit(operation, node, column)
+    return [_result(call, node, x.layout), None, None]
+
+
+def _widened(call: Call, x: Padded) -> Padded:
+    """Half precision could not even hold the count."""
+    if call.dtype.is_complex or x.dtype.is_complex:
+        raise Unpaddable("averages complex numbers")
+    return Padded(
+        call.emitter.cast(x.node, torch.promote_types(call.dtype, torch.float32)), x.layout
+    )
+
+
+def _result(call: Call, node: Node, layout: Layout) -> Padded:
+    shape = [call.emitter.padded_size(size) for size in call.shapes[0]]
+    shaped = call.emitter.emit(aten.view.default, node, shape)
+    return Padded(call.emitter.cast(shaped, call.dtype), layout)
+
+
+def _average(call: Call, x: Padded, axes: Sequence[int], correction: float = 0) -> Node:
+    emitter = call.emitter
+    count = math.prod(length(x.layout[axis]) for axis in axes)
+    divisor = emitter.true_size(sympy.Max(count - correction, 0), x.dtype)
+    summed = emitter.emit(aten.sum.dim_IntList, emitter.masked(x, axes, 0).node, list(axes), True)
+    return emitter.emit(aten.div.Tensor, summed, divisor)
+
+
+def _moments(
+    call: Call, x: Padded, axes: Sequence[int], correction: float = 0
+) -> tuple[Node, Node, Node]:
+    """The mean, each element's deviation from it, and the variance."""
+    x, emit = _widened(call, x), call.emitter.emit
+    center = _average(call, x, axes)
+    deviation = emit(aten.sub.Tensor, x.node, center)
+    squares = Padded(emit(aten.mul.Tensor, deviation, deviation), x.layout)
+    return center, deviation, _average(call, squares, axes, correction)
+
+
+def _standardized(call: Call, x: Padded, axes: Sequence[int], epsilon: float) -> Node:
+    emit = call.emitter.emit
+    _, deviation, spread = _moments(call, x, axes)
+    scale = emit(aten.rsqrt.default, emit(aten.add.Tensor, spread, epsilon))
+    return emit(aten.mul.Tensor, deviation, scale)

@@ -1,0 +1,1 @@
+"""Kernel families: what each computes, and so what identifies a task."""

@@ -1,0 +1,273 @@
+"""Winograd's F(m, 3) for 3x3 convolutions: (m + 2)^2 products for each m x m tile of output.
+
+parallel for each block of tiles, or each panel of weights when there is one block:
+    spread[xi][nu][tile][c] = B' patch B          # before the loop when there is one block
+    for each panel, (xi, nu), tile of rows:
+        mixed[xi][nu][rows][width] = sum over c of spread * weight        # in registers
+    for each tile: out = epilogue(A' mixed A)
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+from tvm import te, tirx
+from tvm.s_tir.schedule import LoopRV
+
+from tunemill.backends.cpu import tiles
+from tunemill.backends.cpu.nest import Nest, lanes
+from tunemill.backends.cpu.nonfinite import unless_filler
+from tunemill.backends.cpu.passes.prefetch import prefetch_weights
+from tunemill.kernels.access import Access, unravel
+from tunemill.kernels.expression import Expression
+from tunemill.kernels.kernel import Choice, Knobs, ceil_div
+from tunemill.kernels.sliding import Sliding
+from tunemill.targets.target import Cpu
+
+# Points near 1 and each other's reciprocals keep the rounding error small, and these are exact
+# in binary, so the two run-time transforms are too.
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+TILE_SIZES = tuple(_POINTS)
+
+_CACHED_BYTES = 512 * 1024
+
+
+@cache
+def transforms(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The Cook-Toom matrices for the input, the weights and the output."""
+    points = np.array(_POINTS[size], dtype=np.float64)
+    others = [np.delete(points, index) for index in range(len(points))]
+    spread = np.array(
+        [*(np.append(polyfromroots(rest), 0) for rest in others), polyfromroots(points)]
+    )
+    scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
+    weigh = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], [0, 0, 1]])
+    gather = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
+    return spread, weigh, gather
+
+
+def _apply(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Expr]) -> tirx.Expr:
+    """One row of `matrix @ vector`. The selects fold away once the row's loop is unrolled."""
+    chosen = None
+    for index in reversed(range(len(matrix))):
+        total = None
+        # Terms without a multiplication come first, so that every other one is a single FMA.
+        for column in sorted(np.flatnonzero(matrix[index]), key=lambda c: matrix[index, c] != 1):
+            term = read(int(column)) * tirx.const(float(matrix[index, column]), "float32")
+            total = term if total is None else term + total
+        chosen = total if chosen is None else tirx.Select(tirx.EQ(row, index), total, chosen)
+    return chosen
+
+
+@dataclass(frozen=True)
+class Winograd:
+    image: Access
+    sliding: Sliding
+    columns: int
+    size: int
+    width: int
+
+    @property
+    def span(self) -> int:
+        return self.size + 2
+
+    @property
+    def channels(self) -> int:
+        return self.image.shape[3]
+
+    @property
+    def grid(self) -> list[int]:
+        return [self.image.shape[0], *(ceil_div(n, self.size) for n in self.sliding.output)]
+
+    @property
+    def count(self) -> int:
+        return int(np.prod(self.grid))
+
+    def cycles(self, cpu: Cpu) -> float:
+        """A rough cost, comparable with the direct method's."""
+        depth = self.span**2 * self.channels
+        products = depth * tiles.product_cycles(self.count, self.columns, self.width, cpu)
+        streaming = 4 * depth * self.columns / tiles.MEMORY_BYTES_PER_CYCLE
+        vectors = self.span**2 * self.count * (self.channels + self.columns) / lanes(cpu)
+        return max(products, streaming) + 6 * vectors
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        """`[panel][(xi, nu, c)][width]`, so that each panel streams from one stretch of memory."""
+        _, weigh, _ = transforms(self.size)
+        spread = np.kron(weigh, weigh) @ weight.reshape(9, -1).astype(np.float64)
+        spread = spread.astype(np.float32)
+        # The first element is the first tap, scaled. It still marks what lies between groups.
+        first = weight.reshape(9, -1)[0]
+        spread[0] = np.where(first == 0, first, spread[0])
+        return tiles.pack_panels(spread.reshape(1, -1, self.columns), self.width)[0]
+
+    def _placeholders(self) -> tuple[te.Tensor, te.Tensor]:
+        packed = (ceil_div(self.columns, self.width), self.span**2 * self.channels, self.width)
+        return self.image.placeholder("image"), te.placeholder(packed, "float32", "weight")
+
+    def tensors(self, epilogue: Expression) -> list[te.Tensor]:
+        span, width, channels, columns = self.span, self.width, self.channels, self.columns
+        image, weight = self._placeholders()
+        spread = self._spread(image)
+        c = te.reduce_axis((0, channels), "c")
+
+        def multiply(xi: tirx.Expr, nu: tirx.Expr, p: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            right = weight(j // width, (xi * span + nu) * channels + c.var, j % width)
+            return te.sum(spread(xi, nu, p, c.var) * right, axis=c)
+
+        shape = (span, span, self.count, columns)
+        acc = te.compute(shape, multiply, "acc")
+        mixed = te.compute(shape, lambda xi, nu, p, j: acc(xi, nu, p, j), "mixed")
+        operands = epilogue.placeholders()
+        return [image, weight, *operands, self._gather(mixed, epilogue, operands)]
+
+    def direct_tensors(self, epilogue: Expression, skips_filler: bool) -> list[te.Tensor]:
+        """The direct method, with the taps recovered from three rows of the packed weights."""
+        (image, weight), operands = self._placeholders(), epilogue.placeholders()
+        rows = [0, 1, self.span - 1]
+        inverse = np.linalg.inv(transforms(self.size)[1][rows]).round(12)
+        (height, width), read = self.sliding.output, partial(self.image.read, image)
+
+        def packed(xi: int, nu: int, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            depth = (rows[xi] * self.span + rows[nu]) * self.channels + c
+            return weight(j // self.width, depth, j % self.width)
+
+        def recover(r: tirx.Expr, s: tirx.Expr, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            return _apply(
+                inverse, r, lambda xi: _apply(inverse, s, lambda nu: packed(xi, nu, c, j))
+            )
+
+        def accumulate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            ks = [te.reduce_axis((0, size)) for size in (3, 3, self.channels)]
+            r, s, c = (axis.var for axis in ks)
+            pixel = self.sliding.read_padded(read, self.image.shape[1:3], (n, h + r, w + s, c), 0.0)
+            pixel = unless_filler(packed(0, 0, c, j), pixel) if skips_filler else pixel
+            return te.sum(pixel * taps(r, s, c, j), ks)
+
+        def finish(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            return epilogue.evaluate(
+                operands, ((n * height + h) * width + w, 0, j), acc(n, h, w, j)
+            )
+
+        taps = te.compute((3, 3, self.channels, self.columns), recover, "taps")
+        acc = te.compute((self.grid[0], height, width, self.columns), accumulate, "acc")
+        return [image, weight, *operands, te.compute(acc.shape, finish, "out")]
+
+    def _spread(self, image: te.Tensor) -> te.Tensor:
+        matrix, _, _ = transforms(self.size)
+        shape = (self.span, self.span, self.count, self.channels)
+
+        def cut(r: tirx.Expr, s: tirx.Expr, p: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
+            n, y, x = unravel(p, self.grid)
+            position = (n, y * self.size + r, x * self.size + s, c)
+            return self.sliding.read_padded(
+                partial(self.image.read, image), self.image.shape[1:3], position, 0.0
+            )
+
+        patch = te.compute(shape, cut, "patch")
+        half = te.compute(
+            shape,
+            lambda xi, s, p, c: _apply(matrix, xi, lambda r: patch(r, s, p, c)),
+            "half_spread",
+        )
+        return te.compute(
+            shape, lambda xi, nu, p, c: _apply(matrix, nu, lambda s: half(xi, s, p, c)), "spread"
+        )
+
+    def _gather(
+        self, mixed: te.Tensor, epilogue: Expression, operands: list[te.Tensor]
+    ) -> te.Tensor:
+        _, _, matrix = transforms(self.size)
+        size, (batch, down, across) = self.size, self.grid
+        height, width = self.sliding.output
+        half = te.compute(
+            (size, self.span, self.count, self.columns),
+            lambda y, nu, p, j: _apply(matrix, y, lambda xi: mixed(xi, nu, p, j)),
+            "half_gather",
+        )
+        whole = te.compute(
+            (size, size, self.count, self.columns),
+            lambda y, x, p, j: _apply(matrix, x, lambda nu: half(y, nu, p, j)),
+            "gather",
+        )
+
+        def finish(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            result = whole(h % size, w % size, (n * down + h // size) * across + w // size, j)
+            return epilogue.evaluate(operands, ((n * height + h) * width + w, 0, j), result)
+
+        return te.compute((batch, height, width, self.columns), finish, "out")
+
+    def knobs(self, cpu: Cpu) -> Knobs:
+        heights = tiles.row_choices(self.count, self.columns, self.width, cpu)
+        # A block holds whole register tiles: `compute_at` would not see where a partial one ends.
+        pairs = [(h, h * n) for h in heights for n in range(1, 17) if h * n < self.count]
+        pairs = [(height, block) for height, block in pairs if not self._splits_badly(block)]
+
+        def cycles(pair: tuple[int, int]) -> float:
+            """Of the busiest thread, with charges for evictions and for rereading weights."""
+            height, block = pair
+            rounds = ceil_div(ceil_div(self.count, block), cpu.threads)
+            spilled = 4 * self.span**2 * block * (self.channels + self.width) / _CACHED_BYTES
+            products = tiles.tile_cycles(block, self.columns, height, self.width, cpu)
+            return rounds * products * (1 + 0.05 * spilled + 1 / block)
+
+        blocked = sorted(pairs, key=cycles)[:6]
+        whole = [(height, self.count) for height in heights[:3]]
+        tilings = blocked + whole[:1] if self.count > self.columns else whole + blocked[:2]
+        return {"rows_and_block": tuple(tilings), "prefetch": (True, False)}
+
+    def _splits_badly(self, block: int) -> bool:
+        """TVM 0.27 cannot bound a block of several whole rows of tiles that crosses two images."""
+        images, down, across = self.grid
+        whole_rows = block > across and block % across == 0
+        return images > 1 and whole_rows and down * across % block != 0
+
+    def schedule(self, nest: Nest, choice: Choice) -> None:
+        sch = nest.sch
+        n, h, w, j = nest.loops("out")
+        down, y = nest.split(h, self.size)
+        across, x = nest.split(w, self.size)
+        panel, column = nest.split(j, min(self.width, self.columns))
+        vector, lane = nest.split(column, min(nest.lanes, self.columns))
+        sch.reorder(n, down, across, panel, vector, y, x, lane)
+        height, per_block = choice["rows_and_block"]
+        block, tile = nest.split(nest.fuse(n, down, across), per_block)
+        sch.reorder(block, panel, tile)
+        one_block = per_block == self.count
+        nest.parallel(panel if one_block else block)
+        sch.vectorize(lane)
+        nest.unroll(y, x)
+        self._transform_at(nest, vector, "gather", "half_gather")
+
+        (xi, nu, p, column), _ = nest.place("mixed", panel)
+        row_tile, row = nest.split(p, height)
+        nest.unroll(row)
+        nest.vectorize(column, unroll=True)
+        (c,) = nest.accumulate("acc", row_tile, unroll=4)
+        if choice["prefetch"]:
+            prefetch_weights(nest, row_tile, c, self.channels * self.width)
+
+        xi, nu, p, c = nest.loops("spread") if one_block else nest.place("spread", block)[0]
+        vector, lane = nest.split(c, min(nest.lanes, self.channels))
+        sch.reorder(p, vector, xi, nu, lane)
+        if one_block:
+            nest.parallel(p)
+        nest.unroll(xi, nu)
+        sch.vectorize(lane)
+        self._transform_at(nest, vector, "half_spread", "patch")
+        for name in ("spread", "mixed"):
+            # An odd number of cache lines between positions keeps them in different cache sets.
+            sch.storage_align(nest.block(name), 0, axis=1, factor=32, offset=16)
+
+    @staticmethod
+    def _transform_at(nest: Nest, loop: LoopRV, *stages: str) -> None:
+        for stage in stages:
+            (*unrolled, lane), _ = nest.place(stage, loop)
+            nest.unroll(*unrolled)
+            nest.sch.vectorize(lane)
+
+
+def is_winograd(variant: str) -> bool:
+    return variant.startswith("winograd")

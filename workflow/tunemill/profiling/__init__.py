@@ -1,0 +1,1 @@
+"""The `kernels`, `overhead` and `subgraphs` commands."""

@@ -1,1 +1,0 @@
-"""Kernel families: what each computes, and the design space that MetaSchedule searches."""

@@ -1,0 +1,1 @@
+"""Targets, and the resolve stage that describes them."""

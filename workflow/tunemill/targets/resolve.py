@@ -1,0 +1,164 @@
+"""The resolve stage: a target as the config words it becomes one that TVM builds for."""
+
+import json
+import platform
+import re
+from typing import Any
+
+import tvm
+from tvm.target import codegen
+
+from tunemill.config.base import suggest
+from tunemill.config.target import HOST, TargetConfig, typed_option
+from tunemill.errors import TunemillError
+from tunemill.support import machine
+from tunemill.support.text import one_line
+from tunemill.targets.instructions import LINUX_FLAGS, architecture, host_features
+from tunemill.targets.target import Cpu, Target
+
+_KINDS = ("llvm", "cuda")
+_ARCHITECTURES = r"x86_64|aarch64|arm|armv[678][al]?|riscv64"
+
+# The widest vectors first: the feature that brings them, their bytes, and how many registers.
+_VECTOR_UNITS = (("avx512f", 64, 32), ("avx", 32, 16), ("neon", 16, 32))
+_NARROWEST_VECTORS = (16, 16)
+
+
+def resolve_target(config: TargetConfig) -> Target:
+    """Call this on the machine that will time the target: `host` means that one."""
+    try:
+        return _resolve(config)
+    except TunemillError as error:
+        raise TunemillError(f"target {config.name}: {error}") from None
+
+
+def threads_for(config: TargetConfig) -> int:
+    cores = _described(config).get("num-cores", machine.physical_cores())
+    if not isinstance(cores, int) or cores < 1:
+        raise TunemillError(f"num-cores is {cores!r}; give a positive whole number")
+    return config.threads or (cores if config.rpc else min(cores, machine.physical_cores()))
+
+
+def _described(config: TargetConfig) -> dict[str, Any]:
+    given = {key: typed_option(value) for key, value in config.description().items()}
+    if given.get("kind") == HOST:
+        if config.rpc is not None and not config.rpc.is_loopback:
+            raise TunemillError(
+                "`host` is this machine, not the device behind rpc; describe the device, as in "
+                "'llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores 4'"
+            )
+        given["kind"] = "llvm"
+    return _expand_tag(given)
+
+
+def _resolve(config: TargetConfig) -> Target:
+    given, threads = _described(config), threads_for(config)
+    local = config.rpc is None or config.description().get("kind") == HOST
+    if given["kind"] == "llvm":
+        description = host = _complete_cpu(given | {"num-cores": threads}, local)
+    else:
+        host = _complete_cpu(_expand_tag(_as_mapping(given.get("host", "llvm"))), local)
+        description = _exported(given | {"host": host})
+    features = _features(host)
+    return Target(
+        name=config.name,
+        tvm=description,
+        threads=threads,
+        cpu=_cpu(features, threads) if given["kind"] == "llvm" else None,
+        features=features,
+        processor=_processor(config, description),
+        tvm_version=tvm.__version__,
+    )
+
+
+def _as_mapping(target: str | dict[str, Any]) -> dict[str, Any]:
+    return {"kind": target} if isinstance(target, str) else target
+
+
+def _expand_tag(given: dict[str, Any]) -> dict[str, Any]:
+    name = given.get("kind") or given.get("tag")
+    if name in _KINDS:
+        return given
+    tags = tvm.target.list_tags()
+    if not isinstance(name, str) or name not in tags:
+        hint = suggest(str(name), [HOST, *_KINDS, *tags], otherwise="use host, llvm, cuda or a tag")
+        raise TunemillError(f"{name!r} is not a supported target kind or a TVM tag; {hint}")
+    options = {key: value for key, value in given.items() if key not in ("kind", "tag")}
+    tagged = json.loads(str(tags[name])) | options
+    if tagged["kind"] not in _KINDS:
+        raise TunemillError(f"{name} is a {tagged['kind']} target; use an llvm or cuda one")
+    return tagged
+
+
+def _complete_cpu(given: dict[str, Any], local: bool) -> dict[str, Any]:
+    """Fill in the triple and the processor: a plain `llvm` would be built for SSE2 alone."""
+    triple = str(given.get("mtriple") or f"{platform.machine()}-linux-gnu")
+    if not re.fullmatch(_ARCHITECTURES, architecture(triple)):
+        # TVM 0.27 crashes when asked about a triple that LLVM does not know.
+        raise TunemillError(
+            f"mtriple {triple!r} names no supported architecture; write one such as "
+            "x86_64-linux-gnu or aarch64-linux-gnu"
+        )
+    completed = given | {"mtriple": triple}
+    if isinstance(given.get("mattr"), str):
+        completed["mattr"] = given["mattr"].split(",")
+    completed.pop("host", None)
+    is_native = local and architecture(triple) == platform.machine()
+    if is_native and given.get("mcpu", "native") == "native":
+        completed["mcpu"] = codegen.llvm_get_system_cpu()
+        # LLVM knows the processor's model, but a virtual machine may switch parts of it off.
+        hidden = sorted(set(_features(_exported(completed))) - host_features())
+        if hidden:
+            completed["mattr"] = [*(f"-{name}" for name in hidden), *completed.get("mattr", [])]
+    elif "mcpu" in given:
+        _check_mcpu(str(given["mcpu"]), triple)
+    return _exported(completed)
+
+
+def _check_mcpu(mcpu: str, triple: str) -> None:
+    """TVM 0.27 builds for a generic processor when it does not know the one that was named."""
+    if not codegen.llvm_is_valid_cpu(mcpu, triple):
+        known = codegen.llvm_get_cpu_archlist(
+            tvm.target.Target({"kind": "llvm", "mtriple": triple})
+        )
+        hint = suggest(mcpu, map(str, known), otherwise="check it and mtriple")
+        raise TunemillError(f"LLVM knows no mcpu {mcpu!r} for {triple}; {hint}")
+
+
+def _exported(description: dict[str, Any]) -> dict[str, Any]:
+    """Have TVM check the options and add its defaults."""
+    try:
+        target = tvm.target.Target(description)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TunemillError(f"TVM refuses it: {one_line(str(error), 300)}") from None
+    return _without_derived(json.loads(str(target)))
+
+
+def _without_derived(description: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_derived(value) if key == "host" else value
+        for key, value in sorted(description.items())
+        if key != "tag" and not key.startswith("feature.")
+    }
+
+
+def _features(description: dict[str, Any]) -> tuple[str, ...]:
+    enabled = codegen.llvm_get_cpu_features(tvm.target.Target(description))
+    known = LINUX_FLAGS.get(architecture(description["mtriple"]), {})
+    return tuple(sorted(set(map(str, enabled)) & known.keys()))
+
+
+def _cpu(features: tuple[str, ...], threads: int) -> Cpu:
+    units = (unit[1:] for unit in _VECTOR_UNITS if unit[0] in features)
+    vector_bytes, vector_registers = next(units, _NARROWEST_VECTORS)
+    return Cpu(vector_bytes=vector_bytes, vector_registers=vector_registers, threads=threads)
+
+
+def _processor(config: TargetConfig, description: dict[str, Any]) -> str:
+    """Whose timings these will be. A tracker's key stands for one kind of device."""
+    if config.rpc is not None:
+        return f"rpc:{config.rpc.key}"
+    if description["kind"] == "llvm":
+        return machine.processor_name()
+    device = tvm.cuda()
+    return str(device.device_name) if device.exist else f"cuda {description.get('arch')}"

@@ -1,0 +1,1 @@
+"""Taking timings, here or on a device behind RPC."""

@@ -1,0 +1,229 @@
+"""`torch.compile(model, backend="tunemill", options={"results": DIR})`, for inference.
+
+A subgraph is compiled when it is called, for the shapes and the weights that it is called with.
+"""
+
+import logging
+import tempfile
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch.fx import GraphModule
+
+from tunemill.accuracy import gate
+from tunemill.backends.spaces import design_space
+from tunemill.bundle.kernels import KERNELS_FILE, KernelList
+from tunemill.bundle.nesting import Tree
+from tunemill.bundle.program import PROGRAM_FILE, Program, Subgraph
+from tunemill.bundle.structure import Signature
+from tunemill.compile.stage import compile_bundle
+from tunemill.config.base import suggest
+from tunemill.config.target import HOST, TargetConfig
+from tunemill.database.database import Database
+from tunemill.errors import TunemillError
+from tunemill.extract.stage import extract
+from tunemill.importer.dynamo import Untraceable, import_subgraph
+from tunemill.importer.recording import SubgraphCall
+from tunemill.kernels.tasks import Task, TaskList
+from tunemill.paths import Layout
+from tunemill.runtime import padded_encoder
+from tunemill.runtime.dynamo import describe_argument, run_subgraph
+from tunemill.runtime.graph import LoadedGraph
+from tunemill.runtime.tensors import to_numpy
+from tunemill.runtime.threads import default_threads
+from tunemill.targets.instructions import check_runs_here
+from tunemill.targets.resolve import resolve_target
+from tunemill.targets.target import Space, Target
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = ("results", "target", "space")
+_NO_SIGNATURE = Signature(parameters=(), returns=Tree(kind="tuple"), inputs=(), outputs=())
+_SAMPLES_PER_AXIS = 3
+_compiling = threading.Lock()
+
+padded_encoder.use_in_dynamo()
+
+
+def compile_subgraph(
+    module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The entry point that TorchDynamo calls."""
+    options = options or {}
+    for key in options.keys() - set(_OPTIONS):
+        hint = suggest(key, _OPTIONS, otherwise=f"use {', '.join(_OPTIONS)}")
+        raise TunemillError(f"the tunemill backend has no option {key!r}; {hint}")
+    space = options.get("space", "auto")
+    if space not in get_args(Space):
+        raise TunemillError(f"the option space is {space!r}; use auto or stock")
+    layout = Layout(Path(options.get("results", "results")).expanduser().absolute())
+    return _CompiledSubgraph(
+        module, _Compiler(_find_database(layout, options.get("target")), space)
+    )
+
+
+def _find_database(layout: Layout, target: str | None) -> Path:
+    folder = layout.database(target or HOST)
+    names = sorted(each.name for each in folder.parent.glob("[!.]*") if each.is_dir())
+    if folder.is_dir() or not names:
+        return folder
+    if target is None and len(names) == 1:
+        return layout.database(names[0])
+    raise TunemillError(
+        f"{folder.parent} has databases for {', '.join(names)}; name one with the option `target`"
+    )
+
+
+@dataclass(frozen=True)
+class _Compiler:
+    database: Path
+    space: Space
+
+    @cached_property
+    def target(self) -> Target:
+        """Records count only for the target that they were measured for."""
+        target = Database(self.database).contents.target or resolve_target(TargetConfig())
+        check_runs_here(target)
+        return target
+
+    def compile(self, call: SubgraphCall) -> tuple[Subgraph, LoadedGraph]:
+        with tempfile.TemporaryDirectory() as folder:
+            imported, bundle = Path(folder, "imported"), Path(folder, "bundle")
+            subgraph = import_subgraph(call, imported)
+            Program(signature=_NO_SIGNATURE, graph=subgraph.graph).write(imported / PROGRAM_FILE)
+            bundle.mkdir()
+            compile_bundle(imported, self.target, self.database, self.space, bundle)
+            self._warn_of_untuned(imported, bundle)
+            graph = LoadedGraph(subgraph.graph, bundle, self.target, default_threads(self.target))
+        for fallback in subgraph.graph.fallbacks:
+            log.warning("%s stays in PyTorch: %s", fallback.operator, fallback.reason)
+        return subgraph, graph
+
+    def _warn_of_untuned(self, imported: Path, bundle: Path) -> None:
+        kernels = KernelList.read(bundle / KERNELS_FILE).kernels
+        untuned = {kernel.task for kernel in kernels if not kernel.tuned}
+        if not untuned:
+            return
+        extract(imported, self.target, self.space, imported / "tasks.json")
+        tasks = (use.task for use in TaskList.read(imported / "tasks.json").tasks)
+        names = [task.name for task in tasks if task.id in untuned and self._is_tunable(task)]
+        if names:
+            warnings.warn(
+                f"{self.database} has no tuning record for {len(names)} of this subgraph's "
+                f"kernels, such as {names[0]}, so they use default schedules; tune this model at "
+                "these shapes with `tunemill run`",
+                stacklevel=1,
+            )
+
+    def _is_tunable(self, task: Task) -> bool:
+        if task.family == "stock" or len(task.variants) > 1:
+            return True
+        knobs = design_space(task, task.variants[0], self.target).knobs
+        return any(len(values) > 1 for values in knobs.values())
+
+
+class _Stamp:
+    """Tells whether a weight has changed since it was built into a kernel.
+
+    Writes through `.data` leave PyTorch's version counter alone, so some elements are read too.
+    """
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        steps = (slice(None, None, max(1, size // _SAMPLES_PER_AXIS)) for size in weight.shape)
+        index: tuple[Any, ...] = (*steps, ...)
+        self._samples = to_numpy(weight)[index]
+        self._state = self._read(weight)
+
+    def matches(self, weight: torch.Tensor) -> bool:
+        return self._read(weight) == self._state
+
+    def _read(self, weight: torch.Tensor) -> tuple[int, int, bytes]:
+        version = 0 if weight.is_inference() else weight._version
+        return weight.data_ptr(), version, self._samples.tobytes()
+
+
+@dataclass(frozen=True)
+class _Specialization:
+    run: Callable[[Sequence[Any]], Sequence[Any]]
+    stamps: dict[int, _Stamp]
+    """For each argument that was built in."""
+
+
+class _CompiledSubgraph:
+    def __init__(self, module: GraphModule, compiler: _Compiler) -> None:
+        self._module = module
+        self._compiler = compiler
+        self._specializations: dict[tuple[Any, ...], _Specialization] = {}
+        self._state: set[int] = set()
+        """Buffers that have been seen to change. They are passed in from then on."""
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        key = tuple([id(arg) if _is_weight(arg) else describe_argument(arg) for arg in args])
+        known = self._specializations.get(key)
+        stamps = known.stamps if known else {}
+        changed = [i for i, stamp in stamps.items() if not stamp.matches(args[i])]
+        if known is None or changed:
+            self._state.update(i for i in changed if not isinstance(args[i], torch.nn.Parameter))
+            with _compiling:
+                known = self._specializations[key] = self._specialize(args)
+            for weight in filter(_is_weight, args):
+                weakref.finalize(weight, self._specializations.pop, key, None)
+        if torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args):
+            return _WithoutGradient.apply(known.run, *args)
+        return known.run(args)
+
+    def _specialize(self, args: Sequence[Any]) -> _Specialization:
+        if any(isinstance(arg, torch.Tensor) and not arg.is_cpu for arg in args):
+            raise TunemillError("the tunemill backend takes CPU tensors; move the model to the CPU")
+        weights = [i for i, arg in enumerate(args) if _is_weight(arg) and i not in self._state]
+        try:
+            with torch.no_grad():
+                subgraph, graph = self._compiler.compile(SubgraphCall(self._module, args, weights))
+        except Untraceable as error:
+            return self._in_pytorch(str(error))
+        run = partial(run_subgraph, subgraph, graph.run, self._module)
+        if fault := self._disagreement(run, args, subgraph.updates):
+            return self._in_pytorch(f"once compiled, its {fault}")
+        stamps = {i: _Stamp(args[i]) for i in weights if i not in subgraph.inputs}
+        return _Specialization(run, stamps)
+
+    def _in_pytorch(self, reason: str) -> _Specialization:
+        warnings.warn(f"a whole subgraph stays in PyTorch: {reason}", stacklevel=1)
+        return _Specialization(lambda values: self._module(*values), {})
+
+    @torch.no_grad()
+    def _disagreement(
+        self, run: Callable[..., Any], args: Sequence[Any], written: Sequence[int]
+    ) -> str | None:
+        """The accuracy gate's rule, on the first call. Both runs draw the same random numbers."""
+
+        def answers(function: Callable[..., Any]) -> list[torch.Tensor]:
+            with torch.random.fork_rng(devices=[]):
+                results = function([x.clone() if i in written else x for i, x in enumerate(args)])
+            return [result for result in results if isinstance(result, torch.Tensor)]
+
+        return gate.compare(answers(run), answers(lambda values: self._module(*values))).reason
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Makes `backward` fail, where a detached result would leave gradients silently short."""
+
+    @staticmethod
+    def forward(context: Any, run: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+        return tuple(run(args))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        raise TunemillError("the tunemill backend is for inference; train with another backend")
+
+
+def _is_weight(arg: Any) -> bool:
+    """TorchDynamo passes a module's parameters and buffers as arguments, and marks the buffers."""
+    return isinstance(arg, torch.nn.Parameter) or hasattr(arg, "_dynamo_static_input_type")

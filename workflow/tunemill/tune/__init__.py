@@ -1,0 +1,1 @@
+"""The plan and tune stages: tasks become trials."""

@@ -1,0 +1,241 @@
+"""The plan stage: which tasks still need tuning, in which jobs, and what each job may spend."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from tunemill.config.tuning import TuningConfig
+from tunemill.database.database import Database
+from tunemill.database.history import History, Limits, TaskInfo, digest, setup_key
+from tunemill.database.journal import Journal, journal_path
+from tunemill.errors import TunemillError
+from tunemill.kernels.tasks import Task, TaskList, schedules_digest
+from tunemill.support.records import Record, Value
+from tunemill.targets.target import Target
+from tunemill.tune.additions import Addition, Progress
+from tunemill.tune.results import TaskResult, result_path
+
+# A rough processor. It only divides budgets between jobs; within a job, measurement does that.
+_FLOPS_PER_US = 300e3
+_BYTES_PER_US = 20e3
+_LAUNCH_US = 2.0
+
+_START_UP_SECONDS = 4.0
+"""What any job spends up to its first trial, however cheap its tasks."""
+
+
+class PlannedTask(Value):
+    task: Task
+    calls: dict[str, int]
+    """Calls per inference, in each model that uses the task."""
+    working_set: int
+    """The bytes that one inference of its largest model touches: how cold its weights are."""
+    additions: tuple[Addition, ...] = ()
+    """What its spaces have gained since it was last searched."""
+    min_trials: int = 0
+    """Up to this many trials, earlier ones included, no limit stops it."""
+
+
+class Allowance(Value):
+    """What one model may have spent on a batch's tasks, earlier runs included."""
+
+    trials: int
+    seconds: float | None
+
+
+class Batch(Value):
+    id: str
+    tasks: tuple[PlannedTask, ...]
+    allowances: dict[str, Allowance]
+
+    @property
+    def task_ids(self) -> list[str]:
+        return [planned.task.id for planned in self.tasks]
+
+
+class Plan(Record):
+    FORMAT = "tunemill-plan"
+    VERSION = 2
+
+    batches: tuple[Batch, ...]
+    """Only the work that is still to do."""
+    models: dict[str, tuple[str, ...]]
+    """Each model's task ids."""
+    schedules: str = ""
+    """The digest of the code whose design spaces it planned for."""
+
+    def batch(self, batch_id: str) -> Batch:
+        for batch in self.batches:
+            if batch.id == batch_id:
+                return batch
+        raise TunemillError(f"the plan has no batch {batch_id}; run the plan stage again")
+
+
+def estimated_us(task: Task) -> float:
+    return max(task.flops / _FLOPS_PER_US, task.bytes / _BYTES_PER_US) + _LAUNCH_US
+
+
+def make_plan(
+    task_lists: Mapping[str, TaskList],
+    target: Target,
+    settings: TuningConfig,
+    folder: Path,
+    database: Path,
+) -> Plan:
+    """Plan what neither the journals nor the database cover. Either rebuilds the other's loss."""
+    tasks = _shared_tasks(task_lists)
+    models = {
+        name: tuple(dict.fromkeys(use.task.id for use in task_lists[name].tasks))
+        for name in sorted(task_lists)
+    }
+    if settings.trials == 0:
+        return Plan(batches=(), models=models, schedules=schedules_digest())
+    known = Database(database)
+    limits = Limits.of(settings)
+    histories, progress = {}, {}
+    for task_id, planned in tasks.items():
+        journal = _recover(planned.task, target, folder, known)
+        histories[task_id] = journal.history
+        progress[task_id] = made = Progress.of(planned.task, target, journal, limits)
+        tasks[task_id] = planned.model_copy(
+            update={"additions": made.additions, "min_trials": made.min_trials}
+        )
+    pending = _pending(models, histories, progress)
+    groups = _group(
+        [[tasks[task_id] for task_id in ids] for ids in pending], settings.tasks_per_job
+    )
+    allowances: list[dict[str, Allowance]] = [{} for _ in groups]
+    group_of = {each.task.id: index for index, group in enumerate(groups) for each in group}
+    for model, task_ids in models.items():
+        uses = [tasks[task_id] for task_id in task_ids]
+        for index, allowance in _divide(model, uses, group_of, histories, limits).items():
+            allowances[index][model] = allowance
+    batches = tuple(
+        Batch(id=_batch_id(group, histories, target, limits), tasks=group, allowances=allowed)
+        for group, allowed in zip(groups, allowances, strict=True)
+    )
+    return Plan(batches=batches, models=models, schedules=schedules_digest())
+
+
+def _shared_tasks(task_lists: Mapping[str, TaskList]) -> dict[str, PlannedTask]:
+    tasks: dict[str, Task] = {}
+    calls: dict[str, dict[str, int]] = defaultdict(dict)
+    working_set = {}
+    for model in sorted(task_lists):
+        uses = task_lists[model].tasks
+        working_set[model] = sum(use.task.bytes * use.calls for use in uses)
+        for use in uses:
+            tasks.setdefault(use.task.id, use.task)
+            calls[use.task.id][model] = calls[use.task.id].get(model, 0) + use.calls
+    return {
+        task_id: PlannedTask(
+            task=task,
+            calls=calls[task_id],
+            working_set=max(working_set[model] for model in calls[task_id]),
+        )
+        for task_id, task in tasks.items()
+    }
+
+
+def _recover(task: Task, target: Target, folder: Path, database: Database) -> Journal:
+    journal = Journal(journal_path(folder, target, task.id), TaskInfo.of(task))
+    merged = database.history(task.id, target)
+    if merged is not None:
+        journal.restore(merged, database.contents.payloads)
+    result = result_path(folder, target, task.id)
+    if journal.history.verdicts and not result.exists():
+        TaskResult.of(journal.history).write(result)
+    return journal
+
+
+def _pending(
+    models: Mapping[str, Sequence[str]],
+    histories: Mapping[str, History],
+    progress: Mapping[str, Progress],
+) -> list[list[str]]:
+    """The tasks to tune, each under the first model that needs it."""
+    first_model: dict[str, str] = {}
+    for model, task_ids in models.items():
+        has_work = any(not progress[task_id].is_finished for task_id in task_ids)
+        for task_id in task_ids:
+            # Another model's budget may have run out before this task got a single trial.
+            was_passed_over = (
+                not histories[task_id].trials and not progress[task_id].is_current_space_exhausted
+            )
+            if not progress[task_id].is_finished or (has_work and was_passed_over):
+                first_model.setdefault(task_id, model)
+    return [list(task_ids) for _, task_ids in groupby(first_model, first_model.__getitem__)]
+
+
+def _group(by_model: Sequence[Sequence[PlannedTask]], size: int) -> list[tuple[PlannedTask, ...]]:
+    """A model is cut only if it fills a job, since time that one job leaves no other can use."""
+    groups: list[tuple[PlannedTask, ...]] = []
+    for tasks in by_model:
+        if groups and len(groups[-1]) + len(tasks) <= size:
+            groups[-1] += tuple(tasks)
+        else:
+            groups += [tuple(tasks[start : start + size]) for start in range(0, len(tasks), size)]
+    return groups
+
+
+def _divide(
+    model: str,
+    tasks: Sequence[PlannedTask],
+    group_of: Mapping[str, int],
+    histories: Mapping[str, History],
+    limits: Limits,
+) -> dict[int, Allowance]:
+    """Divide what is left of a model's budget between the batches, by what their tasks cost it."""
+
+    def trials_spent(some: Iterable[PlannedTask]) -> int:
+        return sum(len(histories[each.task.id].live_trials()) for each in some)
+
+    def seconds_spent(some: Iterable[PlannedTask]) -> float:
+        return sum(histories[each.task.id].charged_seconds() / len(each.calls) for each in some)
+
+    groups: dict[int, list[PlannedTask]] = defaultdict(list)
+    for planned in tasks:
+        if planned.task.id in group_of:
+            groups[group_of[planned.task.id]].append(planned)
+    costs = {
+        index: sum(estimated_us(each.task) * each.calls[model] for each in group)
+        for index, group in groups.items()
+    }
+    trials_left = max(0, limits.trials - trials_spent(tasks))
+    room = {
+        index: max(0, limits.trials_per_task * len(group) - trials_spent(group))
+        for index, group in groups.items()
+    }
+    trials = _apportion(trials_left, costs, room)
+    allowances = {}
+    for index, group in groups.items():
+        seconds = None
+        if limits.minutes is not None:
+            seconds_left = max(0.0, limits.minutes * 60 - seconds_spent(tasks))
+            floor = min(_START_UP_SECONDS, seconds_left / len(groups))
+            spare = seconds_left - floor * len(groups)
+            seconds = seconds_spent(group) + floor + spare * costs[index] / sum(costs.values())
+        allowances[index] = Allowance(trials=trials_spent(group) + trials[index], seconds=seconds)
+    return allowances
+
+
+def _apportion(total: int, weights: Mapping[int, float], room: Mapping[int, int]) -> dict[int, int]:
+    """Whole shares by weight. What one has no room for goes to the others."""
+    shares = {}
+    weight_left = sum(weights.values())
+    for index in sorted(weights, key=lambda index: room[index] / weights[index]):
+        fair = round(total * weights[index] / max(weight_left, weights[index]))
+        shares[index] = min(room[index], fair)
+        total -= shares[index]
+        weight_left -= weights[index]
+    return shares
+
+
+def _batch_id(
+    tasks: Sequence[PlannedTask], histories: Mapping[str, History], target: Target, limits: Limits
+) -> str:
+    """Names the work, so that a finished job's output never stands for a later search."""
+    searches = {each.task.id: len(histories[each.task.id].verdicts) for each in tasks}
+    return digest(json.dumps([setup_key(target), limits.model_dump(), searches]).encode())[:12]

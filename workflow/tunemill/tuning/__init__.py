@@ -1,1 +1,0 @@
-"""The plan, tune and merge stages: tasks become trials, and trials a database."""
