@@ -37,7 +37,7 @@ def main(
 
 
 def measure(run: Run, length: int) -> dict[str, Any]:
-    """The static bundle takes the seat of `tvm_untuned`, so that both are in one rotation."""
+    """The static bundle takes the place of `tvm_untuned`, so that both are in one rotation."""
     layout = run.layout
     target, static = Target.read(layout.target("host")), layout.bundle("host", f"static-{length}")
     machine.set_threads(target.threads)

@@ -13,7 +13,7 @@ from torch import nn
 from tvm import s_tir, te
 
 from tunemill.backends.cpu.build import build_kernel
-from tunemill.backends.spaces import design_space, example_arguments, workload
+from tunemill.backends.spaces import design_space, workload
 from tunemill.config.target import TargetConfig
 from tunemill.extract.stage import extract
 from tunemill.importer.stage import import_module
@@ -26,6 +26,7 @@ from tunemill.support import machine
 from tunemill.support.machine_lock import quiet_machine
 from tunemill.targets.resolve import resolve_target
 from tunemill.targets.target import Target
+from tunemill.timing.inputs import example_arguments
 from tunemill.timing.peak import measure_peak
 
 ROUNDS = 5

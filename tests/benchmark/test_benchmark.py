@@ -12,9 +12,9 @@ import pytest
 import safetensors.numpy
 
 from tunemill.benchmark import statistics
-from tunemill.benchmark.contender import Contender
-from tunemill.benchmark.process import ContenderProcess
+from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job, require
+from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.manifest import write_bundle
 from tunemill.bundle.weights import read_weights, save_weights
@@ -110,10 +110,10 @@ def test_the_metric_decides_and_a_crashing_peer_costs_only_its_row(measure, buil
 def test_a_hanging_runner_times_out_and_is_ended(built, order, tmp_path):
     order("hang")
     before = set(psutil.Process().children())
-    with closing(ContenderProcess(job_for("eager", built, tmp_path), step_seconds=1)) as seat:
-        seat.send(Contender.prepare, "auto", tmp_path)
+    with closing(RunnerProcess(job_for("eager", built, tmp_path), step_seconds=1)) as worker:
+        worker.send(RunnerSession.prepare, "auto", tmp_path)
         with pytest.raises(ModelError, match="runner_minutes") as caught:
-            seat.receive()
+            worker.receive()
     assert caught.value.status == "timeout"
     assert set(psutil.Process().children()) <= before
 
@@ -121,17 +121,17 @@ def test_a_hanging_runner_times_out_and_is_ended(built, order, tmp_path):
 def test_a_waiting_runner_is_frozen_and_dies_with_its_parent(built, tmp_path):
     program = """
 import sys, time
-from tunemill.benchmark.process import ContenderProcess
+from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job
-seat = ContenderProcess(Job.model_validate_json(sys.argv[1]), 300)
-seat.send(repr)
-print(seat.receive(), flush=True)
+worker = RunnerProcess(Job.model_validate_json(sys.argv[1]), 300)
+worker.send(repr)
+print(worker.receive(), flush=True)
 time.sleep(300)
 """
     command = [sys.executable, "-c", program, job_for("tvm", built, tmp_path).model_dump_json()]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
         try:
-            assert b"Contender" in parent.stdout.readline()
+            assert b"RunnerSession" in parent.stdout.readline()
             [runner] = psutil.Process(parent.pid).children()
             wait_for(lambda: runner.status() == psutil.STATUS_STOPPED)
             assert runner.environ()["OMP_NUM_THREADS"] == str(built.target.threads)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tunemill.benchmark.contest import Contest
+from tunemill.benchmark.benchmark import Benchmark
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.report.inputs import Failure, ReportInputs, Subject, Trial
@@ -29,7 +29,7 @@ class Results:
         self, model, noise=0.01, tasks=("conv", "dense"), shape="1x3x8x8", facts=None, **latency_ms
     ):
         """A runner's latency may also be a status. `facts` are further fields of `Measurement`."""
-        contest = Contest(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
+        bench = Benchmark(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
         for runner, latency in latency_ms.items():
             if isinstance(latency, str):
                 result = RunnerResult(runner=runner, status=latency, reason="it went wrong")
@@ -37,7 +37,7 @@ class Results:
                 levels = latency * self.generator.lognormal(0, noise, (12, 1))
                 blocks = (levels * self.generator.lognormal(0, 0.01, (12, 5))).tolist()
                 result = RunnerResult(runner=runner, status="pass", blocks=blocks, max_error=1e-6)
-            contest.results[runner] = result
+            bench.results[runner] = result
         kernels = [
             KernelTime(
                 task=task,
@@ -56,8 +56,8 @@ class Results:
             shape=shape,
             threads=2,
             fallback_ops=0,
-            rows=contest.rows(),
-            kernels=kernels if contest.results["tvm"].blocks else (),
+            rows=bench.rows(),
+            kernels=kernels if bench.results["tvm"].blocks else (),
             peak_gflops=110,
             environment={"processor": self.processor},
             measured_at=START,

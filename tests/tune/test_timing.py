@@ -8,7 +8,7 @@ import pytest
 import tvm
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.timing.clocks import RingClock, WeightRing
+from tunemill.timing.kernel_timers import ColdWeightTimer, WeightRing
 from tunemill.tune.surrogate import Surrogate
 from tunemill.tune.timer import check_numbers
 from tunemill.tune.workers import CandidateError
@@ -22,7 +22,9 @@ def calls_in_one_sample(pause=0.0, **settings):
         time.sleep(pause)
 
     arguments = [tvm.runtime.tensor(np.ones((4, 25), np.float32)) for _ in range(2)]
-    clock = RingClock({"main": kernel}, arguments, [1], WeightRing(4096), TuningConfig(**settings))
+    clock = ColdWeightTimer(
+        {"main": kernel}, arguments, [1], WeightRing(4096), TuningConfig(**settings)
+    )
     return clock.sample(), calls
 
 

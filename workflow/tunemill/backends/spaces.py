@@ -4,13 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
 from tunemill.backends.cpu.nest import Nest
 from tunemill.backends.cpu.nonfinite import with_direct_kernel
-from tunemill.kernels.access import Access
 from tunemill.kernels.attention import Attention
 from tunemill.kernels.convolution import Convolution
 from tunemill.kernels.expansion import Expansion
@@ -113,28 +111,3 @@ def design_space(task: Task, variant: str, target: Target) -> DesignSpace:
     if target.cpu is None:
         raise ValueError(f"target {target.name} has no design spaces")
     return DesignSpace(kernel_of(task), variant, target.cpu)
-
-
-def example_arguments(task: Task, variant: str, target: Target, seed: int) -> list[np.ndarray]:
-    """Valid inputs and zeroed outputs. For one seed, every variant computes the same outputs."""
-    kernel = kernel_of(task)
-    buffers = kernel.function(variant).params
-    random = np.random.default_rng(seed)
-    arrays = [
-        kernel.pack(variant, index, _example(access, random))
-        for index, access in enumerate(kernel.inputs)
-    ]
-    shapes = [tuple(map(int, buffer.shape)) for buffer in buffers]
-    inputs = [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=False)]
-    outputs = zip(shapes[len(inputs) :], buffers[len(inputs) :], strict=True)
-    return inputs + [np.zeros(shape, str(buffer.dtype)) for shape, buffer in outputs]
-
-
-def _example(access: Access, random: np.random.Generator) -> np.ndarray:
-    if access.dtype == "bool":
-        return random.random(access.size) < 0.8
-    if "float" not in access.dtype:
-        # Integers may be indices, and 0 is the only one that is valid in every table.
-        return np.zeros(access.size, access.dtype)
-    values = random.random(access.size, dtype=np.float32) - np.float32(0.5)
-    return values.astype(access.dtype, copy=False)

@@ -1,4 +1,4 @@
-"""A contender in a process of its own, which is frozen whenever it is not being asked something.
+"""A session in a process of its own, which is frozen whenever it is not being asked something.
 
 Idle thread pools spin, so runtimes that share a process, or merely a moment, slow each other.
 """
@@ -13,16 +13,16 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from tunemill.benchmark.contender import Contender, failed
 from tunemill.benchmark.runners import find_runner
 from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.session import RunnerSession, failed
 from tunemill.errors import AccuracyWarning, ModelError
 from tunemill.support.machine import thread_environment
 from tunemill.support.processes import describe_exit, die_with_parent
 
 
-class ContenderProcess:
-    """A seat in a contest. A crash or a hang of the child is a `ModelError` too."""
+class RunnerProcess:
+    """A worker in a bench. A crash or a hang of the child is a `ModelError` too."""
 
     def __init__(self, job: Job, step_seconds: float) -> None:
         self._step_seconds = step_seconds
@@ -78,11 +78,11 @@ def _serve(connection: Connection) -> None:
     # This process is the check that the warning would ask for.
     warnings.simplefilter("ignore", AccuracyWarning)
     job: Job = connection.recv()
-    contender = Contender(job, lambda job: find_runner(job.runner)(job))
+    session = RunnerSession(job, lambda job: find_runner(job.runner)(job))
     while True:
         function, arguments = connection.recv()
         try:
-            failure, answer = None, function(contender, *arguments)
+            failure, answer = None, function(session, *arguments)
         except Exception as error:
             failure, answer = failed(job.runner, error, "fail_run"), None
         sys.stdout.flush()

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.benchmark import environment
-from tunemill.benchmark.contender import Contender
-from tunemill.benchmark.contest import Contest, InProcess
+from tunemill.benchmark.benchmark import Benchmark, InProcess
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, KernelTime, Measurement
-from tunemill.benchmark.process import ContenderProcess
+from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
 from tunemill.config.benchmark import BenchmarkConfig
@@ -72,7 +72,7 @@ def _benchmark(
     out: Path,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out) as scratch, closing(Contest(settings)) as contest:
+    with tempfile.TemporaryDirectory(dir=out) as scratch, closing(Benchmark(settings)) as bench:
         common = {
             "export": export,
             "whole_export": whole_export,
@@ -82,17 +82,17 @@ def _benchmark(
         jobs = []
         for runner in settings.runners:
             if runner in bundles and bundles[runner] is None:
-                contest.withdraw(runner, "fail_build", "it did not compile; see its compile log")
+                bench.withdraw(runner, "fail_build", "it did not compile; see its compile log")
             else:
                 jobs.append(
                     Job.model_validate(common | {"runner": runner, "bundle": bundles.get(runner)})
                 )
         if rpc is None:
-            extras = _measure_here(contest, jobs, out)
+            extras = _measure_here(bench, jobs, out)
         else:
-            extras = _measure_remotely(contest, jobs, rpc, out)
-        if contest.results["tvm"].status == "fail_accuracy":
-            _look_for_wrong_operator(contest, jobs[0])
+            extras = _measure_remotely(bench, jobs, rpc, out)
+        if bench.results["tvm"].status == "fail_accuracy":
+            _look_for_wrong_operator(bench, jobs[0])
     with busy_machine():
         Measurement(
             shape=Exported(export).info.shape,
@@ -101,11 +101,11 @@ def _benchmark(
             tvm_share=extras.tvm_share,
             revision=Exported(export).info.entry.revision,
             refused_schedules=_refused_schedules(bundles["tvm"]),
-            rows=contest.rows(),
+            rows=bench.rows(),
             kernels=tuple(extras.kernels),
             peak_gflops=extras.peak_gflops,
             environment=environment.describe(target, settings.runners, remote=rpc is not None),
-            notes=(*extras.notes, *contest.notes),
+            notes=(*extras.notes, *bench.notes),
             measured_at=datetime.now(UTC),
         ).write(out / MEASUREMENT_FILE)
 
@@ -117,45 +117,45 @@ def _refused_schedules(bundle: Path) -> tuple[str, ...]:
     )
 
 
-def _measure_here(contest: Contest, jobs: list[Job], out: Path) -> _Extras:
+def _measure_here(bench: Benchmark, jobs: list[Job], out: Path) -> _Extras:
     target = jobs[0].target
     extras = _Extras(target.threads, notes=environment.differences_from_tuning(target))
     if obstacle := why_not_here(target):
         for job in jobs:
-            contest.withdraw(job.runner, "skipped", f"target {target.name} {obstacle}")
+            bench.withdraw(job.runner, "skipped", f"target {target.name} {obstacle}")
         return extras
     turns = itertools.count()
 
     def sample_kernels(runner: str, count: int) -> None:
         if runner == "tvm" and next(turns) % _BLOCKS_PER_PROFILE == 0:
-            contest.ask("tvm", Contender.sample_kernels, min(count, _MOST_PROFILED_CALLS))
-            contest.ask("tvm", Contender.peak_gflops)
+            bench.ask("tvm", RunnerSession.sample_kernels, min(count, _MOST_PROFILED_CALLS))
+            bench.ask("tvm", RunnerSession.peak_gflops)
 
     with busy_machine():
         for job in jobs:
-            contest.seats[job.runner] = ContenderProcess(job, contest.settings.runner_minutes * 60)
-        contest.check(out)
+            bench.workers[job.runner] = RunnerProcess(job, bench.settings.runner_minutes * 60)
+        bench.check(out)
         with quiet_machine():
-            contest.time(sample_kernels)
-            extras.kernels = contest.ask_aside("kernels", Contender.kernel_times) or []
-            extras.peak_gflops = contest.ask_aside("peak", Contender.peak_gflops)
-            extras.tvm_share = contest.ask_aside("share in TVM", Contender.tvm_share)
-            contest.close()
+            bench.time(sample_kernels)
+            extras.kernels = bench.optional_figure("kernels", RunnerSession.kernel_times) or []
+            extras.peak_gflops = bench.optional_figure("peak", RunnerSession.peak_gflops)
+            extras.tvm_share = bench.optional_figure("share in TVM", RunnerSession.tvm_share)
+            bench.close()
     return extras
 
 
-def _look_for_wrong_operator(contest: Contest, job: Job) -> None:
+def _look_for_wrong_operator(bench: Benchmark, job: Job) -> None:
     """The import stage checks a sample of the operators. A wrong bundle is worth checking all."""
     with busy_machine():
-        contest.seats["tvm"] = ContenderProcess(job, contest.settings.runner_minutes * 60)
-        fault = contest.ask_aside("wrong operator", Contender.wrong_operator)
+        bench.workers["tvm"] = RunnerProcess(job, bench.settings.runner_minutes * 60)
+        fault = bench.optional_figure("wrong operator", RunnerSession.wrong_operator)
     if fault:
-        row = contest.results["tvm"]
+        row = bench.results["tvm"]
         reason = one_line(f"{fault}; {row.reason}")
-        contest.results["tvm"] = row.model_copy(update={"reason": reason})
+        bench.results["tvm"] = row.model_copy(update={"reason": reason})
 
 
-def _measure_remotely(contest: Contest, jobs: list[Job], rpc: RpcConfig, out: Path) -> _Extras:
+def _measure_remotely(bench: Benchmark, jobs: list[Job], rpc: RpcConfig, out: Path) -> _Extras:
     """A server gives one session at a time, so the runners share one, in this process."""
     # The device may be this very machine, and asking for it first could deadlock with a job
     # that holds the machine and waits for the device.
@@ -168,15 +168,15 @@ def _measure_remotely(contest: Contest, jobs: list[Job], rpc: RpcConfig, out: Pa
         device = RemoteDevice(jobs[0].target, rpc)
         for job in jobs:
             if job.bundle is None:
-                contest.withdraw(job.runner, "skipped", "it cannot run on a device behind RPC")
+                bench.withdraw(job.runner, "skipped", "it cannot run on a device behind RPC")
             else:
-                contest.seats[job.runner] = InProcess(Contender(job, remote_settings(device)))
-        contest.check(out)
-        contest.time()
-        kernels = contest.ask_aside(
+                bench.workers[job.runner] = InProcess(RunnerSession(job, remote_settings(device)))
+        bench.check(out)
+        bench.time()
+        kernels = bench.optional_figure(
             "kernels", lambda tvm: time_bundle(tvm.bundle, device, tvm.shapes)
         )
-        share = contest.ask_aside("share in TVM", Contender.tvm_share)
+        share = bench.optional_figure("share in TVM", RunnerSession.tvm_share)
     if device.unreachable:
         raise device.unreachable
     return _Extras(device.threads, kernels or [], share)

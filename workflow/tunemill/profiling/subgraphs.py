@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from tunemill.benchmark import statistics
-from tunemill.benchmark.contender import failed
-from tunemill.benchmark.contest import Contest
+from tunemill.benchmark.benchmark import Benchmark
 from tunemill.benchmark.measurement import RunnerResult
-from tunemill.benchmark.process import ContenderProcess
+from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.session import failed
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.compile.stage import compile_bundle
 from tunemill.config.benchmark import BenchmarkConfig
@@ -61,7 +61,7 @@ def time_subgraph(
     runners = list(dict.fromkeys([BASELINE, *runners]))
     with (
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(Contest(settings)) as contest,
+        contextlib.closing(Benchmark(settings)) as bench,
         busy_machine(),
     ):
         folder = Path(scratch)
@@ -74,35 +74,35 @@ def time_subgraph(
         )
         for runner in runners:
             if reason := why_unavailable(runner):
-                contest.withdraw(runner, "skipped", reason)
+                bench.withdraw(runner, "skipped", reason)
 
         def remaining() -> list[str]:
-            return [runner for runner in runners if runner not in contest.results]
+            return [runner for runner in runners if runner not in bench.results]
 
-        with _withdrawing(contest, remaining(), "fail_export"):
+        with _withdrawing(bench, remaining(), "fail_export"):
             export(entry, job.export)
         tuned = {}
         if "tvm" in remaining():
-            with _withdrawing(contest, ["tvm"], "fail_build"):
+            with _withdrawing(bench, ["tvm"], "fail_build"):
                 tuned["tvm"] = sum(kernel.tuned for kernel in _compile(job, database).kernels)
         for runner in remaining():
             own = job.model_copy(update={"runner": f"subgraph:{runner}"})
-            contest.seats[runner] = ContenderProcess(own, settings.runner_minutes * 60)
-        contest.check(folder)
+            bench.workers[runner] = RunnerProcess(own, settings.runner_minutes * 60)
+        bench.check(folder)
         with quiet_machine():
-            contest.time()
-    rows = (_row(int(entry.ref), runner, contest.results) for runner in runners)
+            bench.time()
+    rows = (_row(int(entry.ref), runner, bench.results) for runner in runners)
     return [replace(row, tuned_kernels=tuned.get(row.runner)) for row in rows]
 
 
 @contextlib.contextmanager
-def _withdrawing(contest: Contest, runners: list[str], status: Status) -> Iterator[None]:
+def _withdrawing(bench: Benchmark, runners: list[str], status: Status) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # one bad graph must not stop the rest
         for runner in runners:
             failure = failed(runner, error, status)
-            contest.withdraw(runner, failure.status, str(failure.reason))
+            bench.withdraw(runner, failure.status, str(failure.reason))
 
 
 def _compile(job: Job, database: Path | None) -> KernelList:

@@ -19,9 +19,10 @@ from tunemill.support.text import one_line
 from tunemill.targets.target import Target
 from tunemill.targets.tvm_target import tvm_target
 from tunemill.timing import rpc
+from tunemill.timing.inputs import example_arguments
 
 
-class Kernel(NamedTuple):
+class BuiltKernel(NamedTuple):
     """A built candidate."""
 
     task_id: str
@@ -40,7 +41,7 @@ class Builder:
         self._scratch = scratch
         self._workloads: dict[tuple[str, str], tvm.IRModule] = {}
 
-    def build(self, task_id: str, variant: str, trace: Any, name: str) -> Kernel:
+    def build(self, task_id: str, variant: str, trace: Any, name: str) -> BuiltKernel:
         """Build from the trace's JSON, as compile will, so that what is timed is what is kept."""
         if any(instruction[0] == "Tensorize" for instruction in trace[0]):
             load_intrinsics(tvm_target(self._target))
@@ -55,7 +56,7 @@ class Builder:
                 module.export_library(str(path))
         except (OSError, RuntimeError) as error:
             raise self._machine_fault(error) from None
-        return Kernel(task_id, variant, path)
+        return BuiltKernel(task_id, variant, path)
 
     def reference(self, task_id: str) -> None:
         """Run the unscheduled kernel on this machine, and save its outputs for the timer.
@@ -67,7 +68,7 @@ class Builder:
         variant = task.variants[0]
         if len(task.variants) > 1:
             variant = min(task.variants, key=lambda name: _stages(self._workload(task_id, name)))
-        arguments = spaces.example_arguments(task, variant, target, self._seed)
+        arguments = example_arguments(task, variant, target, self._seed)
         is_here = target.cpu is not None and not self._is_remote
         host = tvm_target(target) if is_here else tvm.target.Target("llvm")
         module = tvm.tirx.build(self._workload(task_id, variant), host, STOCK_PIPELINE)

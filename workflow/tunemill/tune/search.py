@@ -15,7 +15,7 @@ from tunemill.database.history import Limits, Stop, Trial, Verdict
 from tunemill.database.journal import Journal
 from tunemill.database.payloads import record_id
 from tunemill.tune.additions import Addition, search_space
-from tunemill.tune.builder import Kernel
+from tunemill.tune.builder import BuiltKernel
 from tunemill.tune.contexts import Shared
 from tunemill.tune.plan import PlannedTask, estimated_us
 from tunemill.tune.timer import Timing
@@ -42,7 +42,7 @@ class TaskSearch:
         self.min_trials = planned.min_trials
         self.journal = journal
         self.trials = journal.history.live_trials()
-        self.kernels: dict[str, Kernel] = {}
+        self.kernels: dict[str, BuiltKernel] = {}
         """The trials that have been built in this job, by id."""
         self.in_flight: list[Candidate] = []
         self.seconds = journal.history.charged_seconds()
@@ -135,11 +135,11 @@ class TaskSearch:
         self._variants.pop(candidate.variant.name, None)
 
     def add_timing(
-        self, candidate: Candidate, kernel: Kernel, timing: Timing, yardstick: Trial | None
+        self, candidate: Candidate, kernel: BuiltKernel, timing: Timing, yardstick: Trial | None
     ) -> None:
         latency_us = steady_us = statistics.median(timing.samples)
         if yardstick is not None:
-            pairs = zip(timing.samples, timing.yardstick, strict=True)
+            pairs = zip(timing.samples, timing.baseline, strict=True)
             steady_us = _steady(yardstick) * statistics.median(own / other for own, other in pairs)
         record = candidate.record(timing.samples)
         identity = record_id(candidate.variant.workload_id, record)

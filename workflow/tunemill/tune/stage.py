@@ -21,7 +21,7 @@ from tunemill.tune.results import TaskResult, result_path
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.tuner import Tuner
 from tunemill.tune.warm_start import Precedents
-from tunemill.tune.workshop import Workshop
+from tunemill.tune.worker_pool import WorkerPool
 
 # Timing is serial, so more builders than this would mostly wait.
 _MOST_BUILDERS = 8
@@ -55,13 +55,13 @@ def tune(
         searches.append(TaskSearch(planned, journal, precedents, shared))
     with (
         tempfile.TemporaryDirectory(prefix="tunemill-tune-") as scratch,
-        closing(Workshop(batch.tasks, target, settings, rpc, builders, Path(scratch))) as workshop,
+        closing(WorkerPool(batch.tasks, target, settings, rpc, builders, Path(scratch))) as workers,
     ):
-        workshop.check_device()
+        workers.check_device()
         has_peak = settings.minutes is not None and target.cpu is not None and rpc is None
-        peak_gflops = workshop.time(None, "peak") if has_peak else None
+        peak_gflops = workers.time(None, "peak") if has_peak else None
         budget = Budget(searches, batch.allowances, settings, peak_gflops)
-        tuner = Tuner(searches, budget, workshop, settings, builders, started)
+        tuner = Tuner(searches, budget, workers, settings, builders, started)
         for search, stop in zip(searches, tuner.search(), strict=True):
             search.conclude(stop, tuner.hold_final(search))
             result = TaskResult.of(search.journal.history)

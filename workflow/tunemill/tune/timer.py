@@ -17,9 +17,10 @@ from tunemill.runtime.threads import default_threads, use_threads
 from tunemill.targets.target import Target
 from tunemill.targets.tvm_target import tvm_target
 from tunemill.timing import rpc
-from tunemill.timing.clocks import DeviceClock, RingClock, WeightRing
+from tunemill.timing.inputs import example_arguments
+from tunemill.timing.kernel_timers import ColdWeightTimer, DeviceTimer, WeightRing
 from tunemill.timing.peak import measure_peak
-from tunemill.tune.builder import Kernel
+from tunemill.tune.builder import BuiltKernel
 from tunemill.tune.contexts import design_space_of
 from tunemill.tune.plan import PlannedTask
 from tunemill.tune.workers import CandidateError
@@ -38,8 +39,8 @@ _MOST_CACHED_BYTES = 768 << 20
 class Timing(NamedTuple):
     samples: list[float]
     """Microseconds per call."""
-    yardstick: list[float]
-    """The yardstick kernel's sample just before each of those, if there was one."""
+    baseline: list[float]
+    """The baseline kernel's sample just before each of those, if there was one."""
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Timer:
         device_type = tvm_target(target).get_target_device_type()
         self._device = tvm.device(device_type, 0)
         self._arguments: dict[tuple[str, str], _Arguments] = {}
-        self._yardsticks: dict[Kernel, Any] = {}
+        self._baselines: dict[BuiltKernel, Any] = {}
         self._ring = None
         if remote is None:
             use_threads(default_threads(target))  # the pool that a bundle gets
@@ -86,34 +87,36 @@ class Timer:
     def peak(self) -> float:
         return measure_peak(self._target)
 
-    def check(self, kernel: Kernel) -> None:
+    def check(self, kernel: BuiltKernel) -> None:
         self._check(kernel, self._load(kernel))
 
-    def measure(self, kernel: Kernel, yardstick: Kernel | None, best: float | None) -> Timing:
-        """Check and time a kernel. `best` is the time to beat: as a multiple of the yardstick's,
+    def measure(
+        self, kernel: BuiltKernel, baseline: BuiltKernel | None, best: float | None
+    ) -> Timing:
+        """Check and time a kernel. `best` is the time to beat: as a multiple of the baseline's,
         or without one in microseconds."""
         module = self._load(kernel)
         first_call_us = self._check(kernel, module)
         is_slow = first_call_us > _SLOW_CALL_US and self._remote is None
-        if is_slow and not yardstick and best and first_call_us > best * _NOT_WORTH_A_SECOND_CALL:
+        if is_slow and not baseline and best and first_call_us > best * _NOT_WORTH_A_SECOND_CALL:
             return Timing([first_call_us], [])
         self._enter_model(kernel.task_id)
         clock = self._clock(kernel, module)
-        beside = self._clock(yardstick, self._load_yardstick(yardstick)) if yardstick else None
+        beside = self._clock(baseline, self._load_baseline(baseline)) if baseline else None
         timing = Timing([], [])
         # The first sample would pay for waking the thread pool and for cold activations.
         (beside or clock).sample()
         lowest = float("inf")
         for count in range(1, self._settings.repeat + 1):
             if beside:
-                timing.yardstick.append(beside.sample())
+                timing.baseline.append(beside.sample())
             timing.samples.append(clock.sample())
-            lowest = min(lowest, timing.samples[-1] / (timing.yardstick[-1] if beside else 1))
+            lowest = min(lowest, timing.samples[-1] / (timing.baseline[-1] if beside else 1))
             if best and count in _HOPELESS and lowest > best * _HOPELESS[count]:
                 break
         return timing
 
-    def rotate(self, kernels: Sequence[Kernel], rounds: int) -> list[list[float]]:
+    def rotate(self, kernels: Sequence[BuiltKernel], rounds: int) -> list[list[float]]:
         """One sample of each kernel per round, each round starting with another."""
         self._enter_model(kernels[0].task_id)
         clocks = [self._clock(kernel, self._load(kernel)) for kernel in kernels]
@@ -125,27 +128,29 @@ class Timer:
                 samples[index].append(clocks[index].sample())
         return samples
 
-    def _load(self, kernel: Kernel) -> Any:
+    def _load(self, kernel: BuiltKernel) -> Any:
         if self._session is not None:
             return rpc.upload(self._session, kernel.path)
         return tvm.runtime.load_module(str(kernel.path))
 
-    def _load_yardstick(self, kernel: Kernel) -> Any:
-        if kernel not in self._yardsticks:
-            self._yardsticks[kernel] = self._load(kernel)
-        return self._yardsticks[kernel]
+    def _load_baseline(self, kernel: BuiltKernel) -> Any:
+        if kernel not in self._baselines:
+            self._baselines[kernel] = self._load(kernel)
+        return self._baselines[kernel]
 
     def _enter_model(self, task_id: str) -> None:
         if self._ring is not None:
             self._ring.enter(self._tasks[task_id].working_set)
 
-    def _clock(self, kernel: Kernel, module: Any) -> RingClock | DeviceClock:
+    def _clock(self, kernel: BuiltKernel, module: Any) -> ColdWeightTimer | DeviceTimer:
         arguments = self._arguments_of(kernel)
         if self._ring is None:
-            return DeviceClock(module, arguments.tensors, self._device, self._settings)
-        return RingClock(module, arguments.tensors, arguments.weights, self._ring, self._settings)
+            return DeviceTimer(module, arguments.tensors, self._device, self._settings)
+        return ColdWeightTimer(
+            module, arguments.tensors, arguments.weights, self._ring, self._settings
+        )
 
-    def _check(self, kernel: Kernel, module: Any) -> float:
+    def _check(self, kernel: BuiltKernel, module: Any) -> float:
         """Compare with the unscheduled kernel. Returns the call's time, in microseconds."""
         expected = map_weights(self._scratch, kernel.task_id)
         tensors = self._arguments_of(kernel).tensors
@@ -161,7 +166,7 @@ class Timer:
             check_numbers(tensor.numpy().reshape(reference.shape), reference)
         return elapsed_us
 
-    def _arguments_of(self, kernel: Kernel) -> _Arguments:
+    def _arguments_of(self, kernel: BuiltKernel) -> _Arguments:
         key = kernel.task_id, kernel.variant
         arguments = self._arguments.pop(key, None) or self._make_arguments(*key)
         room = _MOST_CACHED_BYTES - arguments.nbytes
@@ -172,7 +177,7 @@ class Timer:
 
     def _make_arguments(self, task_id: str, variant: str) -> _Arguments:
         task = self._tasks[task_id].task
-        arrays = spaces.example_arguments(task, variant, self._target, self._settings.seed)
+        arrays = example_arguments(task, variant, self._target, self._settings.seed)
         space = design_space_of(task, variant, self._target)
         weights = tuple(space.weights) if space else ()
         # Variants that take turns share their activations, or each would cool the other's.

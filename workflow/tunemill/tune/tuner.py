@@ -12,11 +12,11 @@ import numpy as np
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.history import Stop, Trial
 from tunemill.tune.budget import Budget
-from tunemill.tune.builder import Kernel
+from tunemill.tune.builder import BuiltKernel
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.variant import Candidate
+from tunemill.tune.worker_pool import WorkerPool
 from tunemill.tune.workers import CandidateError
-from tunemill.tune.workshop import Workshop
 
 _CANDIDATES_PER_BUILDER = 6
 _CANDIDATES_PER_TASK = 4
@@ -27,7 +27,7 @@ _PROGRESS_SECONDS = 10
 class _Attempt(NamedTuple):
     search: TaskSearch
     candidate: Candidate
-    kernel: Future[Kernel]
+    kernel: Future[BuiltKernel]
 
 
 class Tuner:
@@ -35,18 +35,18 @@ class Tuner:
         self,
         searches: Sequence[TaskSearch],
         budget: Budget,
-        workshop: Workshop,
+        workers: WorkerPool,
         settings: TuningConfig,
         builders: int,
         started: float,
     ) -> None:
         self._searches = searches
         self._budget = budget
-        self._workshop = workshop
+        self._workers = workers
         self._settings = settings
         self._builders = builders
         self._references: dict[TaskSearch, Future[None]] = {}
-        self._rebuilt: dict[str, Future[Kernel]] = {}
+        self._rebuilt: dict[str, Future[BuiltKernel]] = {}
         self._lap_started = self._reported_at = started
 
     def search(self) -> list[Stop]:
@@ -69,14 +69,14 @@ class Tuner:
         if not finalists:
             return {}
         self._prepare(search, finalists)
-        self._workshop.finish_building()
+        self._workers.finish_building()
         timeout = self._settings.timeout_seconds
         kernels = {}
         for trial in finalists:
             try:
                 self._references[search].result()
                 kernel = self._kernel(search, trial)
-                self._workshop.time(timeout, "check", kernel)
+                self._workers.time(timeout, "check", kernel)
                 kernels[trial.id] = kernel
             except CandidateError as error:
                 search.failure = f"its best schedules failed a second check: {error.message}"
@@ -116,7 +116,7 @@ class Tuner:
                 self._prepare(search, [search.yardstick] if search.yardstick else [])
                 attempts.append(_Attempt(search, candidate, self._build(search, candidate)))
             self._charge([search])
-        self._workshop.finish_building()
+        self._workers.finish_building()
         self._charge([attempt.search for attempt in attempts])
         return attempts
 
@@ -128,14 +128,14 @@ class Tuner:
             search.failure = f"no candidate could be made: {reason}"
             return None
 
-    def _build(self, search: TaskSearch, candidate: Candidate) -> Future[Kernel]:
+    def _build(self, search: TaskSearch, candidate: Candidate) -> Future[BuiltKernel]:
         if candidate.error is not None:
-            refused: Future[Kernel] = Future()
+            refused: Future[BuiltKernel] = Future()
             refused.set_exception(CandidateError("fail_build", candidate.error))
             return refused
         timeout = self._budget.timeout(search, self._settings.timeout_seconds)
         variant = candidate.variant.name
-        return self._workshop.build(timeout, search.task.id, variant, candidate.trace())
+        return self._workers.build(timeout, search.task.id, variant, candidate.trace())
 
     def _prepare(self, search: TaskSearch, trials: Sequence[Trial]) -> None:
         """Start the task's reference run, and the builds of trials that an earlier job made."""
@@ -144,13 +144,13 @@ class Tuner:
             patience = timeout * _UNSCHEDULED_SLOWDOWN
             if not search.trials:
                 patience = self._budget.timeout(search, patience)
-            self._references[search] = self._workshop.run_reference(patience, search.task.id)
+            self._references[search] = self._workers.run_reference(patience, search.task.id)
         for trial in trials:
             if trial.id not in search.kernels and trial.id not in self._rebuilt:
                 arguments = (search.task.id, trial.variant, search.trace(trial))
-                self._rebuilt[trial.id] = self._workshop.build(timeout, *arguments)
+                self._rebuilt[trial.id] = self._workers.build(timeout, *arguments)
 
-    def _kernel(self, search: TaskSearch, trial: Trial) -> Kernel:
+    def _kernel(self, search: TaskSearch, trial: Trial) -> BuiltKernel:
         return search.kernels.get(trial.id) or self._rebuilt[trial.id].result()
 
     def _try(self, attempt: _Attempt) -> None:
@@ -170,7 +170,7 @@ class Tuner:
         try:
             kernel = built.result()
             timeout = self._budget.timeout(search, self._settings.timeout_seconds)
-            timing = self._workshop.time(timeout, "measure", kernel, beside, to_beat)
+            timing = self._workers.time(timeout, "measure", kernel, beside, to_beat)
         except CandidateError as error:
             self._charge([search])
             if self._was_cut_short(search, error):
@@ -188,11 +188,11 @@ class Tuner:
         self._budget.run_out_of_time(search)
         return True
 
-    def _rotate(self, search: TaskSearch, kernels: dict[str, Kernel]) -> dict[str, float]:
+    def _rotate(self, search: TaskSearch, kernels: dict[str, BuiltKernel]) -> dict[str, float]:
         rounds = self._budget.final_rounds(search, len(kernels))
         timeout = self._settings.timeout_seconds * rounds * len(kernels)
         try:
-            samples = np.array(self._workshop.time(timeout, "rotate", [*kernels.values()], rounds))
+            samples = np.array(self._workers.time(timeout, "rotate", [*kernels.values()], rounds))
         except CandidateError as error:
             search.failure = f"its best schedules failed when timed again: {error.message}"
             return {}
@@ -205,7 +205,7 @@ class Tuner:
         """Share the time since the last charge, so that every second is some task's."""
         if not searches:
             return
-        now = time.monotonic() - self._workshop.seconds_waited
+        now = time.monotonic() - self._workers.seconds_waited
         seconds, self._lap_started = now - self._lap_started, now
         for search in searches:
             search.charge(seconds / len(searches))

@@ -7,11 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tunemill.benchmark import statistics
-from tunemill.benchmark.contender import Contender
-from tunemill.benchmark.contest import Contest, InProcess
+from tunemill.benchmark.benchmark import Benchmark, InProcess
 from tunemill.benchmark.measurement import RunnerResult
 from tunemill.benchmark.runners import find_runner
 from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.session import RunnerSession
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.errors import Status
 from tunemill.export.exported import Exported
@@ -71,14 +71,16 @@ def _time(
     single: Job, chain: Job, settings: BenchmarkConfig
 ) -> list[tuple[str, RunnerResult, RunnerResult]]:
     """Both lengths are in one rotation, or the machine's drift would pass for a cost."""
-    with closing(Contest(settings)) as contest:
+    with closing(Benchmark(settings)) as bench:
         for runner in settings.runners:
             for length, job in {"single": single, "chain": chain}.items():
                 own = job.model_copy(update={"runner": runner})
-                contest.seats[f"{runner} {length}"] = InProcess(Contender(own, find_runner(runner)))
-        contest.check(chain.scratch)
-        contest.time()
-    results = contest.results
+                bench.workers[f"{runner} {length}"] = InProcess(
+                    RunnerSession(own, find_runner(runner))
+                )
+        bench.check(chain.scratch)
+        bench.time()
+    results = bench.results
     return [
         (each, results[f"{each} single"], results[f"{each} chain"]) for each in settings.runners
     ]

@@ -14,13 +14,13 @@ from tunemill.config.tuning import TuningConfig
 from tunemill.errors import TunemillError
 from tunemill.targets.target import Target
 from tunemill.timing import rpc
-from tunemill.tune.builder import Builder, Kernel
+from tunemill.tune.builder import Builder, BuiltKernel
 from tunemill.tune.plan import PlannedTask
 from tunemill.tune.timer import Timer
 from tunemill.tune.workers import CandidateError, Pool, Worker
 
 
-class Workshop:
+class WorkerPool:
     def __init__(
         self,
         tasks: Sequence[PlannedTask],
@@ -52,7 +52,7 @@ class Workshop:
                 f"{self._target.name} on; tune where there is one, set `rpc`, or set `trials: 0`"
             )
 
-    def build(self, timeout: float, task_id: str, variant: str, trace: Any) -> Future[Kernel]:
+    def build(self, timeout: float, task_id: str, variant: str, trace: Any) -> Future[BuiltKernel]:
         name = f"kernel{next(self._names)}"
         return self._builders.submit(timeout, "build", task_id, variant, trace, name)
 

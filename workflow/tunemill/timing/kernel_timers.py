@@ -48,7 +48,7 @@ class WeightRing:
         return to_tvm(self._floats[start : start + count].reshape(shape))
 
 
-class RingClock:
+class ColdWeightTimer:
     """Times single calls on this processor, with warm activations and cold weights."""
 
     def __init__(
@@ -89,7 +89,7 @@ class RingClock:
         return arguments
 
 
-class DeviceClock:
+class DeviceTimer:
     """Times with TVM's own evaluator, which runs on the device and synchronizes it."""
 
     def __init__(

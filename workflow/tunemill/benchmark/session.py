@@ -48,7 +48,7 @@ class _Candidate:
         return min(max(int(milliseconds / self.latency_ms), 1), 100)
 
 
-class Contender:
+class RunnerSession:
     def __init__(self, job: Job, find_settings: Callable[[Job], Settings]) -> None:
         self.job = job
         self._find_settings = find_settings
@@ -84,7 +84,7 @@ class Contender:
     def block(self, count: int) -> list[float]:
         return self._candidates[0].block(count)
 
-    # The rest of the requests are for a contender that runs a bundle.
+    # The rest of the requests are for a session that runs a bundle.
 
     def sample_kernels(self, inferences: int) -> None:
         # A GPU's launches return at once, so the hook would time nothing.
