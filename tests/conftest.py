@@ -1,11 +1,14 @@
 import os
+import textwrap
 
 import pytest
 
+from tunemill.config.model import ModelSpec
 from tunemill.config.target import RpcConfig, TargetConfig
 from tunemill.support.machine_lock import use_lock_folder
 
 LOOPBACK = "127.0.0.1"
+PREAMBLE = "import dataclasses\nimport torch\nfrom torch import nn\n"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,6 +22,44 @@ def host_target():
     from tunemill.targets.resolve import resolve_target
 
     return resolve_target(TargetConfig())
+
+
+@pytest.fixture
+def entries(tmp_path):
+    """Expands items of `models:`, with relative paths in the test's folder."""
+    from tunemill.models.entries import expand
+
+    def expanded(*items, torchbench_dir=None):
+        specs = [ModelSpec.model_validate(item) for item in items]
+        return expand(specs, base=tmp_path, torchbench_dir=torchbench_dir)
+
+    return expanded
+
+
+@pytest.fixture
+def export(entries, tmp_path_factory):
+    """Runs the export stage on an item of `models:`."""
+    from tunemill.export import stage
+    from tunemill.export.exported import Exported
+
+    def exported(model, torchbench_dir=None, **options):
+        (entry,) = entries({"model": model, **options}, torchbench_dir=torchbench_dir)
+        out = tmp_path_factory.mktemp("export")
+        stage.export(entry, out)
+        return Exported(out)
+
+    return exported
+
+
+@pytest.fixture
+def export_code(export, tmp_path):
+    """Exports the class `Net` of some source text."""
+
+    def exported(code, **options):
+        (tmp_path / "net.py").write_text(PREAMBLE + textwrap.dedent(code))
+        return export("path:net.py,class:Net", **options)
+
+    return exported
 
 
 class Board:

@@ -16,9 +16,10 @@ from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job, require
 from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
-from tunemill.bundle.manifest import write_bundle
-from tunemill.bundle.weights import read_weights, save_weights
+from tunemill.bundle.weights import save_weights
+from tunemill.compile.manifest import write_bundle
 from tunemill.errors import ModelError
+from tunemill.runtime.weights import read_weights
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ from torch import nn
 from typer.testing import CliRunner
 
 from tunemill.bundle.dimensions import Dimension
-from tunemill.bundle.weights import read_weights
 from tunemill.cli import app
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.profiling.table import time_kernels
+from tunemill.runtime.weights import read_weights
 
 WIDTH, WORDS = 16, 50
 LENGTHS = range(2, 13)
@@ -53,7 +53,7 @@ def transformer(traced, built):
     batch = {"axes": both, "max": 3, "samples": 1}
     seq = {"axes": dict.fromkeys(both, -1), "min": 2, "max": max(LENGTHS), "samples": 7}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Dimension, "rungs", [max(LENGTHS)])  # few programs, and the most padding
+        patch.setattr(Dimension, "buckets", [max(LENGTHS)])  # few programs, and the most padding
         return built(traced(Transformer(), sentences(2, 5), batch=batch, seq=seq))
 
 

@@ -72,4 +72,4 @@ def test_the_mask_follows_the_encoders_tokens_and_not_the_decoders():
 def test_two_long_leading_axes_share_the_budget_of_programs():
     specs = {name: {name: 0} for name in "ab"}
     first, second = signature_with(specs, a=(8,), b=(8,)).dimensions
-    assert len(first.rungs) * len(second.rungs) <= 64
+    assert len(first.buckets) * len(second.buckets) <= 64

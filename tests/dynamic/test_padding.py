@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tunemill.bundle.routes import Capacity, Routes
 from tunemill.errors import ModelError
-from tunemill.export.check_sizes import probe_sizes
+from tunemill.export.check_sizes import sizes_to_check
 from tunemill.importer.dynamic.stage import planner_of
 from tunemill.importer.partition import refusals
 from tunemill.runtime.dispatch import Dispatcher
@@ -170,8 +170,8 @@ def test_the_accuracy_gate_reaches_every_program_of_a_length(traced, model, long
     programs = planner.programs()
     capacities = [Capacity(**vars(each), scalars=(), outputs=()) for each in programs]
     routes = Routes(capacities=capacities, split=planner.split)
-    probes = probe_sizes(exported.signature.dimensions)
-    reached = {piece.program for sizes in probes for piece in routes.pieces(sizes)}
+    check_sizes = sizes_to_check(exported.signature.dimensions)
+    reached = {piece.program for sizes in check_sizes for piece in routes.pieces(sizes)}
     assert reached >= {
         index
         for index, each in enumerate(programs)

@@ -1,12 +1,6 @@
-import textwrap
-
 import pytest
 
 import tunemill
-from tunemill.config.model import ModelSpec
-from tunemill.models.entries import expand
-
-PREAMBLE = "import torch\nfrom torch import nn\n"
 
 
 @pytest.fixture(scope="session")
@@ -46,14 +40,6 @@ def imported(tmp_path_factory):
 
 
 @pytest.fixture
-def exported(tmp_path):
-    """Runs the export stage on the class `Net` of some source text."""
-    from tunemill.export.stage import export
-
-    def run(code):
-        (tmp_path / "net.py").write_text(PREAMBLE + textwrap.dedent(code))
-        (entry,) = expand([ModelSpec.model_validate("path:net.py,class:Net")], base=tmp_path)
-        export(entry, tmp_path / "export")
-        return tmp_path / "export"
-
-    return run
+def exported(export_code):
+    """The export stage's folder for the class `Net` of some source text."""
+    return lambda code: export_code(code).folder

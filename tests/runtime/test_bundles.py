@@ -19,12 +19,13 @@ from torch import nn
 import tunemill
 from tunemill.bundle.checks import Check, mark_never_checked, record_check
 from tunemill.bundle.files import CHECKS_FILE
-from tunemill.bundle.weights import ALIGNMENT, map_weights, read_weights, save_weights
+from tunemill.bundle.weights import ALIGNMENT, map_weights, save_weights
 from tunemill.compile.stage import compile_bundle
 from tunemill.errors import AccuracyWarning, TunemillError
 from tunemill.importer.stage import import_module
 from tunemill.outcome import Failure, Outcome
 from tunemill.paths import Layout
+from tunemill.runtime.weights import read_weights
 
 MANUAL = Path(__file__).parents[2] / "docs" / "bundles.md"
 

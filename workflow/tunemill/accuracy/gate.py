@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from tunemill.bundle.dimensions import describe_sizes
-from tunemill.export.exported import Case, Checks, Exported
+from tunemill.export.exported import Case, CaseSet, Exported
 from tunemill.runtime.tensors import to_numpy
 
 Metric = Literal["auto", "allclose", "cosine"]
@@ -64,7 +64,7 @@ def check(
             "PyTorch itself answers differently from call to call; "
             "remove randomness and state from the model's evaluation mode",
         )
-    checks, signature = exported.checks(), exported.info.signature
+    checks, signature = exported.case_set(), exported.info.signature
     outputs = [tensor.name for tensor in signature.outputs]
     verdicts: list[Verdict] = []
     for number, (which, case) in enumerate(checks.described().items()):
@@ -133,7 +133,7 @@ def blind_spot(cases: Sequence[Case], metric: Metric = "auto") -> str | None:
     return None
 
 
-def dead_output(checks: Checks, names: Sequence[str], metric: Metric = "auto") -> str | None:
+def dead_output(checks: CaseSet, names: Sequence[str], metric: Metric = "auto") -> str | None:
     """The blind spot of any one output that is computed from the inputs."""
     if checks.steady_outputs is None:
         return None

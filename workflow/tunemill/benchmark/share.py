@@ -25,12 +25,12 @@ def tvm_share(bundle: Path, inputs: Sequence[np.ndarray], threads: int) -> float
         return 0.0
     if not Manifest.read(bundle / MANIFEST_FILE).fallback_ops:
         return 1.0
-    from tunemill.runtime.graph import Run
+    from tunemill.runtime.graph import FlatFunction
     from tunemill.runtime.model import Model
 
     seconds: dict[str, float] = defaultdict(float)
 
-    def timed(step: Step, run: Run) -> Run:
+    def timed(step: Step, run: FlatFunction) -> FlatFunction:
         def timed_run(values: Sequence[Any], as_torch: bool) -> list[Any]:
             started = time.perf_counter()
             outputs = run(values, as_torch)

@@ -37,9 +37,9 @@ PIECE_GROWTH = 4
 """Along a dimension that calls are cut on, each program holds this many times the last's rows."""
 
 _FIXED_COST = 8
-"""In positions. Reading the weights takes the same time at any size, so low rungs are wider."""
+"""In positions. Reading the weights takes the same time at any size, so low buckets are wider."""
 _NEAR = 0.93
-"""A sample this far below a rung takes its place."""
+"""A sample this far below a bucket takes its place."""
 
 
 class Dimension(Value):
@@ -52,18 +52,18 @@ class Dimension(Value):
     rung_ratio: float = 1.2
 
     @property
-    def rungs(self) -> list[int]:
+    def buckets(self) -> list[int]:
         """The sizes that calls are padded to, ascending. Samples are among them, so that the
         programs there use tuned kernels."""
-        rungs = [self.max]
+        buckets = [self.max]
         while True:
-            ideal = (rungs[-1] + _FIXED_COST) / self.rung_ratio - _FIXED_COST
+            ideal = (buckets[-1] + _FIXED_COST) / self.rung_ratio - _FIXED_COST
             step = 4 if ideal < 32 else 8 if ideal < 512 else 32
-            near = [size for size in self.samples if _NEAR * ideal <= size < rungs[-1]]
+            near = [size for size in self.samples if _NEAR * ideal <= size < buckets[-1]]
             lower = max(near, default=step * round(ideal / step))
-            if not self.min <= lower < rungs[-1]:
-                return rungs[::-1]
-            rungs.append(lower)
+            if not self.min <= lower < buckets[-1]:
+                return buckets[::-1]
+            buckets.append(lower)
 
 
 def sample_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:

@@ -5,10 +5,7 @@ safetensors cannot be that, as it allows no padding between tensors.
 The segments of a dynamic model have indices of their own into one shared file.
 """
 
-import contextlib
 import math
-import mmap
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,11 +18,7 @@ from tunemill.support.records import Record, Value, is_empty
 
 ALIGNMENT = 64
 """TVM's kernels assume this of every argument."""
-HUGE_PAGE = 2 << 20
 SHARED_FILE = "shared.weights"
-
-_in_use: weakref.WeakValueDictionary[tuple[int, ...], np.ndarray] = weakref.WeakValueDictionary()
-"""The shared files that some loaded segment still reads, by their identity on the disk."""
 
 
 class Placement(Value):
@@ -72,41 +65,13 @@ def save_weights(out: Path, segment: str, arrays: Sequence[np.ndarray]) -> None:
 
 def map_weights(folder: Path, segment: str) -> list[np.ndarray]:
     """The weights, read from the disk only where they are touched. Writes stay private."""
-    data, index = _open(folder, segment)
+    data, index = open_weights(folder, segment)
     if index.size == 0:
         return index.views(np.empty(0, np.uint8))
     return index.views(np.asarray(np.memmap(data, np.uint8, mode="c")))
 
 
-def read_weights(folder: Path, segment: str) -> list[np.ndarray]:
-    """The weights, in one arena of huge pages: a model streams them all on every call."""
-    data, index = _open(folder, segment)
-    status = data.stat()
-    identity = (status.st_dev, status.st_ino, status.st_ctime_ns)
-    if (memory := _in_use.get(identity)) is None:
-        memory = arena(index.size)
-        with data.open("rb") as file:
-            file.readinto(memory.data)
-        if index.shared:
-            # NumPy makes this array, and not the one that it is cut from, the base of its views.
-            memory = _in_use[identity] = np.frombuffer(memory.data, np.uint8)
-    return index.views(memory)
-
-
-def arena(size: int) -> np.ndarray:
-    """Zeroed, aligned bytes, in huge pages where the system grants them."""
-    boundary = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
-    pages = mmap.mmap(-1, size + boundary, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    memory = np.frombuffer(pages, np.uint8)
-    start = -memory.ctypes.data % boundary
-    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # A kernel built without transparent huge pages refuses; small pages serve as well.
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
-    return memory[start : start + size]
-
-
-def _open(folder: Path, segment: str) -> tuple[Path, WeightIndex]:
+def open_weights(folder: Path, segment: str) -> tuple[Path, WeightIndex]:
     data, index_file = weight_files(folder, segment)
     index = WeightIndex.read(index_file)
     data = folder / SHARED_FILE if index.shared else data

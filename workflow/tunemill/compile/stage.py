@@ -11,12 +11,13 @@ from tvm import relax
 
 from tunemill.backends.cpu.build import pipeline_for
 from tunemill.bundle.kernels import KERNELS_FILE, Argument, CompiledKernel, KernelList
-from tunemill.bundle.manifest import library_file, write_bundle
+from tunemill.bundle.manifest import library_file
 from tunemill.bundle.program import PROGRAM_FILE, Program
 from tunemill.bundle.weight_pool import WeightPool
 from tunemill.bundle.weights import save_weights
 from tunemill.compile.assembly import assemble
 from tunemill.compile.linking import link
+from tunemill.compile.manifest import write_bundle
 from tunemill.compile.selection import Selected, select
 from tunemill.compile.sharing import Packings
 from tunemill.database.database import Database

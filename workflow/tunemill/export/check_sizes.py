@@ -24,7 +24,7 @@ from tunemill.models.variations import redrawn
 from tunemill.support.text import one_line
 
 
-def probe_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:
+def sizes_to_check(dimensions: Sequence[Dimension]) -> list[Sizes]:
     """Where to check besides the samples. Which programs there will be is not known yet, so each
     dimension is walked in every way that it may be served, and then the smaller combinations."""
     lowest = {dimension.name: dimension.samples[0] for dimension in dimensions}
@@ -34,23 +34,27 @@ def probe_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:
     across = [sizes for sizes in coarse if math.prod(sizes.values()) <= largest]
     corner = {each.name: min(each.max, each.min + 2) for each in dimensions}
     ends = [corner | {each.name: each.max} for each in dimensions]
-    probes = {tuple(sizes.values()): sizes for sizes in [*along, *across, *ends]}
-    return [sizes for sizes in probes.values() if sizes not in sample_sizes(dimensions)] or [lowest]
+    check_sizes = {tuple(sizes.values()): sizes for sizes in [*along, *across, *ends]}
+    return [sizes for sizes in check_sizes.values() if sizes not in sample_sizes(dimensions)] or [
+        lowest
+    ]
 
 
 def _line(dimension: Dimension) -> list[int]:
-    """Every size of a narrow range, else each rung at its emptiest and its fullest."""
+    """Every size of a narrow range, else each bucket at its emptiest and its fullest."""
     if dimension.max - dimension.min < MAX_EXACT_SIZES:
         return list(range(dimension.min, dimension.max + 1))
-    starts = [dimension.min, *(rung + 1 for rung in dimension.rungs[:-1])]
-    ends = [max(rung - (rung in dimension.samples), dimension.min) for rung in dimension.rungs]
+    starts = [dimension.min, *(bucket + 1 for bucket in dimension.buckets[:-1])]
+    ends = [
+        max(bucket - (bucket in dimension.samples), dimension.min) for bucket in dimension.buckets
+    ]
     return sorted({*starts, *ends, dimension.max})
 
 
 def _coarse_line(dimension: Dimension) -> list[int]:
-    """The sizes of its programs: pieces if it is a leading axis, else rungs."""
+    """The sizes of its programs: pieces if it is a leading axis, else buckets."""
     if all(axis for _, axis in dimension.axes):
-        return dimension.rungs
+        return dimension.buckets
     sizes = [dimension.min]
     while sizes[-1] < dimension.max:
         sizes.append(min(sizes[-1] * PIECE_GROWTH, dimension.max))
@@ -98,5 +102,5 @@ def collect(
         references.collect(module, case_at(sizes, 0), functools.partial(inputs_at, sizes))
         for sizes in sample_sizes(signature.dimensions)
     ]
-    probes = probe_sizes(signature.dimensions)
-    return samples, [case_at(sizes, index) for index, sizes in enumerate(probes)]
+    check_sizes = sizes_to_check(signature.dimensions)
+    return samples, [case_at(sizes, index) for index, sizes in enumerate(check_sizes)]

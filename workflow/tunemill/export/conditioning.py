@@ -47,7 +47,7 @@ class IllConditioned(Exception):
     pass
 
 
-class OtherRounding(TorchDispatchMode):
+class PerturbedRounding(TorchDispatchMode):
     """Raises where the input has no single right answer, or is not safe to go on with."""
 
     def __init__(self, inputs: Tensors, hardness: Hardness) -> None:
@@ -79,7 +79,7 @@ class OtherRounding(TorchDispatchMode):
         borrowed = {operand.untyped_storage().data_ptr() for operand in operands}
         for tensor in filter(_is_dense_float, tree_leaves(result)):
             if tensor.untyped_storage().data_ptr() not in borrowed:
-                self._disturb(func, args, tensor)
+                self._perturb(func, args, tensor)
         return result
 
     def _require_safe(self, func: Any) -> None:
@@ -90,7 +90,7 @@ class OtherRounding(TorchDispatchMode):
             if self.hardness == "extreme" or self.value_reads > _MOST_VALUE_READS:
                 raise IllConditioned(f"{func} may make a size or a loop's bound of it")
 
-    def _disturb(self, func: Any, args: Any, result: torch.Tensor) -> None:
+    def _perturb(self, func: Any, args: Any, result: torch.Tensor) -> None:
         highest = float(result.max())
         is_pointwise = torch.Tag.pointwise in func.tags
         # Minus infinity marks masked scores, which every implementation allows for.
@@ -126,8 +126,8 @@ class OtherRounding(TorchDispatchMode):
         return drawn.repeat(-(-count // len(drawn)))[:count].view(like.shape)
 
 
-def unstable_outputs(expected: Tensors, disturbed: Tensors) -> tuple[int, ...]:
-    """Those that other rounding moves too far. `disturbed` may be in a wider dtype."""
+def unstable_outputs(expected: Tensors, perturbed: Tensors) -> tuple[int, ...]:
+    """Those that other rounding moves too far. `perturbed` may be in a wider dtype."""
 
     def is_stable(plain: torch.Tensor, moved: torch.Tensor) -> bool:
         moved = moved.to(plain.dtype)
@@ -135,7 +135,7 @@ def unstable_outputs(expected: Tensors, disturbed: Tensors) -> tuple[int, ...]:
             moved = torch.where(plain.isfinite(), plain + _MARGIN * (moved - plain), moved)
         return gate.compare([moved], [plain]).passed
 
-    pairs = enumerate(zip(expected, disturbed, strict=True))
+    pairs = enumerate(zip(expected, perturbed, strict=True))
     return tuple(index for index, pair in pairs if not is_stable(*pair))
 
 

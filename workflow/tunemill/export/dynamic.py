@@ -42,22 +42,25 @@ def with_dimensions(
         dimensions.append(
             Dimension(name=name, min=spec.min, max=spec.max, samples=distinct, axes=axes)
         )
-    dimensions = _with_few_rungs(dimensions)
+    dimensions = _with_few_buckets(dimensions)
     # A fresh one, as a copy would keep the cached properties.
     fields = {name: getattr(signature, name) for name in Signature.model_fields}
     return Signature.model_validate(fields | {"dimensions": tuple(dimensions)})
 
 
-def _with_few_rungs(dimensions: list[Dimension]) -> list[Dimension]:
-    """Each combination of rungs is a program. A sole leading axis is mostly cut, and needs none."""
+def _with_few_buckets(dimensions: list[Dimension]) -> list[Dimension]:
+    """Spaces the buckets further apart until their combinations, a program each, are few enough.
+
+    A dimension that alone lies on axis 0 does not count, since calls are usually split along it.
+    """
     leading = [each.name for each in dimensions if not all(axis for _, axis in each.axes)]
     cut = leading[0] if len(leading) == 1 else None
     while True:
         padded = (each for each in dimensions if each.name != cut)
-        if math.prod(len(each.rungs) for each in padded) <= _MOST_COMBINATIONS:
+        if math.prod(len(each.buckets) for each in padded) <= _MOST_COMBINATIONS:
             return dimensions
         ratio = dimensions[0].rung_ratio * 1.1
-        if ratio > _COARSEST_RATIO:  # the samples are rungs at any ratio; import says what to do
+        if ratio > _COARSEST_RATIO:  # the samples are buckets at any ratio; import says what to do
             return dimensions
         dimensions = [each.model_copy(update={"rung_ratio": ratio}) for each in dimensions]
 

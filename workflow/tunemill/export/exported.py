@@ -45,7 +45,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Checks:
+class CaseSet:
     """All that a model is checked on at one shape."""
 
     cases: Sequence[Case]
@@ -143,9 +143,9 @@ class Exported:
             for index, name in names
         }
 
-    def checks(self) -> Checks:
+    def case_set(self) -> CaseSet:
         """All the cases, as NumPy arrays."""
-        return Checks(self.arrays(), self.hard_arrays(), self.info.steady_outputs)
+        return CaseSet(self.arrays(), self.hard_arrays(), self.info.steady_outputs)
 
     def _case(self, index: int) -> Case:
         inputs, outputs = len(self.info.signature.inputs), len(self.info.signature.outputs)
@@ -158,15 +158,15 @@ class Exported:
         return [case.converted(to_torch) for case in self.arrays()]
 
 
-def save_samples(out: Path, whole: ExportInfo, samples: Sequence[Checks]) -> None:
+def save_samples(out: Path, whole: ExportInfo, samples: Sequence[CaseSet]) -> None:
     """What a static export at each sample would be, so that peers run as they would there."""
-    infos = [_sample_info(whole, checks.cases) for checks in samples]
+    infos = [_sample_info(whole, case_set.cases) for case_set in samples]
     are_alike = len({info.shape for info in infos}) < len(infos)
     all_sizes = sample_sizes(whole.signature.dimensions)
-    for index, (info, checks) in enumerate(zip(infos, samples, strict=True)):
+    for index, (info, case_set) in enumerate(zip(infos, samples, strict=True)):
         folder = out / SAMPLES_FOLDER / str(index)
         sizes = describe_sizes(all_sizes[index]) if are_alike else ""
-        save_checks(folder, info.model_copy(update={"sizes": sizes}), checks)
+        save_cases(folder, info.model_copy(update={"sizes": sizes}), case_set)
         (folder / STATE_FILE).symlink_to(Path("..", "..", STATE_FILE))
 
 
@@ -185,15 +185,15 @@ def _sample_info(whole: ExportInfo, cases: Sequence[Case]) -> ExportInfo:
     return whole.model_copy(update={"signature": signature, "refusal": refusal})
 
 
-def save_checks(out: Path, info: ExportInfo, checks: Checks) -> None:
+def save_cases(out: Path, info: ExportInfo, case_set: CaseSet) -> None:
     """Writes the cases, and then `info` with their description."""
-    for index, case in enumerate([*checks.cases, *checks.hard.values()]):
+    for index, case in enumerate([*case_set.cases, *case_set.hard.values()]):
         tensors = (*case.inputs, *case.outputs, *(case.exact or ()))
         save_weights(out / CASES_FOLDER, str(index), [to_numpy(tensor) for tensor in tensors])
     description = {
-        "cases": len(checks.cases),
-        "hard_cases": tuple(checks.hard),
-        "skipped_outputs": {name: case.skipped_outputs for name, case in checks.hard.items()},
-        "steady_outputs": checks.steady_outputs,
+        "cases": len(case_set.cases),
+        "hard_cases": tuple(case_set.hard),
+        "skipped_outputs": {name: case.skipped_outputs for name, case in case_set.hard.items()},
+        "steady_outputs": case_set.steady_outputs,
     }
     info.model_copy(update=description).write(out / INFO_FILE)

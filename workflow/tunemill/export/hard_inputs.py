@@ -11,7 +11,12 @@ from torch.export import ExportedProgram
 
 from tunemill.accuracy import gate
 from tunemill.export import references
-from tunemill.export.conditioning import Hardness, IllConditioned, OtherRounding, unstable_outputs
+from tunemill.export.conditioning import (
+    Hardness,
+    IllConditioned,
+    PerturbedRounding,
+    unstable_outputs,
+)
 from tunemill.export.exported import Case
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import is_integer
@@ -60,13 +65,13 @@ def collect(module: FlatModule, first: Case, pads: Sequence[int], extreme: bool)
         ):
             continue
         try:
-            with OtherRounding(inputs, hardness), torch.jit.optimized_execution(False):
-                disturbed = references.run(module, inputs)
+            with PerturbedRounding(inputs, hardness), torch.jit.optimized_execution(False):
+                perturbed = references.run(module, inputs)
             outputs = references.run(module, inputs)
             allowed = _odd_values((*inputs, *first.outputs))
             odd = [at for at, output in enumerate(outputs) if _odd_values((output,)) - allowed]
             case = _without(Case(inputs, outputs), odd, name, "NaN or infinity is new")
-            moved = unstable_outputs(outputs, disturbed)
+            moved = unstable_outputs(outputs, perturbed)
             cases[name] = _without(case, moved, name, "other rounding changes the answer")
         except Exception as error:  # the model's own code may refuse the input in any way
             log.info("dropped the input with %s: %s", name, one_line(str(error), 200))

@@ -9,7 +9,7 @@ import torch
 from tunemill.accuracy import gate
 from tunemill.errors import TunemillError
 from tunemill.export.dependence import steady_outputs
-from tunemill.export.exported import Case, Checks
+from tunemill.export.exported import Case, CaseSet
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import candidates, is_continuous
 
@@ -64,8 +64,8 @@ def collect(module: FlatModule, first: Case, draw: Callable[[int], Tensors]) -> 
 def _move_every_output(module: FlatModule, cases: list[Case]) -> bool:
     if gate.blind_spot(cases):
         return False
-    checks = Checks(cases, steady_outputs=steady_outputs(module, cases))
-    return not gate.dead_output(checks, [""] * len(cases[0].outputs))
+    case_set = CaseSet(cases, steady_outputs=steady_outputs(module, cases))
+    return not gate.dead_output(case_set, [""] * len(cases[0].outputs))
 
 
 def with_exact_outputs(module: FlatModule, cases: Sequence[Case]) -> Sequence[Case]:

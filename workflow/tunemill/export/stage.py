@@ -20,9 +20,9 @@ from tunemill.export.exported import (
     PROGRAM_FILE,
     STATE_FILE,
     Case,
-    Checks,
+    CaseSet,
     ExportInfo,
-    save_checks,
+    save_cases,
     save_samples,
 )
 from tunemill.export.snapshot import Snapshot
@@ -90,21 +90,21 @@ def export(entry: ModelEntry, out: Path) -> None:
         _require_dynamo_can_take(loaded.module, refusal, bool(entry.dynamic), uses_autograd)
 
     with _faults_as("fail_export"):
-        all_checks = [_checks(module, program, cases, repeatable) for cases in shapes]
+        case_sets = [_case_set(module, program, cases, repeatable) for cases in shapes]
         mismatches = (
-            list(_mismatches(program, signature, all_checks)) if program and repeatable else []
+            list(_mismatches(program, signature, case_sets)) if program and repeatable else []
         )
         queries = tracing.mode_queries(module, first.inputs) if mismatches else []
     del program
-    all_checks = [
+    case_sets = [
         dataclasses.replace(
             each,
             cases=references.with_exact_outputs(module, each.cases),
             hard=hard_inputs.confirmed_in_float64(module, each.hard),
         )
-        for each in all_checks
+        for each in case_sets
     ]
-    if difference := _beyond_rounding(mismatches, signature, all_checks):
+    if difference := _beyond_rounding(mismatches, signature, case_sets):
         refusal = tracing.other_path(difference, queries)
         # TorchDynamo may still agree, since it is not `is_exporting`. The import stage finds out.
         if entry.dynamic or any("compiling" in query for query in queries):
@@ -121,10 +121,10 @@ def export(entry: ModelEntry, out: Path) -> None:
         uses_autograd=uses_autograd,
     )
     if entry.dynamic:
-        save_samples(out, info, all_checks)
-        save_checks(out, info, Checks(references.with_exact_outputs(module, others)))
+        save_samples(out, info, case_sets)
+        save_cases(out, info, CaseSet(references.with_exact_outputs(module, others)))
     else:
-        save_checks(out, info, all_checks[0])
+        save_cases(out, info, case_sets[0])
 
 
 def _require_dynamo_can_take(
@@ -144,23 +144,23 @@ def _require_dynamo_can_take(
         )
 
 
-def _checks(
+def _case_set(
     module: FlatModule, program: ExportedProgram | None, cases: list[Case], repeatable: bool
-) -> Checks:
+) -> CaseSet:
     if not repeatable:
-        return Checks(cases)
+        return CaseSet(cases)
     pads = hard_inputs.pad_tokens(module, program)
     hard = hard_inputs.collect(module, cases[0], pads, extreme=program is not None)
-    return Checks(cases, hard, steady_outputs(module, cases))
+    return CaseSet(cases, hard, steady_outputs(module, cases))
 
 
 def _mismatches(
-    program: ExportedProgram, signature: Signature, all_checks: list[Checks]
+    program: ExportedProgram, signature: Signature, case_sets: list[CaseSet]
 ) -> Iterator[_Mismatch]:
     """The program's answers that are not eager's. Float64 may yet show that it is only rounding."""
     traced = program.module()
-    for shape, checks in enumerate(all_checks):
-        for which, case in checks.described().items():
+    for shape, case_set in enumerate(case_sets):
+        for which, case in case_set.described().items():
             try:
                 outputs = references.run(traced, case.inputs)
             except Exception as error:  # one of its assertions, which the bundle makes too
@@ -171,10 +171,10 @@ def _mismatches(
 
 
 def _beyond_rounding(
-    mismatches: list[_Mismatch], signature: Signature, all_checks: list[Checks]
+    mismatches: list[_Mismatch], signature: Signature, case_sets: list[CaseSet]
 ) -> str | None:
     for shape, which, outputs in mismatches:
-        case = all_checks[shape].described().get(which)  # float64 may have ruled it out
+        case = case_sets[shape].described().get(which)  # float64 may have ruled it out
         if case and (difference := tracing.difference(outputs, case, which, signature)):
             return difference
     return None

@@ -16,7 +16,7 @@ import torch
 from tunemill.accuracy import gate
 from tunemill.errors import TunemillError
 from tunemill.export import references
-from tunemill.export.disturbances import Disturbances, Writes
+from tunemill.export.perturbations import Perturbations, Writes
 from tunemill.export.snapshot import Snapshot, attribute_of, same
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import is_integer, redrawn
@@ -75,7 +75,7 @@ class _Calls:
         self.start = start
         self.cases: list[tuple[Tensors, Tensors]] = []
         self.snapshots: list[Snapshot] = []
-        self._undisturbed: dict[tuple[int, ...], list[Tensors]] = {}
+        self._unperturbed: dict[tuple[int, ...], list[Tensors]] = {}
         for inputs in probes:
             start.restore()
             if (outputs := self._run(inputs)) is not None:
@@ -102,11 +102,11 @@ class _Calls:
             self.start.restore()
             if not self._agrees(*self.cases[0]):
                 return iterators
-        disturbances = Disturbances(self.snapshots, late, 0 if order_matters else calls)
-        suspects = disturbances.attributes
-        if not order_matters and not self._is_read(disturbances, set(suspects)):
+        perturbations = Perturbations(self.snapshots, late, 0 if order_matters else calls)
+        suspects = perturbations.attributes
+        if not order_matters and not self._is_read(perturbations, set(suspects)):
             return []
-        read = (each for each in suspects if self._is_read(disturbances, {each}))
+        read = (each for each in suspects if self._is_read(perturbations, {each}))
         return list(itertools.islice(read, _NAMES_SHOWN + 1)) or self._changed(late) + iterators
 
     @property
@@ -129,20 +129,20 @@ class _Calls:
         others = [*self.snapshots, *late]
         return [attribute_of(path) for other in others for path in self.start.differences(other)]
 
-    def _is_read(self, disturbances: Disturbances, attributes: set[str]) -> bool:
+    def _is_read(self, perturbations: Perturbations, attributes: set[str]) -> bool:
         """Whether other values, counts or lengths in these attributes give other answers."""
         probes = range(len(self.cases))
         second_calls = [(at,) for at in probes[1:] or probes]
         # What happens at a count may show only in the call after it.
         next_calls = [tuple(at % len(probes) for at in range(1, max(3, len(probes)) + 1))]
         for all_writes, orders in (
-            (disturbances.of_values(attributes), second_calls),
-            (disturbances.of_counts(attributes), next_calls),
+            (perturbations.of_values(attributes), second_calls),
+            (perturbations.of_counts(attributes), next_calls),
         ):
             for writes, order in ((writes, order) for writes in all_writes for order in orders):
-                if order not in self._undisturbed:
-                    self._undisturbed[order] = list(self._answers([], order))
-                if any(map(_differ, self._answers(writes, order), self._undisturbed[order])):
+                if order not in self._unperturbed:
+                    self._unperturbed[order] = list(self._answers([], order))
+                if any(map(_differ, self._answers(writes, order), self._unperturbed[order])):
                     return True
         return False
 

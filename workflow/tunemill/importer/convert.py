@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from tunemill.importer.builder import Builder, Unsupported
 from tunemill.importer.converters import CONVERTERS
-from tunemill.importer.converters.registry import Call, aten
+from tunemill.importer.converters.registry import AtenCall, aten
 from tunemill.importer.graph import AtenGraph, is_item, is_static, module_path
 from tunemill.importer.tensor import Tensor
 
@@ -39,7 +39,7 @@ class Conversion:
         self.builder.module_path = module_path(node)
         args, kwargs = map_arg((node.args, node.kwargs), self._operand)
         args = [list(arg) if isinstance(arg, list | tuple) else arg for arg in args]
-        result = CONVERTERS[node.target](Call(self.builder, node), args, kwargs)
+        result = CONVERTERS[node.target](AtenCall(self.builder, node), args, kwargs)
 
         example = node.meta.get("val")
         if isinstance(example, tuple | list):

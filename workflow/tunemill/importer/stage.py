@@ -34,7 +34,7 @@ def import_model(export: Path, out: Path) -> None:
     elif refusal is None:
         program = _import_whole(exported.program(), signature, examples[0], out)
     else:
-        described = exported.checks().described() if exported.info.repeatable else {}
+        described = exported.case_set().described() if exported.info.repeatable else {}
         answers = {which: case.converted(to_torch) for which, case in described.items()}
         program = import_split_model(exported.module(), signature, examples, refusal, out, answers)
     for fallback in program.fallbacks:
@@ -62,8 +62,8 @@ def find_wrong_operator(export: Path) -> str | None:
     exported = Exported(export)
     program = exported.program()
     signature = exported.info.signature
-    checks = (Exported(exported.samples[0]) if exported.samples else exported).checks()
-    examples = [case.converted(to_torch).inputs for case in checks.described().values()]
+    case_set = (Exported(exported.samples[0]) if exported.samples else exported).case_set()
+    examples = [case.converted(to_torch).inputs for case in case_set.described().values()]
     if program is None:
         runs = subgraph_runs(exported.module(), signature, examples)
     elif exported.samples:

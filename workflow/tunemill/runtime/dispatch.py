@@ -11,7 +11,7 @@ from tunemill.bundle.routes import Piece, Routes
 from tunemill.bundle.structure import Signature
 from tunemill.runtime.tensors import Array, to_numpy, to_torch
 
-Run = Callable[[Sequence[Array], bool], list[Array]]
+FlatFunction = Callable[[Sequence[Array], bool], list[Array]]
 
 _REMEMBERED_SHAPES = 4096
 
@@ -19,7 +19,9 @@ _REMEMBERED_SHAPES = 4096
 class Dispatcher:
     """It keeps nothing of one call for another but plans, which never change."""
 
-    def __init__(self, signature: Signature, routes: Routes, programs: Sequence[Run]) -> None:
+    def __init__(
+        self, signature: Signature, routes: Routes, programs: Sequence[FlatFunction]
+    ) -> None:
         self._signature = signature
         self._routes = routes
         self._programs = programs
@@ -28,7 +30,7 @@ class Dispatcher:
     def run(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
         return self._plan(tuple([value.shape for value in inputs]))(inputs, as_torch)
 
-    def _make_plan(self, shapes: tuple[tuple[int, ...], ...]) -> Run:
+    def _make_plan(self, shapes: tuple[tuple[int, ...], ...]) -> FlatFunction:
         sizes = self._signature.sizes_of(shapes)
         pieces = self._routes.pieces(sizes)
         first = self._routes.capacities[pieces[0].program]
@@ -67,7 +69,9 @@ def _joined(parts: Sequence[np.ndarray], shape: list[int]) -> np.ndarray:
 class _PaddedRun:
     """Each output comes back as a matrix, whose second axis starts with the split dimension."""
 
-    def __init__(self, signature: Signature, routes: Routes, piece: Piece, program: Run) -> None:
+    def __init__(
+        self, signature: Signature, routes: Routes, piece: Piece, program: FlatFunction
+    ) -> None:
         capacity = routes.capacities[piece.program]
         self.count = piece.count
         self.rows = piece.sizes[routes.split] if routes.split else 0

@@ -15,7 +15,7 @@ from tunemill.bundle.program import Program, Subgraph
 from tunemill.bundle.structure import Signature
 from tunemill.errors import TunemillError
 from tunemill.runtime import padded_encoder
-from tunemill.runtime.graph import Run
+from tunemill.runtime.graph import FlatFunction
 from tunemill.runtime.tensors import to_numpy, to_torch
 from tunemill.support.text import one_line
 
@@ -74,7 +74,9 @@ def share_memory(args: Sequence[Any]) -> bool:
     return len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors)
 
 
-def run_subgraph(subgraph: Subgraph, run: Run, module: GraphModule, args: Sequence[Any]) -> Any:
+def run_subgraph(
+    subgraph: Subgraph, run: FlatFunction, module: GraphModule, args: Sequence[Any]
+) -> Any:
     if subgraph.updates and share_memory(args):
         # The compiled graph would not see its own write through the other argument.
         return module(*args)
@@ -89,7 +91,7 @@ def run_subgraph(subgraph: Subgraph, run: Run, module: GraphModule, args: Sequen
 
 
 class DynamoModel:
-    def __init__(self, bundle: Path, program: Program, graphs: Sequence[Run]) -> None:
+    def __init__(self, bundle: Path, program: Program, graphs: Sequence[FlatFunction]) -> None:
         pairs = zip(program.subgraphs, graphs, strict=True)
         self._subgraphs = {subgraph.key: (subgraph, graph) for subgraph, graph in pairs}
         self._untraceable = set(program.untraceable)

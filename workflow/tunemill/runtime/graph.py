@@ -8,16 +8,16 @@ import numpy as np
 import tvm
 
 from tunemill.bundle.program import Graph, Guard, Step
-from tunemill.bundle.weights import read_weights
 from tunemill.errors import TunemillError
 from tunemill.runtime.tensors import Array, to_numpy, to_torch
 from tunemill.runtime.tvm_step import TvmStep
+from tunemill.runtime.weights import read_weights
 from tunemill.targets.target import Target
 
-Run = Callable[[Sequence[Any], bool], list[Any]]
+FlatFunction = Callable[[Sequence[Any], bool], list[Any]]
 """Takes the inputs, and whether they are torch tensors or NumPy arrays. Returns the same kind."""
 
-Instrument = Callable[[Step, Run], Run]
+Instrument = Callable[[Step, FlatFunction], FlatFunction]
 """Gives what to call in place of a step's own function."""
 
 
@@ -37,14 +37,14 @@ class LoadedGraph:
         self.steps = {step.name: _load(step, bundle, target, threads) for step in graph.steps}
         self._plan = []
         for step in graph.steps:
-            run: Run = self.steps[step.name].run
+            run: FlatFunction = self.steps[step.name].run
             run = instrument(step, run) if instrument else run
             self._plan.append((run, step.inputs, step.outputs))
         self._empty_slots = [None] * (graph.slots - graph.inputs)
         self._outputs = graph.outputs
         self._guards = graph.guards
         self._needs_torch = any(step.kind == "torch" for step in graph.steps)
-        self.run: Run = self._plan[0][0] if _is_one_tvm_step(graph) else self._run_steps
+        self.run: FlatFunction = self._plan[0][0] if _is_one_tvm_step(graph) else self._run_steps
 
     def _run_steps(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
         if self._needs_torch and not as_torch:

@@ -13,7 +13,7 @@ from tunemill.bundle.manifest import verify_bundle
 from tunemill.bundle.structure import TensorInfo
 from tunemill.errors import TunemillError
 from tunemill.runtime.dispatch import Dispatcher
-from tunemill.runtime.graph import Instrument, LoadedGraph, Run
+from tunemill.runtime.graph import FlatFunction, Instrument, LoadedGraph
 from tunemill.runtime.tensors import Array, dtype_name, to_torch
 from tunemill.runtime.threads import default_threads
 from tunemill.runtime.tvm_step import TvmStep
@@ -47,7 +47,7 @@ class Model:
         # When each parameter is one required tensor, a positional call is flat as it stands.
         is_flat = all(each.tree.kind == "tensor" and not each.optional for each in parameters)
         self._flat_arguments = len(parameters) if is_flat else None
-        self._run: Run
+        self._run: FlatFunction
         if program.dynamic:
             runs = [graph.run for graph in self._graphs]
             self._run = Dispatcher(self.signature, program.dynamic.routes, runs).run

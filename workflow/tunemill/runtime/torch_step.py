@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from tunemill.bundle.torch_code import Function, TorchCode, code_file
-from tunemill.bundle.weights import read_weights
 from tunemill.errors import TunemillError
 from tunemill.runtime.tensors import to_torch
+from tunemill.runtime.weights import read_weights
 
 Reader = Callable[[list[Any]], Any]
 """Gives an argument's value from the registers."""

@@ -13,9 +13,10 @@ import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
 from tunemill.bundle.manifest import library_file
-from tunemill.bundle.weights import ALIGNMENT, arena, read_weights
+from tunemill.bundle.weights import ALIGNMENT
 from tunemill.runtime.tensors import Array, from_tvm, to_numpy, to_torch, to_tvm
 from tunemill.runtime.threads import use_threads
+from tunemill.runtime.weights import arena, read_weights
 
 _CHEAPER_TO_COPY = 4096
 """Up to this many bytes, copying an array takes less time than describing it through DLPack."""

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tunemill.bundle.weights import ALIGNMENT, arena
+from tunemill.bundle.weights import ALIGNMENT
 from tunemill.config.tuning import TuningConfig
 from tunemill.runtime.tensors import to_tvm
+from tunemill.runtime.weights import arena
 
 _LARGEST_RING = 384 << 20
 _LARGEST_CACHED_RING = 96 << 20

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tunemill.bundle.weights import arena
 from tunemill.errors import ModelError
+from tunemill.runtime.weights import arena
 from tunemill.support.records import Value
 from tunemill.targets.target import Target
 

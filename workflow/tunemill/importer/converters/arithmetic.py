@@ -7,7 +7,7 @@ import torch
 from tvm import relax
 
 from tunemill.importer.builder import Unsupported
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.converters.unary import libm
 from tunemill.importer.tensor import Scalar, Tensor
 
@@ -26,7 +26,7 @@ _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _LARGEST_UNROLLED_POWER = 8
 
 
-def _name(call: Call) -> str:
+def _name(call: AtenCall) -> str:
     return call.node.target.overloadpacket.__name__
 
 
@@ -54,22 +54,22 @@ def _hide_zero(x: Tensor) -> Tensor:
 
 
 @converts(*_overloads("add"))
-def add(call: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Tensor:
+def add(call: AtenCall, x: Operand, y: Operand, alpha: Scalar = 1) -> Tensor:
     return call.operand(x) + scaled(call.operand(y), alpha)
 
 
 @converts(*_overloads("sub"))
-def subtract(call: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Tensor:
+def subtract(call: AtenCall, x: Operand, y: Operand, alpha: Scalar = 1) -> Tensor:
     return call.operand(x) - scaled(call.operand(y), alpha)
 
 
 @converts(*_overloads("mul"))
-def multiply(call: Call, x: Operand, y: Operand) -> Tensor:
+def multiply(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     return _product(call.operand(x), call.operand(y))
 
 
 @converts(*_overloads("div"), aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide(call: Call, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
+def divide(call: AtenCall, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
     x, y = call.operand(x), call.operand(y)
     if not x.dtype.is_floating_point:
         op = relax.op.floor_divide if rounding_mode == "floor" else relax.op.divide
@@ -87,7 +87,7 @@ def divide(call: Call, x: Operand, y: Operand, *, rounding_mode: str | None = No
 
 
 @converts(*_overloads("remainder", "fmod"), aten.remainder.Scalar_Tensor)
-def remainder(call: Call, x: Operand, y: Operand) -> Tensor:
+def remainder(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     x, y = (call.builder.tensor(side, call.dtype).widened() for side in (x, y))
     sign_of_divisor = _name(call) == "remainder"
     if not x.dtype.is_floating_point:
@@ -108,7 +108,7 @@ def _integer_divisor(y: Tensor) -> Tensor:
 
 
 @converts(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
-def power(call: Call, x: Operand, exponent: Operand) -> Tensor:
+def power(call: AtenCall, x: Operand, exponent: Operand) -> Tensor:
     base = call.operand(x)
     if not isinstance(exponent, Tensor):
         if exponent in range(1, _LARGEST_UNROLLED_POWER + 1):
@@ -121,24 +121,24 @@ def power(call: Call, x: Operand, exponent: Operand) -> Tensor:
 
 
 @converts(aten.atan2.default, aten.hypot.default, aten.copysign.Tensor, aten.copysign.Scalar)
-def library_function(call: Call, x: Operand, y: Operand) -> Tensor:
+def library_function(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     return libm(_name(call), call.operand(x), call.operand(y))
 
 
 @converts(aten.maximum.default)
-def maximum(call: Call, x: Operand, y: Operand) -> Tensor:
+def maximum(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     x, y = call.operand(x), call.operand(y)
     return ((x > y) | x.isnan()).where(x, y)
 
 
 @converts(aten.minimum.default)
-def minimum(call: Call, x: Operand, y: Operand) -> Tensor:
+def minimum(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     x, y = call.operand(x), call.operand(y)
     return ((x < y) | x.isnan()).where(x, y)
 
 
 @converts(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
-def clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+def clamp(call: AtenCall, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     x = call.operand(x)
     bounds = (-torch.inf if low is None else low, torch.inf if high is None else high)
     numbers = [float(bound) for bound in bounds if not isinstance(bound, Tensor)]
@@ -152,7 +152,7 @@ def clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None) -> T
 
 
 @converts(*_overloads(*_COMPARISONS))
-def compare(call: Call, x: Tensor, y: Operand) -> Tensor:
+def compare(call: AtenCall, x: Tensor, y: Operand) -> Tensor:
     examples = [
         torch.empty(side.shape, dtype=side.dtype, device="meta")
         if isinstance(side, Tensor)
@@ -177,13 +177,13 @@ def _fits(number: Operand | None, dtype: torch.dtype) -> bool:
 
 
 @converts(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default)
-def logical(call: Call, x: Operand, y: Operand) -> Tensor:
+def logical(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     op = _LOGIC[_name(call).split("_")[1]]
     return op(call.builder.tensor(x, torch.bool), call.builder.tensor(y, torch.bool))
 
 
 @converts(*_overloads("bitwise_and", "bitwise_or", "bitwise_xor"))
-def bitwise(call: Call, x: Operand, y: Operand) -> Tensor:
+def bitwise(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     if call.dtype == torch.bool:
         return logical(call, x, y)
     op = getattr(relax.op, _name(call))
@@ -191,5 +191,5 @@ def bitwise(call: Call, x: Operand, y: Operand) -> Tensor:
 
 
 @converts(aten.where.self)
-def where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def where(call: AtenCall, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return condition.to(torch.bool).where(call.operand(x), call.operand(y))

@@ -6,13 +6,13 @@ import torch
 from tvm import relax
 
 from tunemill.importer.converters.norms import per_channel
-from tunemill.importer.converters.registry import Call, aten, converts, per_axis
+from tunemill.importer.converters.registry import AtenCall, aten, converts, per_axis
 from tunemill.importer.tensor import Tensor
 
 
 @converts(aten.convolution.default)
 def convolution(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,

@@ -14,13 +14,13 @@ from tvm import te, tirx
 
 from tunemill.importer.builder import Unsupported
 from tunemill.importer.converters.movement import concatenate, numbered
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.tensor import Scalar, Tensor
 
 
 @converts(aten.embedding.default)
 def embedding(
-    call: Call, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool
+    call: AtenCall, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool
 ) -> Tensor:
     """The last three arguments concern only the gradient."""
     call.builder.require_indices(ids, table.shape[0])
@@ -28,14 +28,14 @@ def embedding(
 
 
 @converts(aten.index_select.default)
-def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+def index_select(call: AtenCall, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     x = x.reshape(*(x.shape or (1,)))
     call.builder.require_indices(indices, x.shape[dim])
     return x.take(indices.reshape(-1), x.axis(dim)).reshape(*call.shape)
 
 
 @converts(aten.gather.default)
-def gather(call: Call, x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool) -> Tensor:
+def gather(call: AtenCall, x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool) -> Tensor:
     x, indices = (side.reshape(*(side.shape or (1,))) for side in (x, indices))
     axis, size = x.axis(dim), x.shape[dim]
     call.builder.require_indices(indices, size)
@@ -52,7 +52,7 @@ def gather(call: Call, x: Tensor, dim: int, indices: Tensor, *, sparse_grad: boo
 
 
 @converts(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+def index(call: AtenCall, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     """The indexed axes are merged into one, which a single `take` then reads."""
     given = {axis: tensor for axis, tensor in enumerate(indices) if tensor is not None}
     if any(tensor.dtype in (torch.bool, torch.uint8) for tensor in given.values()):
@@ -80,7 +80,7 @@ def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
 
 
 @converts(aten.index_put.default)
-def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tensor) -> Tensor:
+def index_put(call: AtenCall, x: Tensor, indices: list[Tensor | None], values: Tensor) -> Tensor:
     given = [(axis, tensor) for axis, tensor in enumerate(indices) if tensor is not None]
     axis, mask = given[0]
     if len(given) == 1 and mask.dtype == torch.bool and values.numel == 1:
@@ -91,7 +91,9 @@ def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tenso
 
 
 @converts(aten.scatter.src, aten.scatter.value)
-def scatter(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar) -> Tensor:
+def scatter(
+    call: AtenCall, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar
+) -> Tensor:
     if not isinstance(source, Tensor):
         source = call.builder.tensor(source, x.dtype).expand(*indices.shape)
     places = _known(indices)

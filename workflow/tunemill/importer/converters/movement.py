@@ -8,7 +8,7 @@ import torch
 from tvm import relax
 
 from tunemill.importer.builder import Unsupported
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.tensor import Scalar, Tensor
 
 _MOST_PARTS, _GROUP_PARTS = 64, 16
@@ -29,39 +29,41 @@ def numbered(x: Tensor, start: int = 0) -> torch.Tensor:
 
 
 @converts(aten.alias.default, aten.detach.default, aten.clone.default)
-def identity(call: Call, x: Tensor, *, memory_format: Any = None) -> Tensor:
+def identity(call: AtenCall, x: Tensor, *, memory_format: Any = None) -> Tensor:
     return x
 
 
 @converts(aten.native_dropout.default)
-def dropout(call: Call, x: Tensor, probability: float, train: bool | None) -> tuple[Tensor, None]:
+def dropout(
+    call: AtenCall, x: Tensor, probability: float, train: bool | None
+) -> tuple[Tensor, None]:
     if train is not False and probability > 0:
         raise Unsupported("it is random")
     return x, None
 
 
 @converts(aten.view.default, aten.unsqueeze.default, aten.squeeze.dims, aten.squeeze.dim)
-def reshape(call: Call, x: Tensor, shape_or_axes: Any) -> Tensor:
+def reshape(call: AtenCall, x: Tensor, shape_or_axes: Any) -> Tensor:
     return x.reshape(*call.shape)
 
 
 @converts(aten.permute.default)
-def permute(call: Call, x: Tensor, order: list[int]) -> Tensor:
+def permute(call: AtenCall, x: Tensor, order: list[int]) -> Tensor:
     return x.permute(*(x.axis(dim) for dim in order))
 
 
 @converts(aten.expand.default)
-def expand(call: Call, x: Tensor, shape: list[int], *, implicit: bool) -> Tensor:
+def expand(call: AtenCall, x: Tensor, shape: list[int], *, implicit: bool) -> Tensor:
     return x.expand(*call.shape)
 
 
 @converts(aten.copy.default)
-def copy(call: Call, destination: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+def copy(call: AtenCall, destination: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     return source.to(call.dtype).expand(*call.shape)
 
 
 @converts(aten.repeat.default)
-def repeat(call: Call, x: Tensor, repeats: list[int]) -> Tensor:
+def repeat(call: AtenCall, x: Tensor, repeats: list[int]) -> Tensor:
     sizes = (1,) * (len(repeats) - x.ndim) + x.shape
     pairs = [pair for pair in zip(repeats, sizes, strict=True) if pair != (1, 1)]
     spaced = x.reshape(*itertools.chain.from_iterable((1, size) for _, size in pairs))
@@ -70,37 +72,37 @@ def repeat(call: Call, x: Tensor, repeats: list[int]) -> Tensor:
 
 @converts(aten.slice.Tensor)
 def slice_(
-    call: Call, x: Tensor, dim: int, start: int | None, end: int | None, step: int
+    call: AtenCall, x: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
     return x.slice(x.axis(dim), *slice(start, end, step).indices(x.shape[dim]))
 
 
 @converts(aten.select.int)
-def select(call: Call, x: Tensor, dim: int, index: int) -> Tensor:
+def select(call: AtenCall, x: Tensor, dim: int, index: int) -> Tensor:
     index %= x.shape[dim]
     return x.slice(x.axis(dim), index, index + 1).reshape(*call.shape)
 
 
 @converts(aten.split_with_sizes.default)
-def split(call: Call, x: Tensor, sizes: list[int], dim: int) -> list[Tensor | None]:
+def split(call: AtenCall, x: Tensor, sizes: list[int], dim: int) -> list[Tensor | None]:
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [x.slice(x.axis(dim), start, stop) if stop > start else None for start, stop in bounds]
 
 
 @converts(aten.cat.default)
-def cat(call: Call, parts: list[Tensor], dim: int) -> Tensor:
+def cat(call: AtenCall, parts: list[Tensor], dim: int) -> Tensor:
     return concatenate([part.to(call.dtype) for part in parts if part.numel], dim % len(call.shape))
 
 
 @converts(aten.flip.default)
-def flip(call: Call, x: Tensor, dims: list[int]) -> Tensor:
+def flip(call: AtenCall, x: Tensor, dims: list[int]) -> Tensor:
     for dim in dims if x.ndim else ():
         x = x.take(torch.arange(x.shape[dim]).flip(0), x.axis(dim))
     return x
 
 
 @converts(aten.constant_pad_nd.default)
-def pad(call: Call, x: Tensor, widths: list[int], fill: Scalar) -> Tensor:
+def pad(call: AtenCall, x: Tensor, widths: list[int], fill: Scalar) -> Tensor:
     fill = call.builder.tensor(fill, x.dtype).value.item()
     if isinstance(fill, int) and float(fill) != fill:
         raise Unsupported("Relax holds the padding value as a float, which would round it")
@@ -110,7 +112,13 @@ def pad(call: Call, x: Tensor, widths: list[int], fill: Scalar) -> Tensor:
 
 @converts(aten.slice_scatter.default)
 def slice_scatter(
-    call: Call, x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int
+    call: AtenCall,
+    x: Tensor,
+    source: Tensor,
+    dim: int,
+    start: int | None,
+    end: int | None,
+    step: int,
 ) -> Tensor:
     axis, size = x.axis(dim), x.shape[dim]
     start, end, _ = slice(start, end, step).indices(size)
@@ -125,19 +133,19 @@ def slice_scatter(
 
 
 @converts(aten.select_scatter.default)
-def select_scatter(call: Call, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+def select_scatter(call: AtenCall, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     axis, index = x.axis(dim), index % x.shape[dim]
     source = source.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
     return slice_scatter(call, x, source, axis, index, index + 1, 1)
 
 
 @converts(aten.diagonal.default)
-def diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+def diagonal(call: AtenCall, x: Tensor, offset: int, first: int, second: int) -> Tensor:
     return x.reshape(-1).take(numbered(x).diagonal(offset, first, second), 0)
 
 
 @converts(aten.unfold.default)
-def unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+def unfold(call: AtenCall, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if x.ndim == 0:
         return x.reshape(*call.shape)
     axis = x.axis(dim)
@@ -147,7 +155,7 @@ def unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 @converts(aten.as_strided.default)
 def as_strided(
-    call: Call, x: Tensor, shape: list[int], strides: list[int], offset: int | None
+    call: AtenCall, x: Tensor, shape: list[int], strides: list[int], offset: int | None
 ) -> Tensor:
     """The strides address the storage that PyTorch would have had, of which `x` may be a view."""
     traced = call.node.args[0].meta["val"]

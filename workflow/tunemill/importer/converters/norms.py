@@ -7,7 +7,7 @@ from tvm import relax
 
 from tunemill.importer.builder import Unsupported
 from tunemill.importer.converters.reductions import average, center
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.tensor import Tensor
 
 
@@ -28,7 +28,7 @@ def _standardized(x: Tensor, axes: list[int], epsilon: float) -> Tensor:
 
 @converts(aten._native_batch_norm_legit_no_training.default)
 def batch_norm(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -48,7 +48,7 @@ def batch_norm(
 
 @converts(aten._native_batch_norm_legit.no_stats)
 def batch_norm_by_own_statistics(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -65,7 +65,7 @@ def batch_norm_by_own_statistics(
 
 @converts(aten.native_layer_norm.default)
 def layer_norm(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     shape: list[int],
     weight: Tensor | None,
@@ -85,7 +85,7 @@ def layer_norm(
 
 @converts(aten.native_group_norm.default)
 def group_norm(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,

@@ -9,7 +9,7 @@ from tvm import relax
 
 from tunemill.importer.builder import Unsupported
 from tunemill.importer.converters.reductions import average, extreme
-from tunemill.importer.converters.registry import Call, aten, converts, per_axis
+from tunemill.importer.converters.registry import AtenCall, aten, converts, per_axis
 from tunemill.importer.converters.resize import resample
 from tunemill.importer.tensor import Tensor
 
@@ -33,7 +33,7 @@ class _Window:
 
 
 def _windows(
-    call: Call, x: Tensor, size: list[int], stride: list[int], padding: list[int], dilation: Any
+    call: AtenCall, x: Tensor, size: list[int], stride: list[int], padding: list[int], dilation: Any
 ) -> list[_Window]:
     """`ceil_mode` becomes padding at the end: TVM and PyTorch disagree about the last window."""
     rank = _RANKS[call.node.target]
@@ -66,7 +66,7 @@ def _pool(op: Any, x: Tensor, windows: list[_Window], **options: Any) -> Tensor:
 
 @converts(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 def max_pool(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     size: list[int],
     stride: list[int],
@@ -80,7 +80,7 @@ def max_pool(
 
 @converts(aten.avg_pool2d.default, aten.avg_pool3d.default)
 def average_pool(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     size: list[int],
     stride: list[int],
@@ -107,7 +107,7 @@ def _adaptive_windows(size: int, count: int) -> list[range]:
 
 
 @converts(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
-def adaptive_average_pool(call: Call, x: Tensor, counts: list[int]) -> Tensor:
+def adaptive_average_pool(call: AtenCall, x: Tensor, counts: list[int]) -> Tensor:
     x, axes = x.widened(), list(range(x.ndim - len(counts), x.ndim))
     if x.shape == call.shape:
         return x
@@ -125,7 +125,7 @@ def adaptive_average_pool(call: Call, x: Tensor, counts: list[int]) -> Tensor:
 
 
 @converts(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def adaptive_max_pool(call: Call, x: Tensor, counts: list[int]) -> list[Tensor | None]:
+def adaptive_max_pool(call: AtenCall, x: Tensor, counts: list[int]) -> list[Tensor | None]:
     x = x.widened()
     for axis in range(x.ndim - len(counts), x.ndim):
         windows = _adaptive_windows(x.shape[axis], call.shape[axis])

@@ -7,25 +7,27 @@ from tvm import relax
 
 from tunemill.importer.builder import Unsupported
 from tunemill.importer.converters.arithmetic import scaled
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.tensor import Scalar, Tensor
 
 
 @converts(aten.matmul.default, aten.mm.default, aten.bmm.default)
-def matmul(call: Call, x: Tensor, y: Tensor) -> Tensor:
+def matmul(call: AtenCall, x: Tensor, y: Tensor) -> Tensor:
     x = x.reshape(1, -1) if x.ndim == 1 else x
     y = y.reshape(-1, 1) if y.ndim == 1 else y
     return call.operand(x).apply(relax.op.matmul, call.operand(y)).reshape(*call.shape)
 
 
 @converts(aten.linear.default)
-def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(call: AtenCall, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = matmul(call, x, weight.transposed() if weight.ndim == 2 else weight)
     return product if bias is None else product + call.operand(bias)
 
 
 @converts(aten.addmm.default)
-def addmm(call: Call, bias: Tensor, x: Tensor, y: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
+def addmm(
+    call: AtenCall, bias: Tensor, x: Tensor, y: Tensor, *, beta: Scalar, alpha: Scalar
+) -> Tensor:
     if alpha == 0:
         raise Unsupported("whether it reads its factors depends on the BLAS library")
     product = scaled(matmul(call, x, y), alpha)
@@ -34,7 +36,7 @@ def addmm(call: Call, bias: Tensor, x: Tensor, y: Tensor, *, beta: Scalar, alpha
 
 @converts(aten.scaled_dot_product_attention.default)
 def attention(
-    call: Call,
+    call: AtenCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,

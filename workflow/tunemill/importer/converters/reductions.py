@@ -8,7 +8,7 @@ import torch
 from tvm import relax, te, tirx
 
 from tunemill.importer.builder import Unsupported
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.legalize import extreme_reducer
 from tunemill.importer.tensor import Scalar, Tensor
 
@@ -87,7 +87,7 @@ def _position_of(best: Tensor, x: Tensor, axis: int) -> Tensor:
 
 @converts(aten.sum.dim_IntList, aten.sum.default)
 def total(
-    call: Call, x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     if call.dtype == torch.bool:
         return any_(call, x, _axes(x, dims))
@@ -96,32 +96,32 @@ def total(
 
 @converts(aten.mean.dim, aten.mean.default)
 def mean(
-    call: Call, x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     return _reduce(relax.op.mean, call.operand(x), _axes(x, dims), keepdim).reshape(*call.shape)
 
 
 @converts(aten.prod.dim_int, aten.prod.default)
 def product(
-    call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    call: AtenCall, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     return _reduce(relax.op.prod, call.operand(x), _axes(x, dim), keepdim).reshape(*call.shape)
 
 
 @converts(aten.any.default, aten.any.dim, aten.any.dims)
-def any_(call: Call, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+def any_(call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     axes = [] if dims == [] else _axes(x, dims)
     return extreme(x.to(torch.bool).widened(), axes, largest=True).reshape(*call.shape)
 
 
 @converts(aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
-def extreme_value(call: Call, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+def extreme_value(call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     largest = call.node.target in (aten.amax.default, aten.max.default)
     return extreme(x.widened(), _axes(x, dims), largest).reshape(*call.shape)
 
 
 @converts(aten.max.dim, aten.min.dim)
-def extreme_and_position(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor | None]:
+def extreme_and_position(call: AtenCall, x: Tensor, dim: int, keepdim: bool) -> list[Tensor | None]:
     x = x.widened().reshape(*(x.shape or (1,)))
     best = extreme(x, [x.axis(dim)], largest=call.node.target is aten.max.dim)
     position = _position_of(best, x, x.axis(dim)).reshape(*call.shape) if call.wants(1) else None
@@ -129,7 +129,7 @@ def extreme_and_position(call: Call, x: Tensor, dim: int, keepdim: bool) -> list
 
 
 @converts(aten.argmax.default, aten.argmin.default)
-def extreme_position(call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+def extreme_position(call: AtenCall, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     x = x.widened() if dim is not None and x.ndim else x.widened().reshape(-1)
     axis = x.axis(dim or 0)
     best = extreme(x, [axis], largest=call.node.target is aten.argmax.default)
@@ -140,7 +140,7 @@ def extreme_position(call: Call, x: Tensor, dim: int | None, keepdim: bool) -> T
     aten.var.correction, aten.var_mean.correction, aten.std.correction, aten.std_mean.correction
 )
 def variance(
-    call: Call, x: Tensor, dims: Dims, *, correction: Scalar | None, keepdim: bool
+    call: AtenCall, x: Tensor, dims: Dims, *, correction: Scalar | None, keepdim: bool
 ) -> Tensor | list[Tensor]:
     x, axes = x.widened(), _axes(x, dims)
     count = math.prod(x.shape[axis] for axis in axes)
@@ -158,7 +158,7 @@ def variance(
 
 
 @converts(aten.cumsum.default, aten.cumprod.default)
-def running_total(call: Call, x: Tensor, dim: int, *, dtype: Any) -> Tensor:
+def running_total(call: AtenCall, x: Tensor, dim: int, *, dtype: Any) -> Tensor:
     x, axis = call.operand(x), x.axis(dim)
     if x.ndim == 0:
         return x

@@ -1,6 +1,6 @@
 """The table of converters, and the rule that none of them can ignore an argument.
 
-A converter takes a `Call`, then the operator's arguments in the order of its schema, with
+A converter takes a `AtenCall`, then the operator's arguments in the order of its schema, with
 keyword-only ones by name. An argument that it has no parameter for must be at its default.
 """
 
@@ -23,7 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     """The operator being converted, and what PyTorch says that it returns."""
 
     builder: Builder
@@ -60,7 +60,7 @@ class Converter:
         self._names = {parameter.name for parameter in parameters}
         self._positions = sum(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
 
-    def __call__(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, call: AtenCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         positional, named = [], {}
         for index, argument in enumerate(call.node.target._schema.arguments):
             default = argument.default_value

@@ -11,7 +11,7 @@ import torch
 from tvm import relax
 
 from tunemill.importer.builder import Unsupported
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.tensor import Tensor
 
 _NEAREST = [
@@ -53,12 +53,12 @@ def resample(x: Tensor, axis: int, shares: torch.Tensor) -> Tensor:
 
 
 @converts(*(packet.vec for packet in _NEAREST))
-def nearest(call: Call, x: Tensor, sizes: Any, scales: Scales) -> Tensor:
+def nearest(call: AtenCall, x: Tensor, sizes: Any, scales: Scales) -> Tensor:
     return _resize(call, x, scales)
 
 
 @converts(*(packet.vec for packet in _WEIGHTED))
-def weighted(call: Call, x: Tensor, sizes: Any, align_corners: bool, scales: Scales) -> Tensor:
+def weighted(call: AtenCall, x: Tensor, sizes: Any, align_corners: bool, scales: Scales) -> Tensor:
     if not x.dtype.is_floating_point:
         raise Unsupported("it interpolates integers")
     return _resize(call, x.widened(), scales, align_corners)
@@ -66,7 +66,7 @@ def weighted(call: Call, x: Tensor, sizes: Any, align_corners: bool, scales: Sca
 
 @converts(*(packet.default for packet in _WEIGHTED))
 def weighted_by_axis(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     sizes: list[int],
     align_corners: bool,
@@ -77,7 +77,7 @@ def weighted_by_axis(
     return weighted(call, x, sizes, align_corners, [first, second, third])
 
 
-def _resize(call: Call, x: Tensor, scales: Scales, *options: Any) -> Tensor:
+def _resize(call: AtenCall, x: Tensor, scales: Scales, *options: Any) -> Tensor:
     if max(x.shape[2:]) > _LONGEST_AXIS:
         raise Unsupported(f"it resizes an axis longer than {_LONGEST_AXIS}")
     operator, rank = call.node.target.overloadpacket.default, x.ndim - 2

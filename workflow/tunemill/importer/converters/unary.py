@@ -7,7 +7,7 @@ import torch
 from tvm import relax, te, tirx
 
 from tunemill.importer.builder import Unsupported
-from tunemill.importer.converters.registry import Call, aten, converts
+from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.tensor import Tensor
 
 _IN_RELAX = {
@@ -51,68 +51,68 @@ def libm(name: str, *operands: Tensor) -> Tensor:
 
 
 @converts(*_IN_RELAX)
-def function(call: Call, x: Tensor) -> Tensor:
+def function(call: AtenCall, x: Tensor) -> Tensor:
     return call.operand(x).apply(_IN_RELAX[call.node.target])
 
 
 @converts(*(getattr(aten, name).default for name in _IN_LIBM))
-def library_function(call: Call, x: Tensor) -> Tensor:
+def library_function(call: AtenCall, x: Tensor) -> Tensor:
     return libm(call.node.target.overloadpacket.__name__, call.operand(x))
 
 
 @converts(*_ROUNDINGS)
-def rounding(call: Call, x: Tensor) -> Tensor:
+def rounding(call: AtenCall, x: Tensor) -> Tensor:
     op: Callable[..., Any] = _ROUNDINGS[call.node.target]
     return x.widened().apply(op) if x.dtype.is_floating_point else x
 
 
 @converts(aten.abs.default)
-def absolute(call: Call, x: Tensor) -> Tensor:
+def absolute(call: AtenCall, x: Tensor) -> Tensor:
     return x.widened().apply(relax.op.abs) if x.dtype.is_signed else x
 
 
 @converts(aten.neg.default)
-def negative(call: Call, x: Tensor) -> Tensor:
+def negative(call: AtenCall, x: Tensor) -> Tensor:
     # TVM 0.27 negates by subtracting from zero, which loses the sign of a zero.
     return x.widened() * -1
 
 
 @converts(aten.reciprocal.default)
-def reciprocal(call: Call, x: Tensor) -> Tensor:
+def reciprocal(call: AtenCall, x: Tensor) -> Tensor:
     return 1 / call.operand(x)
 
 
 @converts(aten.sign.default)
-def sign(call: Call, x: Tensor) -> Tensor:
+def sign(call: AtenCall, x: Tensor) -> Tensor:
     x = x.widened()
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 @converts(aten.isnan.default)
-def isnan(call: Call, x: Tensor) -> Tensor:
+def isnan(call: AtenCall, x: Tensor) -> Tensor:
     return x.widened().isnan().expand(*x.shape)
 
 
 @converts(aten.isinf.default)
-def isinf(call: Call, x: Tensor) -> Tensor:
+def isinf(call: AtenCall, x: Tensor) -> Tensor:
     if not x.dtype.is_floating_point:
         return call.builder.tensor(False, torch.bool).expand(*x.shape)
     return x.widened().apply(relax.op.abs).equals(float("inf"))
 
 
 @converts(aten.logical_not.default)
-def logical_not(call: Call, x: Tensor) -> Tensor:
+def logical_not(call: AtenCall, x: Tensor) -> Tensor:
     return ~x.to(torch.bool)
 
 
 @converts(aten.bitwise_not.default)
-def bitwise_not(call: Call, x: Tensor) -> Tensor:
+def bitwise_not(call: AtenCall, x: Tensor) -> Tensor:
     return ~x if x.dtype == torch.bool else x.apply(relax.op.bitwise_not)
 
 
 @converts(aten._to_copy.default)
 def cast(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     *,
     dtype: torch.dtype | None,
@@ -129,5 +129,5 @@ def cast(
 
 
 @converts(aten._assert_async.default, aten._assert_async.msg)
-def assertion(call: Call, x: Tensor, message: str = "an assertion failed") -> None:
+def assertion(call: AtenCall, x: Tensor, message: str = "an assertion failed") -> None:
     call.builder.require_nonzero(x.to(torch.bool), message)

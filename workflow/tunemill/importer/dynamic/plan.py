@@ -64,10 +64,10 @@ class Planner:
                 f"the ranges in `dynamic` need {count} programs, and a bundle holds at most "
                 f"{MAX_PROGRAMS}; narrow them, or use fewer samples or dimensions",
             )
-        rungs = combinations(ladders)
-        larger = [sizes for rung in rungs for sizes in self._larger_pieces(rung)]
-        rungs += larger[: MAX_PROGRAMS - count]
-        between = [sizes for sizes in rungs if self.padded or sizes not in samples]
+        buckets = combinations(ladders)
+        larger = [sizes for bucket in buckets for sizes in self._larger_pieces(bucket)]
+        buckets += larger[: MAX_PROGRAMS - count]
+        between = [sizes for sizes in buckets if self.padded or sizes not in samples]
         return [
             *(Planned(sizes, (), True, self._cost(sizes)) for sizes in samples),
             *(Planned(sizes, self.padded, False, self._cost(sizes) + 1) for sizes in between),
@@ -108,7 +108,7 @@ class Planner:
         if name == self.split:
             return [dimension.min]
         if name in self.padded:
-            return dimension.rungs
+            return dimension.buckets
         return list(range(dimension.min, dimension.max + 1))
 
     def _larger_pieces(self, sizes: Sizes) -> list[Sizes]:

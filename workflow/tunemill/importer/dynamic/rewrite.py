@@ -13,7 +13,7 @@ from tunemill.bundle.dimensions import Formula, Sizes
 from tunemill.errors import ModelError
 from tunemill.importer.dynamic.emitter import Emitter, Padded, like
 from tunemill.importer.dynamic.layouts import Layout, dimensions_of, plain_axis
-from tunemill.importer.dynamic.rules import Call, rule_for
+from tunemill.importer.dynamic.rules import PaddedCall, rule_for
 from tunemill.importer.dynamic.symbols import (
     SYMBOLIC,
     Symbols,
@@ -114,7 +114,7 @@ class _Rewriter:
             raise ModelError("fail_import", reason)
 
         shapes = [self._shape(each) for each in tree_leaves(example) if torch.is_tensor(each)]
-        call = Call(
+        call = PaddedCall(
             self.emitter, node.target, list(args), dict(kwargs), self._example(node), shapes
         )
         if not self._dimensions_of(node):
@@ -128,7 +128,7 @@ class _Rewriter:
             raise Refusal(node.args[0], "has a further result in use", self._dimensions_of(node))
         return results[index]
 
-    def _track(self, node: Node, call: Call, result: Any) -> Any:
+    def _track(self, node: Node, call: PaddedCall, result: Any) -> Any:
         """Note what the result means for cutting a call into pieces."""
         tensors = [each for each in tree_leaves(result) if isinstance(each, Padded)]
         for tensor in tensors:

@@ -6,8 +6,9 @@ import tvm
 from tvm import relax
 
 from tunemill.benchmark.runners.base import Job
-from tunemill.bundle.manifest import library_file, write_bundle
+from tunemill.bundle.manifest import library_file
 from tunemill.bundle.weights import save_weights
+from tunemill.compile.manifest import write_bundle
 from tunemill.compile.stage import compile_bundle
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError

@@ -8,6 +8,6 @@ from tunemill.importer.dynamic.rules import (  # noqa: F401  (each registers its
     reductions,
     windows,
 )
-from tunemill.importer.dynamic.rules.registry import Call, rule_for
+from tunemill.importer.dynamic.rules.registry import PaddedCall, rule_for
 
-__all__ = ["Call", "rule_for"]
+__all__ = ["PaddedCall", "rule_for"]

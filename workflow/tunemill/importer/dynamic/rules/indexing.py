@@ -7,19 +7,19 @@ import torch
 from tunemill.importer.dynamic import layouts
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import Axis
-from tunemill.importer.dynamic.rules.registry import Call, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
 from tunemill.importer.dynamic.symbols import Unpaddable, names_in
 from tunemill.importer.graph import aten
 
 
 @pads(aten.embedding.default)
-def embedding(call: Call, table: Padded, ids: Padded, *_: Any) -> Padded:
+def embedding(call: PaddedCall, table: Padded, ids: Padded, *_: Any) -> Padded:
     call.args[1] = _checked(call, ids, table.layout[0])
     return call.same((*ids.layout, table.layout[1]))
 
 
 @pads(aten.index_select.default)
-def index_select(call: Call, x: Padded, dim: int, indices: Padded) -> Padded:
+def index_select(call: PaddedCall, x: Padded, dim: int, indices: Padded) -> Padded:
     if x.rank == 0:
         raise Unpaddable("indexes a tensor that has no axes")
     call.args[2] = _checked(call, indices, x.layout[dim])
@@ -27,7 +27,7 @@ def index_select(call: Call, x: Padded, dim: int, indices: Padded) -> Padded:
 
 
 @pads(aten.gather.default)
-def gather(call: Call, x: Padded, dim: int, indices: Padded) -> Padded:
+def gather(call: PaddedCall, x: Padded, dim: int, indices: Padded) -> Padded:
     if x.rank == 0 or indices.rank == 0:
         raise Unpaddable("indexes a tensor that has no axes")
     others = (layouts.replaced(side.layout, dim) for side in (x, indices))
@@ -41,7 +41,7 @@ def gather(call: Call, x: Padded, dim: int, indices: Padded) -> Padded:
 
 
 @pads(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(call: Call, x: Padded, indices: list[Padded | None]) -> Padded:
+def index(call: PaddedCall, x: Padded, indices: list[Padded | None]) -> Padded:
     given = {axis: tensor for axis, tensor in enumerate(indices) if tensor is not None}
     checked = list(indices)
     call.emitter.mixed |= names_in([x.counts])
@@ -61,7 +61,7 @@ def index(call: Call, x: Padded, indices: list[Padded | None]) -> Padded:
 
 @pads(aten.index_put.default)
 def index_put(
-    call: Call, x: Padded, indices: list[Any], values: Padded, accumulate: bool
+    call: PaddedCall, x: Padded, indices: list[Any], values: Padded, accumulate: bool
 ) -> Padded:
     """Only `x[mask] = number`, which is elementwise."""
     mask = indices[0]
@@ -71,7 +71,7 @@ def index_put(
     return call.same(x.layout)
 
 
-def _checked(call: Call, indices: Padded, axis: Axis, from_end: bool = False) -> Padded:
+def _checked(call: PaddedCall, indices: Padded, axis: Axis, from_end: bool = False) -> Padded:
     emitter, emit = call.emitter, call.emitter.emit
     if not layouts.is_padded(axis):
         return emitter.harmless(indices, 0)

@@ -9,7 +9,7 @@ from torch.fx import Node
 from tunemill.importer.dynamic import layouts
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import is_padded, length, replaced
-from tunemill.importer.dynamic.rules.registry import Call, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
 from tunemill.importer.dynamic.symbols import Unpaddable, is_symbolic
 from tunemill.importer.graph import aten
 
@@ -17,7 +17,7 @@ _TO_THE_END = 2**62
 
 
 @pads(aten.view.default, aten.unsqueeze.default, aten.squeeze.dims, aten.squeeze.dim)
-def reshape(call: Call, x: Padded, shape_or_axes: Any) -> Padded:
+def reshape(call: PaddedCall, x: Padded, shape_or_axes: Any) -> Padded:
     layout = layouts.reshaped(x.layout, call.shapes[0])
     if layout == x.layout:
         return x
@@ -25,19 +25,19 @@ def reshape(call: Call, x: Padded, shape_or_axes: Any) -> Padded:
 
 
 @pads(aten.permute.default)
-def permute(call: Call, x: Padded, order: list[int]) -> Padded:
+def permute(call: PaddedCall, x: Padded, order: list[int]) -> Padded:
     return call.same(tuple(x.layout[axis] for axis in order))
 
 
 @pads(aten.expand.default)
-def expand(call: Call, x: Padded, shape: list[Any]) -> Padded:
+def expand(call: PaddedCall, x: Padded, shape: list[Any]) -> Padded:
     call.use_padded_sizes(1)
     own = ((),) * (len(shape) - x.rank) + x.layout
     return call.same(tuple(axis or call.new_axis(place) for place, axis in enumerate(own)))
 
 
 @pads(aten.repeat.default)
-def repeat(call: Call, x: Padded, counts: list[Any]) -> Padded:
+def repeat(call: PaddedCall, x: Padded, counts: list[Any]) -> Padded:
     call.use_padded_sizes(1)
     own = ((),) * (len(counts) - x.rank) + x.layout
     pairs = zip(map(layouts.plain_axis, counts), own, strict=True)
@@ -45,7 +45,7 @@ def repeat(call: Call, x: Padded, counts: list[Any]) -> Padded:
 
 
 @pads(aten.slice.Tensor)
-def slice_(call: Call, x: Padded, dim: int, start: Any, end: Any, step: Any) -> Padded:
+def slice_(call: PaddedCall, x: Padded, dim: int, start: Any, end: Any, step: Any) -> Padded:
     axis, start = x.layout[dim], start or 0
     if (start, step) == (0, 1) and call.shapes[0][dim] == length(axis):
         return x
@@ -62,7 +62,7 @@ def slice_(call: Call, x: Padded, dim: int, start: Any, end: Any, step: Any) -> 
 
 
 @pads(aten.select.int)
-def select(call: Call, x: Padded, dim: int, index: Any) -> Padded:
+def select(call: PaddedCall, x: Padded, dim: int, index: Any) -> Padded:
     layouts.require_plain(x.layout[dim])
     call.emitter.mix(x.layout[dim])
     layout = replaced(x.layout, dim)
@@ -73,7 +73,7 @@ def select(call: Call, x: Padded, dim: int, index: Any) -> Padded:
 
 
 @pads(aten.flip.default)
-def flip(call: Call, x: Padded, dims: list[int]) -> Padded:
+def flip(call: PaddedCall, x: Padded, dims: list[int]) -> Padded:
     for dim in dims:
         layouts.require_plain(x.layout[dim])
         x = Padded(_read_from(call, x, dim, -1, -torch.arange(x.shape[dim])), x.layout)
@@ -81,13 +81,13 @@ def flip(call: Call, x: Padded, dims: list[int]) -> Padded:
 
 
 @pads(aten.split_with_sizes.default)
-def split(call: Call, x: Padded, sizes: list[Any], dim: int) -> list[Padded | None]:
+def split(call: PaddedCall, x: Padded, sizes: list[Any], dim: int) -> list[Padded | None]:
     layouts.require_fixed(x.layout[dim])
     return call.several(*(replaced(x.layout, dim, layouts.plain_axis(size)) for size in sizes))
 
 
 @pads(aten.cat.default)
-def cat(call: Call, parts: list[Padded], dim: int) -> Padded:
+def cat(call: PaddedCall, parts: list[Padded], dim: int) -> Padded:
     emitter = call.emitter
     call.args[0] = parts = [part for part in parts if all(part.shape)]
     if len(parts) == 1:
@@ -112,7 +112,7 @@ def cat(call: Call, parts: list[Padded], dim: int) -> Padded:
 
 
 @pads(aten.constant_pad_nd.default)
-def pad(call: Call, x: Padded, widths: list[Any], fill: Any) -> Padded:
+def pad(call: PaddedCall, x: Padded, widths: list[Any], fill: Any) -> Padded:
     layout = x.layout
     for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), start=1):
         if any(map(is_symbolic, (before, after, fill))):
@@ -126,7 +126,7 @@ def pad(call: Call, x: Padded, widths: list[Any], fill: Any) -> Padded:
 
 @pads(aten.slice_scatter.default)
 def slice_scatter(
-    call: Call, x: Padded, source: Padded, dim: int, start: Any, end: Any, step: int
+    call: PaddedCall, x: Padded, source: Padded, dim: int, start: Any, end: Any, step: int
 ) -> Padded:
     axis, start, end = x.layout[dim], start or 0, _TO_THE_END if end is None else end
     if source.layout == x.layout and (start, step) == (0, 1):
@@ -140,7 +140,7 @@ def slice_scatter(
 
 
 @pads(aten.select_scatter.default)
-def select_scatter(call: Call, x: Padded, source: Padded, dim: int, index: Any) -> Padded:
+def select_scatter(call: PaddedCall, x: Padded, source: Padded, dim: int, index: Any) -> Padded:
     if not _counts_from_start(index, x.layout[dim]):
         raise Unpaddable("writes at a place that depends on a dynamic size")
     layouts.require_plain(x.layout[dim])
@@ -154,7 +154,7 @@ def _counts_from_start(index: Any, axis: layouts.Axis) -> bool:
     return not is_symbolic(index) and (index >= 0 or not is_padded(axis))
 
 
-def _read_from(call: Call, x: Padded, dim: int, start: Any, offsets: torch.Tensor) -> Node:
+def _read_from(call: PaddedCall, x: Padded, dim: int, start: Any, offsets: torch.Tensor) -> Node:
     """The elements at `offsets` from `start`, which counts from the true end if it is negative."""
     emit, size = call.emitter.emit, length(x.layout[dim])
     first, wrapped = call.emitter.true_size(start), call.emitter.true_size(start + size)
@@ -163,6 +163,6 @@ def _read_from(call: Call, x: Padded, dim: int, start: Any, offsets: torch.Tenso
     return _read(call, x, dim, emit(aten.add.Tensor, call.emitter.constant(offsets), first))
 
 
-def _read(call: Call, x: Padded, dim: int, positions: Node) -> Node:
+def _read(call: PaddedCall, x: Padded, dim: int, positions: Node) -> Node:
     inside = call.emitter.emit(aten.clamp.default, positions, 0, x.shape[dim] - 1)
     return call.emitter.emit(aten.index_select.default, x.node, dim, inside)

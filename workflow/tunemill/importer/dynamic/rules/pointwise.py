@@ -7,7 +7,7 @@ import torch
 
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import broadcast, length, require_fixed
-from tunemill.importer.dynamic.rules.registry import Call, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
 from tunemill.importer.dynamic.symbols import Unpaddable, is_symbolic, names_in
 from tunemill.importer.graph import aten
 
@@ -24,7 +24,7 @@ _TAKE_A_SIZE = (
     *(aten.gelu.default, aten.silu.default, aten.elu.default, aten.leaky_relu.default),
     *(aten.hardtanh.default, aten.hardsigmoid.default, aten.hardswish.default),
 )
-def pointwise(call: Call, *args: Any) -> Padded:
+def pointwise(call: PaddedCall, *args: Any) -> Padded:
     if not isinstance(call.example, torch.Tensor):
         raise Unpaddable("has several results")
     family = call.target.overloadpacket
@@ -37,18 +37,18 @@ def pointwise(call: Call, *args: Any) -> Padded:
 
 
 @pads(aten.alias.default, aten.clone.default)
-def identity(call: Call, x: Padded) -> Padded:
+def identity(call: PaddedCall, x: Padded) -> Padded:
     return replace(x, node=call.copy())
 
 
 @pads(aten._native_batch_norm_legit_no_training.default)
-def batch_norm(call: Call, x: Padded, *_: Any) -> list[Padded | None]:
+def batch_norm(call: PaddedCall, x: Padded, *_: Any) -> list[Padded | None]:
     require_fixed(x.layout[1])
     return call.several(x.layout)
 
 
 @pads(aten.full.default, aten.full_like.default)
-def full(call: Call, model: Any, value: Any) -> Padded:
+def full(call: PaddedCall, model: Any, value: Any) -> Padded:
     is_like = isinstance(model, Padded)
     layout = model.layout if is_like else tuple(map(call.new_axis, range(len(model))))
     filling = call.emitter.true_size(value, call.dtype)
@@ -56,17 +56,17 @@ def full(call: Call, model: Any, value: Any) -> Padded:
 
 
 @pads(aten.empty.memory_format)
-def empty(call: Call, shape: list[Any]) -> Padded:
+def empty(call: PaddedCall, shape: list[Any]) -> Padded:
     return full(call, shape, 0)
 
 
 @pads(aten.scalar_tensor.default)
-def scalar(call: Call, value: Any) -> Padded:
+def scalar(call: PaddedCall, value: Any) -> Padded:
     return full(call, [], value)
 
 
 @pads(aten.arange.start_step)
-def arange(call: Call, start: Any, end: Any, step: Any) -> Padded:
+def arange(call: PaddedCall, start: Any, end: Any, step: Any) -> Padded:
     axis = call.new_axis(0)
     if is_symbolic(start) and not is_symbolic(step):
         offsets = call.emitter.constant(torch.arange(len(call.example), dtype=call.dtype) * step)
@@ -81,7 +81,7 @@ def arange(call: Call, start: Any, end: Any, step: Any) -> Padded:
     return result
 
 
-def _number(call: Call, size: Any) -> Padded:
+def _number(call: PaddedCall, size: Any) -> Padded:
     """In a type that leaves the result's type as a Python number would."""
     if call.dtype.is_floating_point:
         if call.dtype.itemsize < 4:

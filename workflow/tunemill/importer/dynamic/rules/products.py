@@ -7,12 +7,12 @@ import torch
 from tunemill.importer.dynamic import layouts
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import Layout
-from tunemill.importer.dynamic.rules.registry import Call, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
 from tunemill.importer.dynamic.symbols import Unpaddable
 from tunemill.importer.graph import aten
 
 
-def _contract(call: Call, first: int, first_axis: int, second: int, second_axis: int) -> None:
+def _contract(call: PaddedCall, first: int, first_axis: int, second: int, second_axis: int) -> None:
     """`first` and `second` are positions among the arguments."""
     layouts.common(call.args[first].layout[first_axis], call.args[second].layout[second_axis])
     for position, axis in ((first, first_axis), (second, second_axis)):
@@ -24,27 +24,27 @@ def _with_bias(layout: Layout, bias: Padded | None) -> Layout:
 
 
 @pads(aten.matmul.default, aten.mm.default, aten.bmm.default)
-def matmul(call: Call, x: Padded, y: Padded) -> Padded:
+def matmul(call: PaddedCall, x: Padded, y: Padded) -> Padded:
     _contract(call, 0, -1, 1, -2 if y.rank > 1 else -1)
     rows, columns = x.layout[-2:-1], y.layout[-1:] if y.rank > 1 else ()
     return call.same((*layouts.broadcast(x.layout[:-2], y.layout[:-2]), *rows, *columns))
 
 
 @pads(aten.linear.default)
-def linear(call: Call, x: Padded, weight: Padded, bias: Padded | None) -> Padded:
+def linear(call: PaddedCall, x: Padded, weight: Padded, bias: Padded | None) -> Padded:
     _contract(call, 0, -1, 1, -1)
     return call.same(_with_bias((*x.layout[:-1], *weight.layout[:-1]), bias))
 
 
 @pads(aten.addmm.default)
-def addmm(call: Call, bias: Padded, x: Padded, y: Padded) -> Padded:
+def addmm(call: PaddedCall, bias: Padded, x: Padded, y: Padded) -> Padded:
     _contract(call, 1, -1, 2, 0)
     return call.same(_with_bias((x.layout[0], y.layout[1]), bias))
 
 
 @pads(aten.scaled_dot_product_attention.default)
 def attention(
-    call: Call,
+    call: PaddedCall,
     query: Padded,
     key: Padded,
     value: Padded,
@@ -74,7 +74,7 @@ def attention(
     return call.same((*heads, queries, value.layout[-1]))
 
 
-def _narrowed(call: Call, mask: Padded, visible: Padded) -> Padded:
+def _narrowed(call: PaddedCall, mask: Padded, visible: Padded) -> Padded:
     emitter = call.emitter
     if mask.dtype == torch.bool:
         node = emitter.emit(aten.logical_and.default, visible.node, mask.node)

@@ -12,7 +12,7 @@ from torch.fx import Node
 from tunemill.importer.dynamic import layouts
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import Layout, is_padded, length
-from tunemill.importer.dynamic.rules.registry import Call, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
 from tunemill.importer.dynamic.symbols import Unpaddable
 from tunemill.importer.graph import aten
 
@@ -32,7 +32,7 @@ def _axes(x: Padded, dims: Any) -> list[int]:
     return sorted(dim % x.rank for dim in dims) if dims else list(range(x.rank))
 
 
-def _reduced(call: Call, x: Padded, axes: Sequence[int]) -> Layout:
+def _reduced(call: PaddedCall, x: Padded, axes: Sequence[int]) -> Layout:
     if len(call.shapes[0]) == x.rank:
         return tuple(() if place in axes else axis for place, axis in enumerate(x.layout))
     return tuple(axis for place, axis in enumerate(x.layout) if place not in axes)
@@ -46,14 +46,14 @@ def _crosses_padding(x: Padded, axes: Sequence[int]) -> bool:
     *(aten.sum.default, aten.sum.dim_IntList, aten.prod.default, aten.prod.dim_int),
     *(aten.any.default, aten.any.dim, aten.any.dims),
 )
-def total(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
+def total(call: PaddedCall, x: Padded, dims: Any = None, *_: Any) -> Padded:
     axes = [] if call.target is aten.any.dims and dims == [] else _axes(x, dims)
     call.args[0] = call.emitter.masked(x, axes, int(call.target.overloadpacket is aten.prod))
     return call.same(_reduced(call, x, axes))
 
 
 @pads(aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
-def extreme_value(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
+def extreme_value(call: PaddedCall, x: Padded, dims: Any = None, *_: Any) -> Padded:
     axes = _axes(x, dims)
     neutral = extreme(x.dtype, lowest=call.target.overloadpacket in _LARGEST)
     call.args[0] = call.emitter.masked(x, axes, neutral)
@@ -61,7 +61,7 @@ def extreme_value(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
 
 
 @pads(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
-def extreme_position(call: Call, x: Padded, dim: int | None, keepdim: bool) -> Any:
+def extreme_position(call: PaddedCall, x: Padded, dim: int | None, keepdim: bool) -> Any:
     """A tie goes to the first place, and true elements come before the padding."""
     axes = _axes(x, dim)
     layouts.require_plain(layouts.joined(factor for axis in axes for factor in x.layout[axis]))
@@ -72,7 +72,7 @@ def extreme_position(call: Call, x: Padded, dim: int | None, keepdim: bool) -> A
 
 
 @pads(aten.mean.default, aten.mean.dim)
-def mean(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
+def mean(call: PaddedCall, x: Padded, dims: Any = None, *_: Any) -> Padded:
     axes = _axes(x, dims)
     if not _crosses_padding(x, axes):
         return call.same(_reduced(call, x, axes))
@@ -80,7 +80,7 @@ def mean(call: Call, x: Padded, dims: Any = None, *_: Any) -> Padded:
 
 
 @pads(aten.var.correction, aten.var_mean.correction)
-def variance(call: Call, x: Padded, dims: Any) -> Any:
+def variance(call: PaddedCall, x: Padded, dims: Any) -> Any:
     axes = _axes(x, dims)
     layout, with_mean = _reduced(call, x, axes), len(call.shapes) > 1
     if not _crosses_padding(x, axes):
@@ -92,14 +92,14 @@ def variance(call: Call, x: Padded, dims: Any) -> Any:
 
 
 @pads(aten._softmax.default, aten._log_softmax.default)
-def softmax(call: Call, x: Padded, dim: int, half_to_float: bool) -> Padded:
+def softmax(call: PaddedCall, x: Padded, dim: int, half_to_float: bool) -> Padded:
     call.args[0] = call.emitter.masked(x, [dim], -math.inf)
     is_zero = call.target is aten._softmax.default
     return replace(call.same(x.layout), zero_along=dim % x.rank if is_zero else None)
 
 
 @pads(aten.cumsum.default, aten.cumprod.default)
-def running_total(call: Call, x: Padded, dim: int) -> Padded:
+def running_total(call: PaddedCall, x: Padded, dim: int) -> Padded:
     """No true element comes after the padding, so none reads it."""
     layouts.require_plain(x.layout[dim])
     call.emitter.mix(x.layout[dim])
@@ -107,13 +107,13 @@ def running_total(call: Call, x: Padded, dim: int) -> Padded:
 
 
 @pads(aten.sort.default)
-def sort(call: Call, x: Padded, dim: int, descending: bool) -> list[Padded | None]:
+def sort(call: PaddedCall, x: Padded, dim: int, descending: bool) -> list[Padded | None]:
     layouts.require_fixed(x.layout[dim])
     return call.several(x.layout, x.layout)
 
 
 @pads(aten.topk.default)
-def topk(call: Call, x: Padded, count: Any, dim: int, *_: Any) -> list[Padded | None]:
+def topk(call: PaddedCall, x: Padded, count: Any, dim: int, *_: Any) -> list[Padded | None]:
     layouts.require_fixed(x.layout[dim])
     layout = layouts.replaced(x.layout, dim, call.new_axis(dim))
     return call.several(layout, layout)
@@ -121,7 +121,7 @@ def topk(call: Call, x: Padded, count: Any, dim: int, *_: Any) -> list[Padded | 
 
 @pads(aten.native_layer_norm.default)
 def layer_norm(
-    call: Call, x: Padded, shape: list[Any], weight: Any, bias: Any, epsilon: float
+    call: PaddedCall, x: Padded, shape: list[Any], weight: Any, bias: Any, epsilon: float
 ) -> list[Padded | None]:
     axes = range(x.rank - len(shape), x.rank)
     if not _crosses_padding(x, axes):
@@ -132,7 +132,9 @@ def layer_norm(
 
 
 @pads(aten.native_group_norm.default)
-def group_norm(call: Call, x: Padded, weight: Any, bias: Any, *sizes: Any) -> list[Padded | None]:
+def group_norm(
+    call: PaddedCall, x: Padded, weight: Any, bias: Any, *sizes: Any
+) -> list[Padded | None]:
     _, channels, _, groups, epsilon = sizes
     layouts.require_fixed(x.layout[1])
     if not _crosses_padding(x, range(2, x.rank)):
@@ -149,7 +151,13 @@ def group_norm(call: Call, x: Padded, weight: Any, bias: Any, *sizes: Any) -> li
 
 @pads(aten._native_batch_norm_legit.no_stats)
 def batch_norm_by_own_statistics(
-    call: Call, x: Padded, weight: Any, bias: Any, training: bool, momentum: float, epsilon: float
+    call: PaddedCall,
+    x: Padded,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    momentum: float,
+    epsilon: float,
 ) -> list[Padded | None]:
     """Instance norm arrives as this, with the batch flattened into the channels."""
     layouts.broadcast(*((part.layout[0],) for part in (weight, bias) if part), (x.layout[1],))
@@ -159,7 +167,7 @@ def batch_norm_by_own_statistics(
     return _affine(call, _standardized(call, x, axes, epsilon), x, weight, bias)
 
 
-def _affine(call: Call, node: Node, x: Padded, weight: Any, bias: Any) -> list[Padded | None]:
+def _affine(call: PaddedCall, node: Node, x: Padded, weight: Any, bias: Any) -> list[Padded | None]:
     for operation, vector in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
         if vector is not None:
             column = call.emitter.emit(aten.view.default, vector.node, [-1, *[1] * (x.rank - 2)])
@@ -167,7 +175,7 @@ def _affine(call: Call, node: Node, x: Padded, weight: Any, bias: Any) -> list[P
     return [_result(call, node, x.layout), None, None]
 
 
-def _widened(call: Call, x: Padded) -> Padded:
+def _widened(call: PaddedCall, x: Padded) -> Padded:
     """Half precision could not even hold the count."""
     if call.dtype.is_complex or x.dtype.is_complex:
         raise Unpaddable("averages complex numbers")
@@ -176,13 +184,13 @@ def _widened(call: Call, x: Padded) -> Padded:
     )
 
 
-def _result(call: Call, node: Node, layout: Layout) -> Padded:
+def _result(call: PaddedCall, node: Node, layout: Layout) -> Padded:
     shape = [call.emitter.padded_size(size) for size in call.shapes[0]]
     shaped = call.emitter.emit(aten.view.default, node, shape)
     return Padded(call.emitter.cast(shaped, call.dtype), layout)
 
 
-def _average(call: Call, x: Padded, axes: Sequence[int], correction: float = 0) -> Node:
+def _average(call: PaddedCall, x: Padded, axes: Sequence[int], correction: float = 0) -> Node:
     emitter = call.emitter
     count = math.prod(length(x.layout[axis]) for axis in axes)
     divisor = emitter.true_size(sympy.Max(count - correction, 0), x.dtype)
@@ -191,7 +199,7 @@ def _average(call: Call, x: Padded, axes: Sequence[int], correction: float = 0) 
 
 
 def _moments(
-    call: Call, x: Padded, axes: Sequence[int], correction: float = 0
+    call: PaddedCall, x: Padded, axes: Sequence[int], correction: float = 0
 ) -> tuple[Node, Node, Node]:
     """The mean, each element's deviation from it, and the variance."""
     x, emit = _widened(call, x), call.emitter.emit
@@ -201,7 +209,7 @@ def _moments(
     return center, deviation, _average(call, squares, axes, correction)
 
 
-def _standardized(call: Call, x: Padded, axes: Sequence[int], epsilon: float) -> Node:
+def _standardized(call: PaddedCall, x: Padded, axes: Sequence[int], epsilon: float) -> Node:
     emit = call.emitter.emit
     _, deviation, spread = _moments(call, x, axes)
     scale = emit(aten.rsqrt.default, emit(aten.add.Tensor, spread, epsilon))

@@ -1,8 +1,8 @@
 """The table of padding rules.
 
-A rule takes a `Call`, then the operator's positional arguments: tensors as `Padded`, and numbers
-that depend on a padded dimension as SymPy expressions. It emits what gives the true elements of
-the result their right values, whatever the operands' padding holds, or it raises `Unpaddable`.
+A rule takes a `PaddedCall`, then the operator's positional arguments: tensors as `Padded`, and
+numbers that depend on a padded dimension as SymPy expressions. It emits operators that compute the
+result's true elements whatever the operands' padding holds, or it raises `Unpaddable`.
 """
 
 import operator
@@ -25,7 +25,7 @@ Function = TypeVar("Function", bound=Rule)
 
 
 @dataclass
-class Call:
+class PaddedCall:
     emitter: Emitter
     target: Any
     args: list[Any]

@@ -6,7 +6,7 @@ from tunemill.importer.dynamic import layouts
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import Layout
 from tunemill.importer.dynamic.rules.reductions import extreme
-from tunemill.importer.dynamic.rules.registry import Call, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
 from tunemill.importer.dynamic.symbols import Unpaddable
 from tunemill.importer.graph import aten
 
@@ -24,7 +24,7 @@ _STRETCH_WITH_THE_IMAGE = {
 }
 
 
-def _slide(call: Call, x: Padded, spatial: int, border: Any) -> Layout:
+def _slide(call: PaddedCall, x: Padded, spatial: int, border: Any) -> Layout:
     """The result's spatial axes. Even a window that ends at the border needs the mask, since
     Winograd's transform spreads an element over its whole tile."""
     axes = range(-spatial, 0)
@@ -35,20 +35,22 @@ def _slide(call: Call, x: Padded, spatial: int, border: Any) -> Layout:
 
 
 @pads(aten.convolution.default)
-def convolution(call: Call, x: Padded, weight: Padded, *_: Any) -> Padded:
+def convolution(call: PaddedCall, x: Padded, weight: Padded, *_: Any) -> Padded:
     layouts.require_fixed(x.layout[1], *weight.layout)
     return call.same((x.layout[0], call.new_axis(1), *_slide(call, x, x.rank - 2, 0)))
 
 
 @pads(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
-def max_pool(call: Call, x: Padded, *_: Any) -> list[Padded | None]:
+def max_pool(call: PaddedCall, x: Padded, *_: Any) -> list[Padded | None]:
     spatial = _SPATIAL_AXES[call.target]
     image = _slide(call, x, spatial, extreme(x.dtype, lowest=True))
     return call.several((*x.layout[:-spatial], *image))
 
 
 @pads(aten.avg_pool2d.default, aten.avg_pool3d.default)
-def average_pool(call: Call, x: Padded, window: Any, strides: Any, padding: Any, *more: Any) -> Any:
+def average_pool(
+    call: PaddedCall, x: Padded, window: Any, strides: Any, padding: Any, *more: Any
+) -> Any:
     rounds_up, counts_border, _ = more
     spatial = _SPATIAL_AXES[call.target]
     divisor_varies = rounds_up or (any(padding) and not counts_border)
@@ -58,7 +60,7 @@ def average_pool(call: Call, x: Padded, window: Any, strides: Any, padding: Any,
 
 
 @pads(*_STRETCH_WITH_THE_IMAGE)
-def resample(call: Call, x: Padded, *_: Any) -> Any:
+def resample(call: PaddedCall, x: Padded, *_: Any) -> Any:
     """Only the batch may be dynamic."""
     spatial = _STRETCH_WITH_THE_IMAGE[call.target]
     layouts.require_fixed(*x.layout[-spatial:])

@@ -19,7 +19,7 @@ _MOST_ITEMS = 2**16
 _MOST_BYTES = 2**28
 
 
-class Disturbances:
+class Perturbations:
     """`early` is the model after each probe, and `late` after more rounds of the same probes.
 
     The writes apply to `early[0]`. Scratch space and caches are the same after every round, so
