@@ -149,7 +149,7 @@ def test_a_larger_budget_adds_to_the_stored_trials(project):
     assert trials[:-2] == old.ordered_trials()
     assert {trial.status for trial in trials} == {"ok"}
     assert len({(trial.variant, *trial.knobs.values()) for trial in trials}) == len(trials)
-    assert old.standing().winner.id in history.verdicts[-1].finalists
+    assert old.best_search().winner.id in history.searches[-1].finalists
     assert Database(database).best(use.task, target) is not None
 
 

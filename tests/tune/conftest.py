@@ -9,7 +9,7 @@ import pytest
 from tunemill.config.tuning import TuningConfig
 from tunemill.database import payloads
 from tunemill.database.database import Database
-from tunemill.database.history import Limits, TaskInfo, Trial, Verdict
+from tunemill.database.history import FinishedSearch, Limits, TaskInfo, Trial
 from tunemill.database.journal import Journal, journal_path
 from tunemill.database.merge import merge
 from tunemill.kernels.tasks import TaskList, TaskUse
@@ -163,7 +163,7 @@ def write_search(product, host_target):
             journal.add_trial(trial, record)
             trials.append(trial)
         winner = min(trials, key=lambda trial: trial.latency_us, default=None)
-        verdict = Verdict(
+        verdict = FinishedSearch(
             limits=Limits.of(TuningConfig(**settings)),
             stop=stop,
             winner=winner,
@@ -171,6 +171,6 @@ def write_search(product, host_target):
             seconds=0.0,
             finished_at=next(moments),
         )
-        journal.add_verdict(verdict)
+        journal.add_search(verdict)
 
     return write

@@ -11,7 +11,7 @@ from tunemill.tune.budget import Budget
 from tunemill.tune.contexts import Shared
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.timer import Timing
-from tunemill.tune.warm_start import Precedents
+from tunemill.tune.warm_start import WarmStart
 
 ALL_KNOBS, SCHEDULE = Product.knobs, Product.schedule
 
@@ -41,7 +41,7 @@ def search(site, task, most=None, **keys):
     settings, before = TuningConfig(**keys), site.trials(task)
     for batch in site.plan({"net": [task]}, **keys).batches:
         shared = Shared(site.target, settings, Database(site.database), cores=1)
-        running = TaskSearch(batch.tasks[0], site.journal(task), Precedents([]), shared)
+        running = TaskSearch(batch.tasks[0], site.journal(task), WarmStart([]), shared)
         budget = Budget([running], batch.allowances, settings, None)
         while budget.next_search(most_in_flight=1):
             if len(running.trials) - len(before) == most:
@@ -126,9 +126,9 @@ def test_a_task_that_the_budget_passed_over_gets_no_allowance(site, release, wri
     task = release(rows=(1, 2))
     write_search(site, task, [], stop="trials")
     journal = site.journal(task)
-    (verdict,) = journal.history.verdicts
+    (verdict,) = journal.history.searches
     journal.path.unlink()
-    site.journal(task).add_verdict(verdict.model_copy(update={"space": {"panel16": {}}}))
+    site.journal(task).add_search(verdict.model_copy(update={"space": {"panel16": {}}}))
     assert site.plan({"net": [release(("panel16", "panel8"), rows=(1, 2, 3))]}).batches == ()
 
 

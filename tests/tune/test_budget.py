@@ -10,7 +10,7 @@ from tunemill.tune.budget import Budget
 from tunemill.tune.contexts import Shared
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.timer import Timing
-from tunemill.tune.warm_start import Precedents
+from tunemill.tune.warm_start import WarmStart
 
 
 def simulate(site, models, latency_of, peak_gflops=None, **keys):
@@ -19,7 +19,7 @@ def simulate(site, models, latency_of, peak_gflops=None, **keys):
     (batch,) = site.plan(models, **keys).batches
     shared = Shared(site.target, settings, Database(site.database), cores=1)
     searches = [
-        TaskSearch(each, site.journal(each.task), Precedents([]), shared) for each in batch.tasks
+        TaskSearch(each, site.journal(each.task), WarmStart([]), shared) for each in batch.tasks
     ]
     budget = Budget(searches, batch.allowances, settings, peak_gflops)
     while search := budget.next_search(most_in_flight=1):

@@ -211,8 +211,8 @@ def test_a_winner_that_failed_a_later_check_no_longer_stands(site, product, writ
     write_search(site, task, [1.0])
     write_search(site, task, [2.0])
     journal = site.journal(task)
-    first, second = journal.history.verdicts
-    journal.add_verdict(second.model_copy(update={"rejected": (first.winner.id,)}))
+    first, second = journal.history.searches
+    journal.add_search(second.model_copy(update={"rejected": (first.winner.id,)}))
     site.merge()
     assert site.verdict(task).winner == second.winner
 

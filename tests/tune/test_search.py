@@ -115,7 +115,7 @@ def test_minutes_end_a_search_and_a_rerun_adds_nothing(site, product):
     task = product(rows=200, columns=128)
     settings = {"minutes": 0.04, "trials_per_task": 1000}
     site.tune({"net": [task]}, **settings)
-    assert site.journal(task).history.verdicts[-1].stop in ("minutes", "near_peak")
+    assert site.journal(task).history.searches[-1].stop in ("minutes", "near_peak")
     assert site.plan({"net": [task]}, **settings).batches == ()
     assert site.plan({"net": [task]}, **settings | {"minutes": 1}).batches
 
@@ -158,7 +158,7 @@ def test_what_won_in_a_similar_task_is_tried_right_after_the_default(new_site, p
     journal = theirs.journal(similar)
     hinted = theirs.trials(similar)[1]
     update = {"winner": hinted, "finalists": {hinted.id: 1e-3}, "finished_at": datetime.now(UTC)}
-    journal.add_verdict(journal.history.verdicts[0].model_copy(update=update))
+    journal.add_search(journal.history.searches[0].model_copy(update=update))
     theirs.merge()
 
     merge_in(ours.database, [theirs.database])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.database import store
-from tunemill.database.history import History, Verdict, digest, setup_key
+from tunemill.database.history import FinishedSearch, History, digest, setup_key
 from tunemill.errors import ModelError, TunemillError
 from tunemill.kernels.tasks import Task
 from tunemill.support.text import one_line
@@ -46,9 +46,9 @@ class Database:
     def history(self, task_id: str, target: Target) -> History | None:
         return self.contents.histories.get((setup_key(target), task_id))
 
-    def verdict(self, task_id: str, target: Target) -> Verdict | None:
+    def verdict(self, task_id: str, target: Target) -> FinishedSearch | None:
         history = self._winners_only.histories.get((setup_key(target), task_id))
-        return history.standing() if history else None
+        return history.best_search() if history else None
 
     def best(self, task: Task, target: Target) -> Winner | None:
         """The confirmed winner on this kind of machine. Raises if the task's tuning failed."""
@@ -128,7 +128,7 @@ class Database:
     def _winners(self, target: Target) -> list[str]:
         own = setup_key(target)
         histories = self._winners_only.histories.items()
-        verdicts = [history.standing() for (setup, _), history in histories if setup == own]
+        verdicts = [history.best_search() for (setup, _), history in histories if setup == own]
         return [verdict.winner.id for verdict in verdicts if verdict and verdict.winner]
 
 

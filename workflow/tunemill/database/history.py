@@ -15,7 +15,7 @@ from tunemill.support.records import Value, is_empty
 from tunemill.targets.target import Target
 
 TrialStatus = Literal["ok", "fail_build", "fail_run", "wrong", "crash", "timeout"]
-Stop = Literal["exhausted", "near_peak", "trials_per_task", "trials", "minutes", "failed"]
+StopReason = Literal["exhausted", "near_peak", "trials_per_task", "trials", "minutes", "failed"]
 
 KnobValues = dict[str, tuple[str, ...]]
 """The values of each knob, spelled as in `Trial.knobs`."""
@@ -90,13 +90,13 @@ class Trial(Value):
     """Whether the user removed its record from the database."""
 
 
-class Verdict(Value):
+class FinishedSearch(Value):
     """The end of one search of a task."""
 
     limits: Limits
     space: SearchSpace = Field(default_factory=dict, exclude_if=is_empty)
     """What the search could choose from. Empty if it failed, and in format version 1."""
-    stop: Stop
+    stop: StopReason
     winner: Trial | None = None
     finalists: dict[str, float] = Field(default_factory=dict)
     """The latency of each trial, in microseconds, when the best were timed again in rotation."""
@@ -117,56 +117,56 @@ class Verdict(Value):
 class History:
     task: TaskInfo
     trials: dict[str, Trial] = field(default_factory=dict)
-    verdicts: list[Verdict] = field(default_factory=list)
+    searches: list[FinishedSearch] = field(default_factory=list)
 
     def ordered_trials(self) -> list[Trial]:
         return sorted(self.trials.values(), key=lambda trial: (trial.measured_at, trial.id))
 
     def live_trials(self) -> list[Trial]:
         """A search in which nothing worked is not held against the next one."""
-        failures = [verdict.finished_at for verdict in self.verdicts if verdict.failure]
+        failures = [verdict.finished_at for verdict in self.searches if verdict.failure]
         trials = self.ordered_trials()
         if not failures:
             return trials
         return [each for each in trials if each.status == "ok" or each.measured_at > max(failures)]
 
-    def add_verdicts(self, verdicts: Iterable[Verdict]) -> None:
-        distinct = {each.model_dump_json(): each for each in [*self.verdicts, *verdicts]}
+    def add_searches(self, verdicts: Iterable[FinishedSearch]) -> None:
+        distinct = {each.model_dump_json(): each for each in [*self.searches, *verdicts]}
         order = sorted(distinct, key=lambda text: (distinct[text].finished_at, text))
-        self.verdicts = [distinct[text] for text in order]
+        self.searches = [distinct[text] for text in order]
 
     def winner_ids(self) -> set[str]:
         """The trials that any search has confirmed as its winner."""
-        return {verdict.winner.id for verdict in self.verdicts if verdict.winner}
+        return {verdict.winner.id for verdict in self.searches if verdict.winner}
 
     def seconds(self) -> float:
         """The wall time that tuning this task has cost."""
         trials = sum(trial.seconds for trial in self.trials.values())
-        return trials + sum(verdict.seconds for verdict in self.verdicts)
+        return trials + sum(verdict.seconds for verdict in self.searches)
 
     def charged_seconds(self) -> float:
         """The part of that time which counts against `minutes`."""
         trials = sum(trial.seconds for trial in self.live_trials())
-        return trials + sum(verdict.seconds for verdict in self.verdicts if not verdict.failure)
+        return trials + sum(verdict.seconds for verdict in self.searches if not verdict.failure)
 
-    def standing(self) -> Verdict | None:
+    def best_search(self) -> FinishedSearch | None:
         """The verdict that holds: the fastest of the winners that no later search timed again."""
         rejected = self.rejected()
         unchallenged = [
             verdict
-            for index, verdict in enumerate(self.verdicts)
+            for index, verdict in enumerate(self.searches)
             if verdict.winner
             and verdict.winner.id not in rejected
-            and not any(verdict.winner.id in each.finalists for each in self.verdicts[index + 1 :])
+            and not any(verdict.winner.id in each.finalists for each in self.searches[index + 1 :])
         ]
         if unchallenged:
             return min(unchallenged, key=lambda verdict: verdict.latency_us or math.inf)
-        return self.verdicts[-1] if self.verdicts else None
+        return self.searches[-1] if self.searches else None
 
     def rejected(self) -> set[str]:
-        return {trial for verdict in self.verdicts for trial in verdict.rejected}
+        return {trial for verdict in self.searches for trial in verdict.rejected}
 
     def is_exhausted(self) -> bool:
         """Whether the space of the latest search has been searched to its end."""
-        ends = (verdict for verdict in self.verdicts if verdict.stop == "exhausted")
-        return any(verdict.space == self.verdicts[-1].space for verdict in ends)
+        ends = (verdict for verdict in self.searches if verdict.stop == "exhausted")
+        return any(verdict.space == self.searches[-1].space for verdict in ends)

@@ -12,14 +12,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tunemill.database.history import History, TaskInfo, Trial, Verdict, setup_key
+from tunemill.database.history import FinishedSearch, History, TaskInfo, Trial, setup_key
 from tunemill.database.payloads import Span, record_id, workload_id
 from tunemill.errors import TunemillError
 from tunemill.targets.target import Target
 
 FORMAT = "tunemill-journal"
 VERSION = 2
-"""Version 2 added `Verdict.space`."""
+"""Version 2 added `FinishedSearch.space`."""
 SUFFIX = ".jsonl"
 
 _log = logging.getLogger(__name__)
@@ -65,9 +65,9 @@ class Journal:
         if record is not None:
             self.payloads[trial.id] = span
 
-    def add_verdict(self, verdict: Verdict) -> None:
+    def add_search(self, verdict: FinishedSearch) -> None:
         self._append({"verdict": verdict.model_dump(mode="json")})
-        self.history.add_verdicts([verdict])
+        self.history.add_searches([verdict])
 
     def restore(self, history: History, payloads: dict[str, Span]) -> None:
         """Take in what a database knows of this task and this journal does not."""
@@ -77,9 +77,9 @@ class Journal:
             if trial.id in payloads:
                 self.add_workload(payloads[trial.workload].read())
             self.add_trial(trial, payloads[trial.id].read() if trial.id in payloads else None)
-        for verdict in history.verdicts:
-            if verdict not in self.history.verdicts:
-                self.add_verdict(verdict)
+        for verdict in history.searches:
+            if verdict not in self.history.searches:
+                self.add_search(verdict)
 
     def _append(self, entry: dict[str, Any], payload: bytes = b"null") -> Span:
         before = b"[" + json.dumps(entry).encode() + b","
@@ -139,10 +139,10 @@ class Journal:
                 self.payloads[trial.id] = span
             self.history.trials[trial.id] = trial
         else:
-            verdict = Verdict.model_validate(entry["verdict"])
+            verdict = FinishedSearch.model_validate(entry["verdict"])
             if verdict.winner and verdict.winner.id not in self.history.trials:
                 raise ValueError("the winner is missing")
-            self.history.add_verdicts([verdict])
+            self.history.add_searches([verdict])
 
 
 def _readable_version(path: Path, header: dict[str, Any]) -> int:

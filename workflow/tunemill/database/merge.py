@@ -69,7 +69,7 @@ def _add_setup(contents: Contents, target: Target) -> None:
 def _history_for(contents: Contents, setup: str, other: History) -> History:
     history = contents.histories.setdefault((setup, other.task.id), History(other.task))
     history.task = min(history.task, other.task, key=lambda task: task.name)
-    history.add_verdicts(other.verdicts)
+    history.add_searches(other.searches)
     return history
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from tunemill.database.history import History, TaskInfo, Trial, Verdict
+from tunemill.database.history import FinishedSearch, History, TaskInfo, Trial
 from tunemill.database.payloads import Span, read_spans, record_id, workload_id
 from tunemill.errors import TunemillError
 from tunemill.support.records import Record, Value
@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 class Entry(Value):
     setup: str
     task: TaskInfo
-    verdicts: tuple[Verdict, ...]
+    verdicts: tuple[FinishedSearch, ...]
 
 
 class Manifest(Record):
@@ -111,7 +111,7 @@ def write_contents(folder: Path, contents: Contents) -> None:
     workloads = sorted({record.workload for record in contents.records.values()})
     workload_spans = (contents.payloads[identity] for identity in workloads)
     entries = tuple(
-        Entry(setup=setup, task=history.task, verdicts=tuple(history.verdicts))
+        Entry(setup=setup, task=history.task, verdicts=tuple(history.searches))
         for (setup, _), history in sorted(contents.histories.items())
     )
     setups = dict(sorted(contents.setups.items()))
@@ -252,9 +252,9 @@ def _forget_lost_records(history: History, contents: Contents) -> None:
         for identity, trial in history.trials.items()
         if trial.status != "ok" or trial.pruned or identity in contents.records
     }
-    history.verdicts = [
+    history.searches = [
         verdict
-        for verdict in history.verdicts
+        for verdict in history.searches
         if verdict.winner is None or verdict.winner.id in contents.records
     ]
 

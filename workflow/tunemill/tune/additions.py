@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-from tunemill.database.history import KnobValues, Limits, SearchSpace, Trial, Verdict
+from tunemill.database.history import FinishedSearch, KnobValues, Limits, SearchSpace, Trial
 from tunemill.database.journal import Journal
 from tunemill.kernels.tasks import Task
 from tunemill.support.records import Value
@@ -37,7 +37,7 @@ class Progress(Value):
 
     @classmethod
     def of(cls, task: Task, target: Target, journal: Journal, limits: Limits) -> Self:
-        verdicts = [each for each in journal.history.verdicts if each.stop != "failed"]
+        verdicts = [each for each in journal.history.searches if each.stop != "failed"]
         if not verdicts:
             return cls()
         today = search_space(task, target)
@@ -108,11 +108,11 @@ def _share(additions: Sequence[Addition], today: SearchSpace) -> float:
     return 1 - old_points / sum(math.prod(map(len, knobs.values())) for knobs in today.values())
 
 
-def _until(verdict: Verdict, trials: Sequence[Trial]) -> list[Trial]:
+def _until(verdict: FinishedSearch, trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in trials if trial.measured_at <= verdict.finished_at]
 
 
-def _infer_space(verdict: Verdict, journal: Journal, today: SearchSpace) -> SearchSpace:
+def _infer_space(verdict: FinishedSearch, journal: Journal, today: SearchSpace) -> SearchSpace:
     """For a verdict of format version 1: today's space, less what its trials prove to be new."""
     trials = _until(verdict, journal.history.ordered_trials())
     if verdict.stop == "exhausted" and not trials:  # it had one variant, and no choices

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.database.history import Stop
+from tunemill.database.history import StopReason
 from tunemill.kernels.winograd import is_winograd
 from tunemill.tune.plan import Allowance
 from tunemill.tune.search import TaskSearch
@@ -55,7 +55,7 @@ class Budget:
         ]
         return max(open_searches, key=urgency, default=None)
 
-    def stops(self) -> list[Stop]:
+    def stops(self) -> list[StopReason]:
         """Why each search is over, once `next_search` has none left."""
         spent = self._spent_models()
         return [self._stop(search, spent) or "minutes" for search in self._searches]
@@ -87,7 +87,7 @@ class Budget:
                 left = min(left, (allowed * stretch - used) * len(search.calls))
         return left
 
-    def _stop(self, search: TaskSearch, spent: Mapping[str, Stop]) -> Stop | None:
+    def _stop(self, search: TaskSearch, spent: Mapping[str, StopReason]) -> StopReason | None:
         if stop := search.own_stop():
             return stop
         if search.count < search.min_trials:
@@ -100,8 +100,8 @@ class Budget:
             return "near_peak"
         return next((spent[model] for model in search.calls if model in spent), None)
 
-    def _spent_models(self) -> dict[str, Stop]:
-        spent: dict[str, Stop] = {}
+    def _spent_models(self) -> dict[str, StopReason]:
+        spent: dict[str, StopReason] = {}
         for model, searches in self._by_model.items():
             allowance = self._allowances[model]
             if sum(search.count for search in searches) >= allowance.trials:

@@ -145,7 +145,7 @@ def _recover(task: Task, target: Target, folder: Path, database: Database) -> Jo
     if merged is not None:
         journal.restore(merged, database.contents.payloads)
     result = result_path(folder, target, task.id)
-    if journal.history.verdicts and not result.exists():
+    if journal.history.searches and not result.exists():
         TaskResult.of(journal.history).write(result)
     return journal
 
@@ -237,5 +237,5 @@ def _batch_id(
     tasks: Sequence[PlannedTask], histories: Mapping[str, History], target: Target, limits: Limits
 ) -> str:
     """Names the work, so that a finished job's output never stands for a later search."""
-    searches = {each.task.id: len(histories[each.task.id].verdicts) for each in tasks}
+    searches = {each.task.id: len(histories[each.task.id].searches) for each in tasks}
     return digest(json.dumps([setup_key(target), limits.model_dump(), searches]).encode())[:12]

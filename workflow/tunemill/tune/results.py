@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from tunemill.database.history import History, Stop, TaskInfo
+from tunemill.database.history import History, StopReason, TaskInfo
 from tunemill.database.journal import journal_path
 from tunemill.support.records import Record
 from tunemill.targets.target import Target
@@ -16,7 +16,7 @@ class TaskResult(Record):
     trials: int
     failed_trials: int
     seconds: float
-    stop: Stop | None
+    stop: StopReason | None
     """Why the last search ended, or None if it was interrupted."""
     variant: str | None
     knobs: dict[str, str] | None
@@ -26,14 +26,14 @@ class TaskResult(Record):
 
     @classmethod
     def of(cls, history: History) -> Self:
-        verdict = history.standing()
+        verdict = history.best_search()
         winner = verdict.winner if verdict else None
         return cls(
             task=history.task,
             trials=len(history.trials),
             failed_trials=sum(trial.status != "ok" for trial in history.trials.values()),
             seconds=history.seconds(),
-            stop=history.verdicts[-1].stop if history.verdicts else None,
+            stop=history.searches[-1].stop if history.searches else None,
             variant=winner.variant if winner else None,
             knobs=winner.knobs if winner else None,
             latency_us=verdict.latency_us if verdict else None,

@@ -11,7 +11,7 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
-from tunemill.database.history import Limits, Stop, Trial, Verdict
+from tunemill.database.history import FinishedSearch, Limits, StopReason, Trial
 from tunemill.database.journal import Journal
 from tunemill.database.payloads import record_id
 from tunemill.tune.additions import Addition, search_space
@@ -20,7 +20,7 @@ from tunemill.tune.contexts import Shared
 from tunemill.tune.plan import PlannedTask, estimated_us
 from tunemill.tune.timer import Timing
 from tunemill.tune.variant import Candidate, VariantSearch
-from tunemill.tune.warm_start import Precedents
+from tunemill.tune.warm_start import WarmStart
 from tunemill.tune.workers import CandidateError
 
 # A variant that is this much slower than the best gets 1/e as many trials.
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 class TaskSearch:
     def __init__(
-        self, planned: PlannedTask, journal: Journal, precedents: Precedents, shared: Shared
+        self, planned: PlannedTask, journal: Journal, warm_start: WarmStart, shared: Shared
     ) -> None:
         self.task = planned.task
         self.calls = planned.calls
@@ -50,7 +50,7 @@ class TaskSearch:
         self.rejected: list[str] = []
         """The finalists that failed their second check in this job."""
         self._unjournaled_seconds = 0.0
-        self._precedents = precedents
+        self._warm_start = warm_start
         self._shared = shared
         self._variants: dict[str, VariantSearch] = {}
         self._additions = [
@@ -84,7 +84,7 @@ class TaskSearch:
             return None
         return next((trial for trial in self.trials if trial.id in self.journal.payloads), None)
 
-    def own_stop(self) -> Stop | None:
+    def own_stop(self) -> StopReason | None:
         """Why this task is over whatever the budget, if it is."""
         is_hopeless = self.best is None and len(self.trials) >= _FAILURES_WHEN_HOPELESS
         if self.failure or (is_hopeless and self.task.family != "stock"):
@@ -161,7 +161,7 @@ class TaskSearch:
         if not recorded:
             return []
         ranked = sorted(recorded, key=_steady)
-        standing = self.journal.history.standing()
+        standing = self.journal.history.best_search()
         contenders = [*ranked[:_FINALISTS], *self._best.values()]
         chosen = [each for each in contenders if _steady(each) <= _steady(ranked[0]) * _CONTENDER]
         chosen += filter(None, [self.yardstick, standing.winner if standing else None])
@@ -171,18 +171,18 @@ class TaskSearch:
     def is_confirmed(self) -> bool:
         """Whether a winner stands that no trial has challenged since."""
         history = self.journal.history
-        confirmed = [verdict.finished_at for verdict in history.verdicts if verdict.winner]
+        confirmed = [verdict.finished_at for verdict in history.searches if verdict.winner]
         working = [trial.measured_at for trial in self.trials if trial.status == "ok"]
         return bool(confirmed) and max(confirmed) > max(working)
 
-    def conclude(self, stop: Stop, finalists: dict[str, float]) -> None:
+    def conclude(self, stop: StopReason, finalists: dict[str, float]) -> None:
         history = self.journal.history
         winner = history.trials[min(finalists, key=finalists.__getitem__)] if finalists else None
         failure = None if winner else self.failure or self._why_nothing_ran()
         if failure or self.failure:
             _log.warning("%s: %s", self.task.name, failure or self.failure)
         is_default = self.yardstick is not None and self.yardstick is self.trials[0]
-        verdict = Verdict(
+        verdict = FinishedSearch(
             limits=Limits.of(self._shared.settings),
             space={} if failure else search_space(self.task, self._shared.target),
             stop="failed" if failure else stop,
@@ -194,7 +194,7 @@ class TaskSearch:
             seconds=self._take_seconds(),
             finished_at=datetime.now(UTC),
         )
-        self.journal.add_verdict(verdict)
+        self.journal.add_search(verdict)
 
     def _why_nothing_ran(self) -> str | None:
         """Wrong numbers alone do not fail a model: a kernel that ends in a comparison or a
@@ -241,7 +241,7 @@ class TaskSearch:
             self._best[trial.variant] = trial
         # Only a gain is news to other tasks: they have defaults of their own.
         if earlier is not None and _steady(trial) < _steady(earlier) * _REAL_GAIN:
-            self._precedents.add(self.journal.history.task, trial)
+            self._warm_start.add(self.journal.history.task, trial)
 
     def _variants_by_promise(self) -> list[str]:
         """Each variant's default comes first. After that, the faster a variant, the more trials."""
@@ -262,7 +262,7 @@ class TaskSearch:
 
     def _variant(self, name: str) -> VariantSearch:
         if name not in self._variants:
-            hints = functools.partial(self._precedents.hints, self.journal.history.task, name)
+            hints = functools.partial(self._warm_start.hints, self.journal.history.task, name)
             self._variants[name] = VariantSearch(self.task, name, self.journal, hints, self._shared)
         return self._variants[name]
 

@@ -20,7 +20,7 @@ from tunemill.tune.plan import Batch
 from tunemill.tune.results import TaskResult, result_path
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.tuner import Tuner
-from tunemill.tune.warm_start import Precedents
+from tunemill.tune.warm_start import WarmStart
 from tunemill.tune.worker_pool import WorkerPool
 
 # Timing is serial, so more builders than this would mostly wait.
@@ -48,11 +48,11 @@ def tune(
     settings = _usable_settings(settings, target)
     builders = min(physical_cores(), _MOST_BUILDERS)
     shared = Shared(target, settings, Database(database), builders)
-    precedents = Precedents(shared.database.contents.histories.values())
+    warm_start = WarmStart(shared.database.contents.histories.values())
     searches = []
     for planned in batch.tasks:
         journal = Journal(journal_path(folder, target, planned.task.id), TaskInfo.of(planned.task))
-        searches.append(TaskSearch(planned, journal, precedents, shared))
+        searches.append(TaskSearch(planned, journal, warm_start, shared))
     with (
         tempfile.TemporaryDirectory(prefix="tunemill-tune-") as scratch,
         closing(WorkerPool(batch.tasks, target, settings, rpc, builders, Path(scratch))) as workers,
@@ -63,7 +63,7 @@ def tune(
         budget = Budget(searches, batch.allowances, settings, peak_gflops)
         tuner = Tuner(searches, budget, workers, settings, builders, started)
         for search, stop in zip(searches, tuner.search(), strict=True):
-            search.conclude(stop, tuner.hold_final(search))
+            search.conclude(stop, tuner.retime_best(search))
             result = TaskResult.of(search.journal.history)
             result.write(result_path(folder, target, search.task.id))
         tuner.report_progress()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.database.history import Stop, Trial
+from tunemill.database.history import StopReason, Trial
 from tunemill.tune.budget import Budget
 from tunemill.tune.builder import BuiltKernel
 from tunemill.tune.search import TaskSearch
@@ -49,7 +49,7 @@ class Tuner:
         self._rebuilt: dict[str, Future[BuiltKernel]] = {}
         self._lap_started = self._reported_at = started
 
-    def search(self) -> list[Stop]:
+    def search(self) -> list[StopReason]:
         """Spend the budget. Returns why each search ended."""
         self._charge(self._searches)
         while attempts := self._build_round():
@@ -59,10 +59,10 @@ class Tuner:
                 self._try(attempt)
         return self._budget.stops()
 
-    def hold_final(self, search: TaskSearch) -> dict[str, float]:
+    def retime_best(self, search: TaskSearch) -> dict[str, float]:
         """Check the best trials again and time them in rotation: the fastest of many noisy
         timings is mostly the luckiest. Returns each one's latency, by id."""
-        standing = search.journal.history.standing()
+        standing = search.journal.history.best_search()
         if standing is not None and search.is_confirmed():
             return standing.finalists
         finalists = search.finalists()

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from tunemill.database.history import History, TaskInfo, Trial
 
 
-class Precedents:
+class WarmStart:
     def __init__(self, histories: Iterable[History]) -> None:
         self._best: dict[tuple[str, str], tuple[TaskInfo, Trial]] = {}
         for history in histories:
-            verdict = history.standing()
+            verdict = history.best_search()
             if verdict is not None and verdict.winner is not None:
                 self.add(history.task, verdict.winner)
 
