@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.target import TargetConfig
 from tunemill.importer.stage import import_module
 from tunemill.targets.resolve import resolve_target
@@ -52,7 +52,7 @@ def seconds(model: nn.Module, x: torch.Tensor) -> tuple[float, float]:
         start = time.perf_counter()
         import_module(model.eval(), (x,), Path(imported))
         middle = time.perf_counter()
-        compile_bundle(Path(imported), target, None, "auto", Path(bundle))
+        extract_and_compile(Path(imported), target, None, "auto", Path(bundle))
         return middle - start, time.perf_counter() - middle
 
 

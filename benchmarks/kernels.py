@@ -18,7 +18,7 @@ from tunemill.config.target import TargetConfig
 from tunemill.extract.stage import extract
 from tunemill.importer.stage import import_module
 from tunemill.kernels.kernel import OWN_KERNEL
-from tunemill.kernels.tasks import Task, TaskList
+from tunemill.kernels.tasks import Task
 from tunemill.report import formats
 from tunemill.report.terminal import print_table
 from tunemill.runtime.threads import use_threads
@@ -53,10 +53,8 @@ def main(target: str = "host") -> None:
 def largest_task(model: nn.Module, example: torch.Tensor, target: Target) -> Task:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         import_module(model.eval(), (example,), Path(), check=False)
-        extract(Path(), target, "auto", Path("tasks.json"))
-        return max(
-            (use.task for use in TaskList.read(Path("tasks.json")).tasks), key=lambda t: t.flops
-        )
+        uses = extract(Path(), target, "auto", Path("lowered")).tasks
+        return max((use.task for use in uses), key=lambda task: task.flops)
 
 
 def timer(module: tvm.IRModule, arguments: list, target: Target, calls: int) -> Callable[[], float]:

@@ -47,7 +47,7 @@ class Net(nn.Module):
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
     """A tiny model, taken through the stages before the benchmark."""
-    from tunemill.compile.stage import compile_bundle
+    from tunemill.compile.stage import extract_and_compile
     from tunemill.export.stage import export
     from tunemill.importer.stage import import_model
     from tunemill.models.entries import expand
@@ -64,7 +64,7 @@ def built(tmp_path_factory):
     [entry] = expand([ModelSpec.model_validate("path:net.py,class:Net")], base=root)
     export(entry, model.export)
     import_model(model.export, model.imported)
-    compile_bundle(model.imported, target, None, "auto", model.bundle)
+    extract_and_compile(model.imported, target, None, "auto", model.bundle)
     return model
 
 

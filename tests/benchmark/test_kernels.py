@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from tunemill.benchmark.kernels.alone import Evaluator, example_values
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.cli import app
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.errors import TunemillError
 from tunemill.paths import PROJECT
 from tunemill.profiling.symbolic import kernels_at
@@ -65,7 +65,7 @@ def test_options_for_the_evaluator_time_each_kernel_alone(built):
 
 
 def test_the_compiled_executor_hides_kernels_from_the_hook_so_they_are_timed_alone(built, tmp_path):
-    compile_bundle(built.imported, built.target, None, "auto", tmp_path, executor="compiled")
+    extract_and_compile(built.imported, built.target, None, "auto", tmp_path, executor="compiled")
     [table] = time_kernels(tmp_path)
     assert not table.in_model
     assert len(table.rows) == len(KernelList.read(tmp_path / KERNELS_FILE).kernels)

@@ -3,7 +3,7 @@
 import pytest
 
 from tunemill.benchmark import share
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.model import ModelSpec
 from tunemill.export.exported import Exported
 from tunemill.export.stage import export
@@ -52,7 +52,7 @@ def share_of(host_target, tmp_path, monkeypatch):
         export(*expand([spec], base=tmp_path), exported)
         imported.mkdir()
         import_model(exported, imported)
-        compile_bundle(imported, host_target, None, "auto", bundle)
+        extract_and_compile(imported, host_target, None, "auto", bundle)
         sample = next(iter(Exported(exported).samples), exported)
         monkeypatch.setattr(share, "time", Clock())
         return share.tvm_share(bundle, Exported(sample).arrays()[0].inputs, threads=1)

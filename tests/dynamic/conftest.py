@@ -41,7 +41,7 @@ def traced():
 def built(host_target, tmp_path_factory):
     """Imports and compiles what `traced` gave. Returns the bundle's folder and the loaded model."""
     from tunemill.bundle.program import PROGRAM_FILE
-    from tunemill.compile.stage import compile_bundle
+    from tunemill.compile.stage import extract_and_compile
     from tunemill.importer.dynamic.stage import import_dynamic
 
     @torch.no_grad()
@@ -49,7 +49,7 @@ def built(host_target, tmp_path_factory):
         imported, bundle = tmp_path_factory.mktemp("imported"), tmp_path_factory.mktemp("bundle")
         program = import_dynamic(exported.program, exported.signature, None, imported)
         program.write(imported / PROGRAM_FILE)
-        compile_bundle(imported, host_target, None, "auto", bundle)
+        extract_and_compile(imported, host_target, None, "auto", bundle)
         return bundle, tunemill.load(bundle)
 
     return run

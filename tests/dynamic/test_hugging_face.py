@@ -6,7 +6,7 @@ import tunemill
 from tunemill.accuracy import gate
 from tunemill.bundle.nesting import Tree
 from tunemill.bundle.structure import Parameter, Signature, TensorInfo
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.dynamic import DimensionSpec
 from tunemill.config.model import ModelSpec
 from tunemill.export.dynamic import with_dimensions
@@ -36,7 +36,7 @@ def test_the_masks_follow_the_tokens_and_differ_within_a_batch(host_target, tmp_
     (entry,) = expand([ModelSpec.model_validate(TINY_BERT)], base=tmp_path)
     export(entry, exported)
     import_model(exported, imported)
-    compile_bundle(imported, host_target, None, "auto", bundle)
+    extract_and_compile(imported, host_target, None, "auto", bundle)
 
     model, whole = tunemill.load(bundle), Exported(exported)
     assert gate.check(model.run, whole, "auto").status == "pass"

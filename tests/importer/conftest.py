@@ -6,11 +6,11 @@ import tunemill
 @pytest.fixture(scope="session")
 def compiled(host_target, tmp_path_factory):
     """An imported folder as a loaded bundle, on default schedules."""
-    from tunemill.compile.stage import compile_bundle
+    from tunemill.compile.stage import extract_and_compile
 
     def load(imported):
         bundle = tmp_path_factory.mktemp("bundle")
-        compile_bundle(imported, host_target, None, "auto", bundle)
+        extract_and_compile(imported, host_target, None, "auto", bundle)
         return tunemill.load(bundle)
 
     return load

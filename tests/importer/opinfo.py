@@ -19,7 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import tunemill
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.target import TargetConfig
 from tunemill.errors import ModelError
 from tunemill.importer.check import HALVES, difference, widened
@@ -135,7 +135,7 @@ def _judge_together(samples, target):
         try:
             expected = model(*(tensor.clone() for tensor in inputs))
             program = import_module(model, inputs, imported, check=False)
-            compile_bundle(imported, target, None, "auto", bundle)
+            extract_and_compile(imported, target, None, "auto", bundle)
             # Without a tensor among the inputs, a bundle answers in NumPy.
             actual = pytree.tree_map_only(np.ndarray, to_torch, tunemill.load(bundle)(*inputs))
         except Exception as error:  # Halving finds the sample at fault.

@@ -16,7 +16,6 @@ from tunemill.importer.converters import CONVERTERS
 from tunemill.importer.converters.registry import Converter
 from tunemill.importer.stage import find_wrong_operator, import_model
 from tunemill.kernels.expression import OPERATORS
-from tunemill.kernels.tasks import TaskList
 from tunemill.paths import Layout
 
 GATED = """
@@ -64,11 +63,11 @@ def fresh_dynamo():
 
 def test_a_model_that_branches_on_data_runs_without_its_source(exported, host_target, tmp_path):
     from tunemill.bundle.manifest import verify_bundle
-    from tunemill.compile.stage import compile_bundle
+    from tunemill.compile.stage import extract_and_compile
 
     export = exported(GATED)
     import_model(export, tmp_path / "imported")
-    compile_bundle(tmp_path / "imported", host_target, None, "auto", tmp_path / "bundle")
+    extract_and_compile(tmp_path / "imported", host_target, None, "auto", tmp_path / "bundle")
     manifest = verify_bundle(tmp_path / "bundle")
     assert manifest.fallback_ops > 0
     # The test and the usual arm; the arm once for each layer's weights.
@@ -111,8 +110,7 @@ def test_the_backend_uses_the_database_and_warns_of_what_it_lacks(imported, host
     model, x = nn.Sequential(nn.Linear(32, 64), nn.ReLU()).eval(), torch.randn(16, 32)
     layout, settings = Layout(tmp_path), TuningConfig(trials=2)
     folders = layout.tuning("host"), layout.database("host")
-    extract(imported(model, x)[0], host_target, "auto", tmp_path / "tasks.json")
-    tasks = {"model": TaskList.read(tmp_path / "tasks.json")}
+    tasks = {"model": extract(imported(model, x)[0], host_target, "auto", tmp_path / "lowered")}
     for batch in make_plan(tasks, host_target, settings, *folders).batches:
         tune(batch, host_target, settings, None, *folders)
     merge(folders[0], host_target, folders[1])

@@ -42,7 +42,7 @@ def build(tmp_path_factory, host_target):
                 cpu = Cpu(vector_bytes=width, vector_registers=registers, threads=threads)
                 target = host_target.model_copy(update={"cpu": cpu})
                 patch.setattr(stage, "select", lambda task, *_: drawn(task, target, draw, variant))
-            stage.compile_bundle(imported, target, None, space, bundle)
+            stage.extract_and_compile(imported, target, None, space, bundle)
         loaded, kernels = tunemill.load(bundle), KernelList.read(bundle / KERNELS_FILE).kernels
         assert loaded.manifest.fallback_ops == 0, loaded.manifest
         assert may_fall_back or not [kernel.fallback for kernel in kernels if kernel.fallback]

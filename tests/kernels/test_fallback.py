@@ -5,11 +5,9 @@ import torch
 from torch import nn
 from tvm import tirx
 
-from tunemill.compile.stage import check_tasks_compiled
 from tunemill.extract.stage import extract
 from tunemill.kernels.expansion import Expansion
 from tunemill.kernels.product import Product
-from tunemill.kernels.tasks import TaskList
 
 
 @pytest.fixture
@@ -65,8 +63,8 @@ def test_the_unfused_kernels(imported, build, refuse, host_target, tmp_path):
     parts = [kernel for kernel in kernels if kernel.fallback]
     assert {"product", "window"} <= {kernel.family for kernel in parts}
     assert all(kernel.fallback.endswith("so it is not fused") for kernel in parts)
-    extract(folder, host_target, "auto", tmp_path / "tasks.json")
-    check_tasks_compiled(TaskList.read(tmp_path / "tasks.json"), tmp_path / "bundle")
+    extracted = {use.task.id for use in extract(folder, host_target, "auto", tmp_path).tasks}
+    assert extracted <= {task for kernel in kernels for task in (kernel.task, *kernel.replaces)}
 
 
 def test_a_schedule_that_only_the_build_refuses(check, monkeypatch):

@@ -10,14 +10,12 @@ from tunemill.backends.spaces import design_space, workload
 from tunemill.compile.selection import replay
 from tunemill.errors import ModelError
 from tunemill.extract.stage import extract
-from tunemill.kernels.tasks import TaskList
 
 
 @pytest.fixture
 def tasks(imported, host_target, tmp_path):
     folder = imported(nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 40)), torch.randn(30, 8))
-    extract(folder, host_target, "auto", tmp_path / "tasks.json")
-    return [use.task for use in TaskList.read(tmp_path / "tasks.json").tasks]
+    return [use.task for use in extract(folder, host_target, "auto", tmp_path).tasks]
 
 
 def recorded(task, target):

@@ -12,7 +12,7 @@ from torch import nn
 from tunemill.backends.cpu.build import build_kernel
 from tunemill.bundle.manifest import library_file
 from tunemill.compile.linking import linker
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
 from tunemill.targets.resolve import resolve_target
@@ -41,7 +41,7 @@ MODELS = pytest.mark.parametrize(
 def compiled(folder, description, out):
     """The target, the bundle's library, and its scheduled kernels."""
     target = resolve_target(TargetConfig(name="other", target=description))
-    compile_bundle(folder, target, None, "auto", out)
+    extract_and_compile(folder, target, None, "auto", out)
     (kernels,) = out.glob("*.tir.json")
     library = library_file(out, kernels.name.partition(".")[0])
     return target, library, tvm.ir.load_json(kernels.read_text())

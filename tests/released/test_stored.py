@@ -13,12 +13,11 @@ import tunemill
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.manifest import verify_bundle
 from tunemill.cli import app
-from tunemill.compile.stage import check_tasks_compiled, compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.database.database import Database, check_readable, read_existing
 from tunemill.database.history import setup_key
 from tunemill.extract.stage import extract
 from tunemill.importer.stage import import_module
-from tunemill.kernels.tasks import TaskList
 from tunemill.report.tables import read_table
 from tunemill.support.records import Record
 
@@ -92,8 +91,9 @@ def check_records_applied(release, imported, model, out):
     layout = release.layout(space)
     database = layout.database(release.target_name)
     Database(database).check_usable()
-    compile_bundle(imported, Database(database).tuned_target(), database, space, out)
-    check_tasks_compiled(release.task_lists(space)[model], out)
+    extract_and_compile(imported, Database(database).tuned_target(), database, space, out)
+    compiled = {kernel.task for kernel in kernels_of(out)}
+    assert {use.task.id for use in release.task_lists(space)[model].tasks} <= compiled
     stored = kernels_of(layout.bundle(release.target_name, model))
     applied = {(kernel.task, kernel.variant) for kernel in kernels_of(out) if kernel.tuned}
     assert applied == {(kernel.task, kernel.variant) for kernel in stored if kernel.tuned} != set()
@@ -105,11 +105,11 @@ def check_records_applied(release, imported, model, out):
 def test_a_model_imported_afresh_has_the_same_tasks_and_gets_their_records(
     release, model, tmp_path
 ):
-    module, imported, listing = release.module(model), tmp_path / "import", tmp_path / "tasks.json"
+    module, imported = release.module(model), tmp_path / "import"
     imported.mkdir()
     import_module(module, module.get_example_inputs(), imported, check=False)
-    extract(imported, release.target, SPACES[model], listing)
-    stored, fresh = release.task_lists(SPACES[model])[model], TaskList.read(listing)
+    fresh = extract(imported, release.target, SPACES[model], tmp_path / "lowered")
+    stored = release.task_lists(SPACES[model])[model]
     assert [(use.task.name, use.task.id, use.calls) for use in fresh.tasks] == [
         (use.task.name, use.task.id, use.calls) for use in stored.tasks
     ]

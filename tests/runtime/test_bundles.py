@@ -20,7 +20,7 @@ import tunemill
 from tunemill.bundle.checks import Check, mark_never_checked, record_check
 from tunemill.bundle.files import CHECKS_FILE
 from tunemill.bundle.weights import ALIGNMENT, map_weights, save_weights
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.errors import AccuracyWarning, TunemillError
 from tunemill.importer.stage import import_module
 from tunemill.outcome import Failure, Outcome
@@ -56,7 +56,7 @@ def build(host_target, tmp_path_factory):
     def bundle_of(module, inputs):
         imported, bundle = tmp_path_factory.mktemp("imported"), tmp_path_factory.mktemp("bundle")
         import_module(module.requires_grad_(False), inputs, imported, check=False)
-        compile_bundle(imported, host_target, None, "auto", bundle)
+        extract_and_compile(imported, host_target, None, "auto", bundle)
         return bundle
 
     return bundle_of

@@ -1,16 +1,13 @@
 """Every kernel family through the real tuner, and its records into a bundle."""
 
-import pytest
 import torch
 from torch import nn
 
 import tunemill
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
-from tunemill.compile.stage import check_tasks_compiled, compile_bundle
-from tunemill.errors import ModelError
+from tunemill.compile.stage import compile_bundle
 from tunemill.extract.stage import extract
 from tunemill.importer.stage import import_module
-from tunemill.kernels.tasks import TaskList, TaskUse
 
 FAMILIES = {"product", "convolution", "window", "expansion", "attention", "rows"}
 
@@ -34,27 +31,22 @@ class Everything(nn.Module):
 
 
 @torch.no_grad()
-def test_every_family_is_tuned_and_its_record_applied(site, product, tmp_path):
+def test_every_family_is_tuned_and_its_record_applied(site, tmp_path):
     torch.manual_seed(0)
     model, image = Everything().eval(), torch.randn(1, 3, 48, 48)
-    imported, bundle, listing = tmp_path / "imported", tmp_path / "bundle", tmp_path / "tasks.json"
+    imported, bundle, lowered = tmp_path / "imported", tmp_path / "bundle", tmp_path / "lowered"
     imported.mkdir()
     import_module(model, (image,), imported, check=False)
-    extract(imported, site.target, "auto", listing)
-    extracted = TaskList.read(listing)
-    tasks = [use.task for use in extracted.tasks]
+    tasks = [use.task for use in extract(imported, site.target, "auto", lowered).tasks]
     site.tune({"net": tasks}, trials_per_task=3)
 
     trials = [trial for task in tasks for trial in site.trials(task)]
     assert {trial.status for trial in trials} == {"ok"}
     assert any(trial.variant.startswith("winograd") for trial in trials)
-    compile_bundle(imported, site.target, site.database, "auto", bundle)
+    compile_bundle(imported, lowered, site.target, site.database, bundle)
     kernels = KernelList.read(bundle / KERNELS_FILE).kernels
     assert {(k.family, k.tuned) for k in kernels if k.family in FAMILIES} == {
         (family, True) for family in FAMILIES
     }
     torch.testing.assert_close(tunemill.load(bundle)(image), model(image), rtol=1e-4, atol=1e-4)
-
-    check_tasks_compiled(extracted, bundle)
-    with pytest.raises(ModelError, match="its tuning would be lost"):
-        check_tasks_compiled(TaskList(tasks=(TaskUse(task=product(), calls=1),)), bundle)
+    assert {kernel.task for kernel in kernels} == {task.id for task in tasks}

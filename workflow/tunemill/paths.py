@@ -40,6 +40,9 @@ class Layout:
     def imported(self, model: str) -> Path:
         return self.root / "models" / model / "import"
 
+    def lowered(self, target: str, model: str) -> Path:
+        return self.root / "lowered" / target / model
+
     def tasks(self, target: str, model: str) -> Path:
         return self.root / "tasks" / target / f"{model}.json"
 

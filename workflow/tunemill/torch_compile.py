@@ -23,12 +23,11 @@ from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.nesting import Tree
 from tunemill.bundle.program import PROGRAM_FILE, Program, Subgraph
 from tunemill.bundle.structure import Signature
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.base import suggest
 from tunemill.config.target import HOST, TargetConfig
 from tunemill.database.database import Database
 from tunemill.errors import TunemillError
-from tunemill.extract.stage import extract
 from tunemill.importer.dynamo import Untraceable, import_subgraph
 from tunemill.importer.recording import SubgraphCall
 from tunemill.kernels.tasks import Task, TaskList
@@ -99,20 +98,17 @@ class _Compiler:
             subgraph = import_subgraph(call, imported)
             Program(signature=_NO_SIGNATURE, graph=subgraph.graph).write(imported / PROGRAM_FILE)
             bundle.mkdir()
-            compile_bundle(imported, self.target, self.database, self.space, bundle)
-            self._warn_of_untuned(imported, bundle)
+            tasks = extract_and_compile(imported, self.target, self.database, self.space, bundle)
+            self._warn_of_untuned(tasks, bundle)
             graph = LoadedGraph(subgraph.graph, bundle, self.target, default_threads(self.target))
         for fallback in subgraph.graph.fallbacks:
             log.warning("%s stays in PyTorch: %s", fallback.operator, fallback.reason)
         return subgraph, graph
 
-    def _warn_of_untuned(self, imported: Path, bundle: Path) -> None:
+    def _warn_of_untuned(self, extracted: TaskList, bundle: Path) -> None:
         kernels = KernelList.read(bundle / KERNELS_FILE).kernels
         untuned = {kernel.task for kernel in kernels if not kernel.tuned}
-        if not untuned:
-            return
-        extract(imported, self.target, self.space, imported / "tasks.json")
-        tasks = (use.task for use in TaskList.read(imported / "tasks.json").tasks)
+        tasks = (use.task for use in extracted.tasks)
         names = [task.name for task in tasks if task.id in untuned and self._is_tunable(task)]
         if names:
             warnings.warn(
@@ -123,7 +119,7 @@ class _Compiler:
             )
 
     def _is_tunable(self, task: Task) -> bool:
-        if task.family == "stock" or len(task.variants) > 1:
+        if not task.has_design_space or len(task.variants) > 1:
             return True
         knobs = design_space(task, task.variants[0], self.target).knobs
         return any(len(values) > 1 for values in knobs.values())

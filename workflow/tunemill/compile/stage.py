@@ -1,6 +1,7 @@
 """The compile stage."""
 
 import logging
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,9 +22,8 @@ from tunemill.compile.manifest import write_bundle
 from tunemill.compile.selection import Selected, select
 from tunemill.compile.sharing import Packings
 from tunemill.database.database import Database
-from tunemill.errors import ModelError
 from tunemill.extract.graph import Node
-from tunemill.extract.stage import Lowered, lower
+from tunemill.extract.stage import Lowered, LoweredModel, extract, lower
 from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.importer.segments import RelaxSegment, tvm_segments
 from tunemill.kernels.tasks import Task, TaskList
@@ -36,13 +36,14 @@ _LOG = logging.getLogger(__name__)
 
 def compile_bundle(
     imported: Path,
+    lowered: Path,
     target: Target,
     database: Path | None,
-    space: Space,
     out: Path,
     executor: str = "bytecode",
 ) -> None:
     """Without a database, every kernel gets its default schedule."""
+    space = LoweredModel.read(lowered / "graphs.json").space
     records = Database(database) if database else None
     out.mkdir(parents=True, exist_ok=True)
     program = Program.read(imported / PROGRAM_FILE)
@@ -67,16 +68,19 @@ def compile_bundle(
             _LOG.warning("warning: %s: %s", kernel.name, kernel.fallback)
 
 
-def check_tasks_compiled(extracted: TaskList, bundle: Path) -> None:
-    """Compile lowers the model again. Had it found other kernels, their records would go unused."""
-    kernels = KernelList.read(bundle / KERNELS_FILE).kernels
-    compiled = {task for kernel in kernels for task in (kernel.task, *kernel.replaces)}
-    if lost := [use.task.name for use in extracted.tasks if use.task.id not in compiled]:
-        raise ModelError(
-            "fail_build",
-            f"the extracted task {lost[0]} is no kernel of the bundle, so its tuning would be "
-            "lost; run again with --forcerun extract",
-        )
+def extract_and_compile(
+    imported: Path,
+    target: Target,
+    database: Path | None,
+    space: Space,
+    out: Path,
+    executor: str = "bytecode",
+) -> TaskList:
+    """Both stages at once, for callers that do not keep the lowered graphs."""
+    with tempfile.TemporaryDirectory() as lowered:
+        tasks = extract(imported, target, space, Path(lowered))
+        compile_bundle(imported, Path(lowered), target, database, out, executor)
+    return tasks
 
 
 @dataclass(frozen=True)

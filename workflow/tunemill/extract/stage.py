@@ -15,6 +15,7 @@ from tunemill.extract.walk import graph_of
 from tunemill.importer.segments import RelaxSegment, tvm_segments
 from tunemill.kernels.kernel import Kernel
 from tunemill.kernels.tasks import Task, TaskList, TaskUse
+from tunemill.support.records import Record
 from tunemill.targets.target import Space, Target
 
 _PASSES = (
@@ -61,7 +62,14 @@ def lower(
     return Lowered(graph, tasks, {node: task_of(each, target) for node, each in replaced.items()})
 
 
-def extract(imported: Path, target: Target, space: Space, out: Path) -> None:
+class LoweredModel(Record):
+    FORMAT = "tunemill-lowered"
+
+    space: Space
+
+
+def extract(imported: Path, target: Target, space: Space, out: Path) -> TaskList:
+    LoweredModel(space=space).write(out / "graphs.json")
     calls = [
         task
         for segment in tvm_segments(imported)
@@ -69,4 +77,4 @@ def extract(imported: Path, target: Target, space: Space, out: Path) -> None:
         for task in lower(segment, target, space).tasks.values()
     ]
     tasks, counts = {task.id: task for task in calls}, Counter(task.id for task in calls)
-    TaskList(tasks=tuple(TaskUse(task=tasks[id], calls=counts[id]) for id in tasks)).write(out)
+    return TaskList(tasks=tuple(TaskUse(task=tasks[id], calls=counts[id]) for id in tasks))

@@ -5,6 +5,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from tunemill.kernels.variant import Variant
 from tunemill.support.records import Record, Value
 
 WORKLOAD_VERSION = 1
@@ -29,10 +30,19 @@ class Task(Value):
     bytes: int
     """The size of the kernel's arguments."""
     variants: tuple[str, ...]
-    """Ways to compute it that differ in signature, such as weight packings. The first is the
-    default. Each is a MetaSchedule workload of its own, and the fastest one is compiled."""
+    """The names of its variants, the default first. Each is a MetaSchedule workload of its own,
+    and the fastest one is compiled."""
     kernel: dict[str, Any]
-    """The canonical description from which `schedules` makes the workloads."""
+    """The fields of the kernel, from which a backend makes the workloads."""
+
+    @property
+    def has_design_space(self) -> bool:
+        """Whether its candidates come from our knobs. Otherwise TVM's own rules generate them."""
+        return self.family != "stock"
+
+    @property
+    def can_beat_peak(self) -> bool:
+        return any(Variant.named(name).can_beat_peak for name in self.variants)
 
 
 class TaskUse(Value):

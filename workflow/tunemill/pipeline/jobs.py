@@ -14,7 +14,7 @@ STAGE_VERSIONS = {
     "resolve": 1,
     "export": 3,
     "import": 3,
-    "extract": 2,
+    "extract": 3,
     "plan": 1,
     "tune": 1,
     "merge": 1,

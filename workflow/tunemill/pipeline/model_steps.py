@@ -49,16 +49,18 @@ def import_step(run: Run, model: str) -> Step:
 
 
 def extract_step(run: Run, model: str, target: str) -> Step:
+    lowered, tasks = run.layout.lowered(target, model), run.layout.tasks(target, model)
+
     @busy_machine()
     def work(out: Path) -> None:
         import_tvm_without_torch()
         from tunemill.extract.stage import extract
 
         resolved = Target.read(run.layout.target(target))
-        extract(run.layout.imported(model), resolved, run.config.tuning.space, out)
+        extract(run.layout.imported(model), resolved, run.config.tuning.space, out).write(tasks)
 
     needs = (Job("import", model=model),)
-    return Step(work, makes=run.layout.tasks(target, model), needs=needs, fails_as="fail_build")
+    return Step(work, makes=lowered, updates=(tasks,), needs=needs, fails_as="fail_build")
 
 
 def compile_step(run: Run, model: str, target: str, untuned: bool) -> Step:
@@ -68,13 +70,12 @@ def compile_step(run: Run, model: str, target: str, untuned: bool) -> Step:
     @busy_machine()
     def work(out: Path) -> None:
         import_tvm_without_torch()
-        from tunemill.compile.stage import check_tasks_compiled, compile_bundle
+        from tunemill.compile.stage import compile_bundle
 
         out.mkdir()
         resolved = Target.read(layout.target(target))
-        space, executor = config.tuning.space, config.benchmark.executor
-        compile_bundle(layout.imported(model), resolved, database, space, out, executor)
-        check_tasks_compiled(TaskList.read(layout.tasks(target, model)), out)
+        folders = layout.imported(model), layout.lowered(target, model)
+        compile_bundle(*folders, resolved, database, out, config.benchmark.executor)
         mark_never_checked(out)
 
     needs = [Job("extract", target=target, model=model)]

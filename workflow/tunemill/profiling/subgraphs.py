@@ -15,7 +15,7 @@ from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job
 from tunemill.benchmark.session import failed
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.errors import Status
 from tunemill.export.stage import export
@@ -111,7 +111,7 @@ def _compile(job: Job, database: Path | None) -> KernelList:
     imported.mkdir()
     job.bundle.mkdir()
     import_model(job.export, imported)
-    compile_bundle(imported, job.target, database, "auto", job.bundle)
+    extract_and_compile(imported, job.target, database, "auto", job.bundle)
     return KernelList.read(job.bundle / KERNELS_FILE)
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from tunemill.kernels.variant import Variant
 from tunemill.report.findings import Finding
 from tunemill.report.inputs import ReportInputs, Trial
 
@@ -81,7 +82,7 @@ class Effort:
         for kernel in finding.kernels:
             key = (finding.subject.target, kernel.task)
             share, of_peak = finding.share_of_time(kernel), finding.share_of_peak(kernel)
-            if kernel.variant.startswith("winograd"):
+            if Variant.named(kernel.variant).can_beat_peak:
                 of_peak = None  # its share counts the operations that it saves
             if key in self._exhausted or share < NOTABLE_SHARE or (of_peak or 0) >= NEAR_PEAK:
                 continue

@@ -67,7 +67,7 @@ class Progress(Value):
 
 def search_space(task: Task, target: Target) -> SearchSpace:
     """Today's. TVM's own spaces have no knobs that we could name."""
-    if task.family == "stock":
+    if not task.has_design_space:
         return {variant: {} for variant in task.variants}
     from tunemill.backends.spaces import design_space
 

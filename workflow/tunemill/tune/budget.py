@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.history import StopReason
-from tunemill.kernels.winograd import is_winograd
 from tunemill.tune.plan import Allowance
 from tunemill.tune.search import TaskSearch
 
@@ -129,7 +128,7 @@ class Budget:
         if self._peak_gflops is None or search.best is None:
             return False
         variants = search.task.variants
-        if any(map(is_winograd, variants)):  # then the peak is no bound
+        if search.task.can_beat_peak:
             return False
         share = search.task.flops / search.latency_us / 1e3 / self._peak_gflops
         # The first trials are the variants' defaults, which search no knob.

@@ -25,7 +25,7 @@ _WARM_UP_TRIALS = 32
 
 def design_space_of(task: Task, variant: str, target: Target) -> Any | None:
     """Our design space, or None where TVM's own rules apply."""
-    return None if task.family == "stock" else spaces.design_space(task, variant, target)
+    return spaces.design_space(task, variant, target) if task.has_design_space else None
 
 
 class Shared:

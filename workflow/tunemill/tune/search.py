@@ -80,14 +80,14 @@ class TaskSearch:
     def yardstick(self) -> Trial | None:
         """The trial that every other is timed beside, to cancel the machine's drift: normally the
         default schedule. TVM's own spaces have none, and their first trial may be very slow."""
-        if self.task.family == "stock":
+        if not self.task.has_design_space:
             return None
         return next((trial for trial in self.trials if trial.id in self.journal.payloads), None)
 
     def own_stop(self) -> StopReason | None:
         """Why this task is over whatever the budget, if it is."""
         is_hopeless = self.best is None and len(self.trials) >= _FAILURES_WHEN_HOPELESS
-        if self.failure or (is_hopeless and self.task.family != "stock"):
+        if self.failure or (is_hopeless and self.task.has_design_space):
             return "failed"
         return "exhausted" if self._is_dry else None
 
@@ -201,7 +201,7 @@ class TaskSearch:
         rounding turns the last bit into a whole step. It goes without a record, and the model's
         own check decides. Nor do a few bad draws from TVM's spaces, or schedules that TVM refuses,
         for which compile has fallbacks."""
-        if not self.trials or self.task.family == "stock":
+        if not self.trials or not self.task.has_design_space:
             return None
         statuses = {trial.status for trial in self.trials}
         if statuses & {"ok", "wrong"} or statuses == {"fail_build"}:
@@ -225,7 +225,7 @@ class TaskSearch:
         self.in_flight.remove(candidate)
         self.trials.append(trial)
         self._rank(trial)
-        if trial.error is not None and self.task.family != "stock":
+        if trial.error is not None and self.task.has_design_space:
             _log.warning("%s %s: %s: %s", self.task.name, trial.variant, trial.status, trial.error)
         candidate.variant.observe(candidate, trial.steady_us)
 

@@ -9,7 +9,7 @@ from tunemill.benchmark.runners.base import Job
 from tunemill.bundle.manifest import library_file
 from tunemill.bundle.weights import save_weights
 from tunemill.compile.manifest import write_bundle
-from tunemill.compile.stage import compile_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.export.stage import export
@@ -44,7 +44,7 @@ def build_chain(operator: str, length: int, target: Target, folder: Path) -> Job
     export(entry, exported)
     import_model(exported, imported)
     if length == 1:
-        compile_bundle(imported, target, None, "auto", bundle)
+        extract_and_compile(imported, target, None, "auto", bundle)
     else:
         _compile_unfused(imported, length, target, bundle)
     return Job(runner="tvm", export=exported, bundle=bundle, target=target, scratch=folder)

@@ -1,0 +1,34 @@
+"""Variants. The tuner and the report read them too, so this module needs neither TVM nor torch."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One of a kernel's workloads. They give the same outputs, but may pack weights differently.
+
+    Files hold its name, such as `plain`, `panel64` or `winograd4_panel32`.
+    """
+
+    winograd: int = 0
+    """The side of an output tile in Winograd's method; 0 for the direct method."""
+    panel: int = 0
+    """The columns in one panel of packed weights; 0 if the kernel has no panels."""
+
+    def __str__(self) -> str:
+        return "_".join(f"{key}{size}" for key, size in asdict(self).items() if size) or "plain"
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        return cls(**{key: int(size) for key, size in re.findall(r"([a-z]+)(\d+)", name)})
+
+    @property
+    def method(self) -> str:
+        return "winograd" if self.winograd else "direct"
+
+    @property
+    def can_beat_peak(self) -> bool:
+        """Whether it does fewer multiplications than the kernel's `flops` counts."""
+        return self.method != "direct"
