@@ -10,8 +10,7 @@ import pytest
 import yaml
 
 from tunemill.database.database import Database
-from tunemill.database.history import TaskInfo
-from tunemill.database.journal import Journal, journal_path
+from tunemill.database.journal import Journal
 from tunemill.database.merge import merge
 from tunemill.kernels.pointwise import Pointwise
 from tunemill.kernels.product import Product
@@ -22,7 +21,7 @@ from tunemill.pipeline.tuning_steps import plan_step
 from tunemill.report.compare import compare_runs
 from tunemill.report.tables import read_table
 from tunemill.support import machine
-from tunemill.tune.contexts import Shared
+from tunemill.tune.job import TuningJob
 from tunemill.tune.plan import Plan, make_plan
 from tunemill.tune.stage import tune
 from tunemill.tune.variant import VariantSearch
@@ -116,13 +115,13 @@ def test_a_space_that_lost_values_is_not_planned(project, monkeypatch):
 @pytest.mark.parametrize("strategy", ["guided", "replay-func"])
 def test_a_schedule_that_was_timed_on_the_old_workload_is_not_timed_again(project, strategy):
     task, (tuning, database) = task_named(project, "concat_36x128"), folders(project)
-    journal = Journal(journal_path(tuning, project.target, task.id), TaskInfo.of(task))
+    journal = Journal.of(tuning, project.target, task)
     assert journal.history.is_exhausted()
     settings = Run.read(project.layout().run).config.tuning.model_copy(
         update={"strategy": strategy}
     )
-    shared = Shared(project.target, settings, Database(database), cores=1)
-    assert VariantSearch(task, "plain", journal, list, shared).propose() is None
+    job = TuningJob(project.target, settings, Database(database), cores=1)
+    assert VariantSearch(task, "plain", journal, job).propose() is None
 
 
 def test_a_larger_budget_adds_to_the_stored_trials(project):
@@ -135,7 +134,7 @@ def test_a_larger_budget_adds_to_the_stored_trials(project):
     more = {"trials_per_task": len(old.trials) + 2, "repeat": 1, "min_repeat_ms": 0}
     settings = Run.read(project.layout().run).config.tuning.model_copy(update=more)
     tuning, database = folders(project)
-    path = journal_path(tuning, target, use.task.id)
+    path = Journal.of(tuning, target, use.task).path
     old_lines = path.read_bytes()
 
     (batch,) = make_plan(models, target, settings, tuning, database).batches

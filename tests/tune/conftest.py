@@ -9,8 +9,8 @@ import pytest
 from tunemill.config.tuning import TuningConfig
 from tunemill.database import payloads
 from tunemill.database.database import Database
-from tunemill.database.history import FinishedSearch, Limits, TaskInfo, Trial
-from tunemill.database.journal import Journal, journal_path
+from tunemill.database.history import FinishedSearch, Limits, Trial
+from tunemill.database.journal import Journal
 from tunemill.database.merge import merge
 from tunemill.kernels.tasks import TaskList, TaskUse
 from tunemill.targets.target import Target
@@ -49,16 +49,42 @@ class Site:
             tune(batch, self.target, TuningConfig(**settings), rpc, self.folder, self.database)
         self.merge()
 
+    def simulate(self, models, latency_of, peak_gflops=None, kill_after=None, **keys):
+        """Plan and search without building. A trial takes one second, and has the latency
+        `latency_of(task, variant, knobs)`. After `kill_after` trials the job ends unfinished."""
+        from tunemill.tune.budget import Budget
+        from tunemill.tune.job import TuningJob
+        from tunemill.tune.search import TaskSearch
+        from tunemill.tune.timer import Timing
+
+        settings, count = TuningConfig(**keys), itertools.count()
+        for batch in self.plan(models, **keys).batches:
+            job = TuningJob(self.target, settings, Database(self.database), cores=1)
+            searches = [TaskSearch(each, self.journal(each.task), job) for each in batch.tasks]
+            budget = Budget(searches, batch.allowances, settings, peak_gflops)
+            while search := budget.next_search(max_in_flight=1):
+                if candidate := search.propose():
+                    if next(count) == kill_after:
+                        return
+                    search.charge(1.0)
+                    latency = latency_of(search.task, candidate.variant.name, candidate.proposal)
+                    search.add_timing(candidate, Timing([latency], []))
+            for search, stop in budget.stops().items():
+                search.finish(stop, {each.id: each.latency_us for each in search.finalists()}, [])
+
+    def stop(self, task):
+        return self.journal(task).history.searches[-1].stop
+
     def merge(self):
         merge(self.folder, self.target, self.database)
 
     def journal(self, task):
-        return Journal(journal_path(self.folder, self.target, task.id), TaskInfo.of(task))
+        return Journal.of(self.folder, self.target, task)
 
     def trials(self, task):
         return self.journal(task).history.ordered_trials()
 
-    def verdict(self, task):
+    def best_search(self, task):
         return Database(self.database).verdict(task.id, self.target)
 
     def samples(self, task, trial):
@@ -163,7 +189,7 @@ def write_search(product, host_target):
             journal.add_trial(trial, record)
             trials.append(trial)
         winner = min(trials, key=lambda trial: trial.latency_us, default=None)
-        verdict = FinishedSearch(
+        search = FinishedSearch(
             limits=Limits.of(TuningConfig(**settings)),
             stop=stop,
             winner=winner,
@@ -171,6 +197,6 @@ def write_search(product, host_target):
             seconds=0.0,
             finished_at=next(moments),
         )
-        journal.add_search(verdict)
+        journal.add_search(search)
 
     return write

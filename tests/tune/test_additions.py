@@ -4,14 +4,8 @@ import shutil
 
 import pytest
 
-from tunemill.config.tuning import TuningConfig
 from tunemill.database.database import Database
 from tunemill.kernels.product import Product
-from tunemill.tune.budget import Budget
-from tunemill.tune.contexts import Shared
-from tunemill.tune.search import TaskSearch
-from tunemill.tune.timer import Timing
-from tunemill.tune.warm_start import WarmStart
 
 ALL_KNOBS, SCHEDULE = Product.knobs, Product.schedule
 
@@ -33,28 +27,13 @@ def release(monkeypatch, product):
     return install
 
 
-def search(site, task, most=None, **keys):
-    """Plan and search, at one second a trial and with no builds. Returns the new trials.
-
-    After `most` trials the job is killed.
-    """
-    settings, before = TuningConfig(**keys), site.trials(task)
-    for batch in site.plan({"net": [task]}, **keys).batches:
-        shared = Shared(site.target, settings, Database(site.database), cores=1)
-        running = TaskSearch(batch.tasks[0], site.journal(task), WarmStart([]), shared)
-        budget = Budget([running], batch.allowances, settings, None)
-        while budget.next_search(most_in_flight=1):
-            if len(running.trials) - len(before) == most:
-                return site.trials(task)[len(before) :]
-            if candidate := running.propose():
-                running.charge(1.0)
-                latency = 100 / int(candidate.knobs.get("rows", 1))
-                running.add_timing(candidate, None, Timing([latency], []), None)
-        finalists = {trial.id: trial.latency_us for trial in running.finalists()}
-        running.conclude(budget.stops()[0], finalists)
+def search(site, task, kill_after=None, **keys):
+    """Returns the new trials. More rows are faster."""
+    models, before = {"net": [task]}, site.trials(task)
+    site.simulate(models, lambda *all: 100 / all[2].get("rows", 1), None, kill_after, **keys)
     trials = site.trials(task)
     assert trials[: len(before)] == before
-    assert site.plan({"net": [task]}, **keys).batches == ()
+    assert bool(site.plan(models, **keys).batches) == (kill_after is not None)
     return trials[len(before) :]
 
 
@@ -118,7 +97,7 @@ def test_a_lost_value_s_trial_does_not_stand_for_another_point(site, release):
 def test_a_killed_search_of_additions_resumes_within_its_allowance(site, release):
     search(site, release(rows=(1, 2)), trials=2)
     task = release(rows=(1, 2, 3, 4, 6))
-    assert values(search(site, task, most=1, trials=2), "rows") == [3]
+    assert values(search(site, task, kill_after=1, trials=2), "rows") == [3]
     assert values(search(site, task, trials=2), "rows") == [4, 6]
 
 
@@ -126,9 +105,9 @@ def test_a_task_that_the_budget_passed_over_gets_no_allowance(site, release, wri
     task = release(rows=(1, 2))
     write_search(site, task, [], stop="trials")
     journal = site.journal(task)
-    (verdict,) = journal.history.searches
+    (finished,) = journal.history.searches
     journal.path.unlink()
-    site.journal(task).add_search(verdict.model_copy(update={"space": {"panel16": {}}}))
+    site.journal(task).add_search(finished.model_copy(update={"space": {"panel16": {}}}))
     assert site.plan({"net": [release(("panel16", "panel8"), rows=(1, 2, 3))]}).batches == ()
 
 
@@ -141,5 +120,5 @@ def test_the_database_alone_knows_what_was_searched(site, release):
     site.tune({"net": [task]}, trials=2, minutes=0.001)
     *kept, new = Database(site.database).history(task.id, site.target).ordered_trials()
     assert (kept, new.status, new.knobs) == (old, "ok", {"rows": "4"})
-    assert site.verdict(task).winner is not None
+    assert site.best_search(task).winner is not None
     assert site.plan({"net": [task]}, trials=2, minutes=0.001).batches == ()

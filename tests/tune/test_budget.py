@@ -1,60 +1,78 @@
 """The budget's decisions, on searches whose timings are chosen rather than measured."""
 
+import math
+import random
 from collections import Counter
 
 import pytest
 
-from tunemill.config.tuning import TuningConfig
-from tunemill.database.database import Database
-from tunemill.tune.budget import Budget
-from tunemill.tune.contexts import Shared
-from tunemill.tune.search import TaskSearch
-from tunemill.tune.timer import Timing
-from tunemill.tune.warm_start import WarmStart
+from tunemill.backends import spaces
 
 
-def simulate(site, models, latency_of, peak_gflops=None, **keys):
-    """Spend a plan's budget, at one second a trial."""
-    settings = TuningConfig(**keys)
-    (batch,) = site.plan(models, **keys).batches
-    shared = Shared(site.target, settings, Database(site.database), cores=1)
-    searches = [
-        TaskSearch(each, site.journal(each.task), WarmStart([]), shared) for each in batch.tasks
-    ]
-    budget = Budget(searches, batch.allowances, settings, peak_gflops)
-    while search := budget.next_search(most_in_flight=1):
-        if candidate := search.propose():
-            search.charge(1.0)
-            timing = Timing([latency_of(search.task, candidate.variant.name)], [])
-            search.add_timing(candidate, None, timing, None)
-    return budget.stops()
+def constant(*_):
+    return 10.0
+
+
+def test_a_model_s_trials_go_to_its_costliest_tasks_first(site, product):
+    tasks = [product(), product(depth=256), product(rows=256, depth=512)]
+    site.simulate({"net": tasks}, constant, trials=2)
+    assert [len(site.trials(task)) for task in tasks] == [0, 1, 1]
+    assert site.journal(tasks[0]).history.winner() is None
+    assert site.plan({"net": tasks}, trials=2).batches == ()
 
 
 def test_trials_follow_measured_cost(site, product):
     slow, quick = product(rows=200), product(rows=200, depth=32)
     latency = {slow.id: 900.0, quick.id: 100.0}
-    simulate(site, {"net": [slow, quick]}, lambda task, _: latency[task.id], trials=12)
+    site.simulate({"net": [slow, quick]}, lambda task, *_: latency[task.id], trials=12)
     assert [len(site.trials(task)) for task in (slow, quick)] == pytest.approx([10, 2], abs=1)
 
 
-def test_a_hopeless_variant_gets_only_its_default(site, product):
+def test_a_slow_variant_gets_only_its_default(site, product):
     task = product(rows=200)
     good = task.variants[-1]
-    simulate(site, {"net": [task]}, lambda _, variant: 10.0 if variant == good else 20.0, trials=9)
+    site.simulate({"net": [task]}, lambda *all: 10.0 if all[1] == good else 20.0, trials=9)
     tried = Counter(trial.variant for trial in site.trials(task))
     assert [tried[variant] for variant in task.variants[:-1]] == [1] * (len(task.variants) - 1)
 
 
-@pytest.mark.parametrize(("models", "trials"), [(["a"], 6), (["a", "b"], 12)])
+@pytest.mark.parametrize(("models", "trials"), [(["a"], 3), (["a", "b"], 6)])
 def test_minutes_are_per_model_and_a_shared_task_splits_its_cost(site, product, models, trials):
     task = product(rows=200)
-    stops = simulate(site, {name: [task] for name in models}, lambda *_: 10.0, minutes=0.1)
-    assert (stops, len(site.trials(task))) == (["minutes"], pytest.approx(trials, abs=1))
+    site.simulate({name: [task] for name in models}, constant, minutes=0.05)
+    assert (site.stop(task), len(site.trials(task))) == ("minutes", trials)
 
 
 @pytest.mark.parametrize(("share", "stop"), [(0.5, "trials"), (0.97, "near_peak")])
 def test_a_task_near_the_peak_stops_early(site, product, share, stop):
     task = product(rows=200)
     latency_us = task.flops / (share * 100e3)
-    assert simulate(site, {"net": [task]}, lambda *_: latency_us, 100, trials=8) == [stop]
+    site.simulate({"net": [task]}, lambda *_: latency_us, peak_gflops=100, trials=8)
+    assert site.stop(task) == stop
     assert len(site.trials(task)) >= len(task.variants) + 4
+
+
+def test_a_small_space_is_exhausted_and_then_never_planned_again(site, product):
+    task = product(rows=2, columns=4)
+    space = spaces.design_space(task, task.variants[0], site.target)
+    site.simulate({"net": [task]}, constant, trials_per_task=500)
+    assert 1 <= len(site.trials(task)) <= math.prod(map(len, space.knobs.values()))
+    assert site.stop(task) == "exhausted"
+    assert site.plan({"net": [task]}, trials_per_task=5000).batches == ()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_search_killed_anywhere_spends_exactly_its_budget_on_distinct_kernels(
+    site, product, seed
+):
+    draw = random.Random(seed)
+    tasks = [product(rows=200, depth=depth) for depth in (16, 32)]
+    limits = {"trials": draw.randint(2, 9), "trials_per_task": draw.randint(1, 5), "seed": seed}
+    limits["strategy"] = draw.choice(["guided", "replay-trace", "replay-func"])
+    for kill_after in (draw.randint(0, 3), draw.randint(0, 3), None):
+        site.simulate({"net": tasks}, lambda *_: draw.uniform(5, 9), None, kill_after, **limits)
+    trials = [trial for task in tasks for trial in site.trials(task)]
+    assert len(trials) == min(limits["trials"], 2 * limits["trials_per_task"])
+    assert len({trial.code for trial in trials}) == len(trials)
+    assert max(len(site.trials(task)) for task in tasks) <= limits["trials_per_task"]
+    assert site.plan({"net": tasks}, **limits).batches == ()

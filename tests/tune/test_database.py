@@ -206,7 +206,7 @@ def test_the_commands_merge_inspect_and_prune(tuned, plain, tmp_path):
         run("prune", folder)
 
 
-def test_a_winner_that_failed_a_later_check_no_longer_stands(site, product, write_search):
+def test_a_winner_that_failed_a_later_check_is_not_used(site, product, write_search):
     task = product()
     write_search(site, task, [1.0])
     write_search(site, task, [2.0])
@@ -214,7 +214,7 @@ def test_a_winner_that_failed_a_later_check_no_longer_stands(site, product, writ
     first, second = journal.history.searches
     journal.add_search(second.model_copy(update={"rejected": (first.winner.id,)}))
     site.merge()
-    assert site.verdict(task).winner == second.winner
+    assert site.best_search(task).winner == second.winner
 
 
 def test_a_run_that_tuned_nothing_leaves_the_target_that_eval_adopts(site, product, write_search):

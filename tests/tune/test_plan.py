@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from tunemill.kernels.tasks import Task
-from tunemill.tune.results import result_path
 
 
 def planned(plan):
@@ -71,7 +70,7 @@ def test_the_database_rebuilds_journals_and_results(site, product, write_search)
     shutil.rmtree(site.folder)
     assert site.plan({"net": [task]}).batches == ()
     assert site.journal(task).history == before
-    assert result_path(site.folder, site.target, task.id).exists()
+    assert site.journal(task).result_path.exists()
 
 
 def test_another_machine_s_trials_do_not_count(site, product, write_search):

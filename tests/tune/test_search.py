@@ -1,16 +1,14 @@
-import math
+import itertools
 import multiprocessing
 import os
 import random
 import shutil
 import signal
 import time
-from datetime import UTC, datetime
 
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
 from tvm import te, tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
@@ -18,7 +16,6 @@ from tvm.s_tir import meta_schedule as ms
 from tunemill.backends import spaces
 from tunemill.backends.cpu import build
 from tunemill.config.target import TargetConfig
-from tunemill.config.tuning import TuningConfig
 from tunemill.database.database import Database
 from tunemill.database.merge import merge_in
 from tunemill.errors import ModelError, TunemillError
@@ -27,28 +24,14 @@ from tunemill.targets.resolve import resolve_target
 from tunemill.targets.tvm_target import tvm_target
 from tunemill.timing.peak import measure_peak
 from tunemill.tune.builder import Builder
-from tunemill.tune.contexts import Shared
-from tunemill.tune.results import TaskResult, result_path
-from tunemill.tune.variant import VariantSearch
+from tunemill.tune.results import TaskResult
+from tunemill.tune.timer import Timing
+from tunemill.tune.worker_pool import WorkerPool
 from tunemill.tune.workers import Worker
 
 
 def choices(trials):
     return [(trial.variant, *trial.knobs.values()) for trial in trials]
-
-
-def first_variant_only(task):
-    return task.model_copy(update={"variants": task.variants[:1]})
-
-
-def shared_for(site, **settings):
-    return Shared(site.target, TuningConfig(**settings), Database(site.database), cores=1)
-
-
-def proposals(site, task, count, **settings):
-    shared = shared_for(site, **settings)
-    search = VariantSearch(task, task.variants[0], site.journal(task), list, shared)
-    return [search.propose() for _ in range(count)]
 
 
 def test_the_winner_is_a_metaschedule_record_that_computes_the_product(site, product, capfd):
@@ -59,9 +42,9 @@ def test_the_winner_is_a_metaschedule_record_that_computes_the_product(site, pro
     assert [trial.status for trial in trials] == ["ok"] * 5
     assert [trial.variant for trial in trials[: len(task.variants)]] == list(task.variants)
     assert "tuning net: 5 trials" in capfd.readouterr().err
-    result = TaskResult.read(result_path(site.folder, site.target, task.id))
+    result = TaskResult.read(site.journal(task).result_path)
     assert (result.trials, result.stop) == (5, "trials_per_task")
-    assert result.latency_us <= result.default_us
+    assert result.default_us == site.best_search(task).finalists[trials[0].id]
 
     winner = Database(site.database).best(task, site.target)
     schedule = Schedule(spaces.workload(task, winner.variant, site.target))
@@ -94,76 +77,35 @@ def test_budgets_add_to_earlier_trials_even_when_only_the_database_is_left(site,
     assert len(set(choices(trials))) == len({trial.code for trial in trials}) == 4
 
 
-def test_a_small_space_is_exhausted_and_then_never_planned_again(site, product):
-    task = product(rows=2, columns=4)
-    space = spaces.design_space(task, task.variants[0], site.target)
-    site.tune({"net": [task]}, trials_per_task=500)
-    assert 1 <= len(site.trials(task)) <= math.prod(map(len, space.knobs.values()))
-    assert site.verdict(task).stop == "exhausted"
-    assert site.plan({"net": [task]}, trials_per_task=5000).batches == ()
+def test_the_winner_is_the_fastest_when_retimed_and_not_the_luckiest(site, product, monkeypatch):
+    real_time, first_timings = WorkerPool.time, iter([100.0, 95.0, 90.0, 300.0])
+    retimed = {"kernel0": 50.0, "kernel1": 40.0, "kernel2": 60.0}
 
+    def chosen_time(workers, timeout, method, *arguments):
+        answer = real_time(workers, timeout, method, *arguments)
+        if method == "measure":
+            return Timing([next(first_timings)], [100.0] if arguments[1] else [])
+        if method == "rotate":
+            kernels, rounds = arguments
+            return [[retimed[kernel.path.stem]] * rounds for kernel in kernels]
+        return answer
 
-def test_a_model_s_trials_go_to_its_costliest_tasks_first(site, product):
-    small, middle, large = product(), product(depth=256), product(rows=256, depth=512)
-    site.tune({"net": [small, middle, large]}, trials=2)
-    assert [len(site.trials(task)) for task in (small, middle, large)] == [0, 1, 1]
-    assert Database(site.database).best(small, site.target) is None
-    assert site.plan({"net": [small, middle, large]}, trials=2).batches == ()
+    monkeypatch.setattr(WorkerPool, "time", chosen_time)
+    task = product()
+    site.tune({"net": [task]}, trials_per_task=4)
+    default, winner, luckiest, _slow = site.trials(task)
+    search = site.best_search(task)
+    assert search.finalists == pytest.approx({default.id: 50, winner.id: 40, luckiest.id: 60})
+    assert (search.winner, search.default_us) == (winner, pytest.approx(50))
 
 
 def test_minutes_end_a_search_and_a_rerun_adds_nothing(site, product):
     task = product(rows=200, columns=128)
-    settings = {"minutes": 0.04, "trials_per_task": 1000}
+    settings = {"minutes": 0.01, "trials_per_task": 1000}
     site.tune({"net": [task]}, **settings)
-    assert site.journal(task).history.searches[-1].stop in ("minutes", "near_peak")
+    assert site.stop(task) in ("minutes", "near_peak")
     assert site.plan({"net": [task]}, **settings).batches == ()
     assert site.plan({"net": [task]}, **settings | {"minutes": 1}).batches
-
-
-@pytest.mark.parametrize("strategy", ["evolutionary", "replay-trace", "replay-func"])
-def test_tvm_s_strategies_search_our_spaces(site, product, strategy):
-    task = first_variant_only(product())
-    site.tune({"net": [task]}, trials_per_task=3, strategy=strategy)
-
-    space = spaces.design_space(task, task.variants[0], site.target)
-    trials = site.trials(task)
-    assert len(set(choices(trials))) == 3
-    for trial in trials:
-        assert trial.status == "ok"
-        schedule = Schedule(spaces.workload(task, trial.variant, site.target))
-        texts = {name: list(map(str, values)) for name, values in space.knobs.items()}
-        space.apply(schedule, {name: texts[name].index(trial.knobs[name]) for name in texts})
-        assert f"{tvm_ffi.structural_hash(schedule.mod):x}" == trial.code
-    assert Database(site.database).best(task, site.target) is not None
-
-
-def test_the_seed_and_the_strategy_decide_the_candidates(site, product):
-    def knobs(**settings):
-        return [each.knobs for each in proposals(site, product(rows=200), 5, **settings)]
-
-    assert knobs(seed=1) == knobs(seed=1)
-    assert knobs(seed=1) != knobs(seed=2)
-    assert knobs(seed=1) != knobs(seed=1, strategy="replay-func")
-
-
-@pytest.mark.parametrize("adaptive", [True, False])
-def test_adaptive_training_reaches_the_cost_model(site, adaptive):
-    assert shared_for(site, adaptive_training=adaptive).cost_model.adaptive_training is adaptive
-
-
-def test_what_won_in_a_similar_task_is_tried_right_after_the_default(new_site, product):
-    theirs, ours = new_site("theirs", processor="another"), new_site("ours")
-    similar, task = (first_variant_only(product(200, depth)) for depth in (16, 32))
-    theirs.tune({"net": [similar]}, trials_per_task=2)
-    journal = theirs.journal(similar)
-    hinted = theirs.trials(similar)[1]
-    update = {"winner": hinted, "finalists": {hinted.id: 1e-3}, "finished_at": datetime.now(UTC)}
-    journal.add_search(journal.history.searches[0].model_copy(update=update))
-    theirs.merge()
-
-    merge_in(ours.database, [theirs.database])
-    ours.tune({"net": [task]}, trials_per_task=2, seed=5)
-    assert ours.trials(task)[1].knobs == hinted.knobs
 
 
 def test_stock_search_resumes_and_starts_from_a_plain_database(new_site, stock_task):
@@ -227,7 +169,7 @@ def test_a_bad_candidate_is_recorded_and_costs_only_itself(site, product, plant)
     trials = site.trials(task)
     assert [trial.status for trial in trials] == ["ok", "crash", "wrong", "crash", "ok"]
     assert "SIGABRT" in trials[1].error
-    assert site.verdict(task).winner.status == "ok"
+    assert site.best_search(task).winner.status == "ok"
     assert not multiprocessing.active_children()
 
 
@@ -301,8 +243,14 @@ def test_every_trial_survives_sigkill_exactly_once(site, product, kills):
     assert len(trials) == len(set(choices(trials))) == budget
 
 
-def test_the_peak_kernel_runs(host_target):
-    assert 0 < measure_peak(host_target) < math.inf
+def test_the_peak_is_the_kernel_s_own_flops_over_its_fastest_call(host_target, monkeypatch):
+    """With a clock that ticks once a call, the rate must be the multiply-adds that were done."""
+    outputs, tensor = [], tvm.runtime.tensor
+    monkeypatch.setattr(tvm.runtime, "tensor", lambda x: outputs.append(tensor(x)) or outputs[-1])
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
+    gflops = measure_peak(host_target)
+    multiply_adds = outputs[-1].numpy().sum(dtype=np.float64) / (0.5 * 0.5)
+    assert gflops == pytest.approx(2 * multiply_adds / 1e9)
 
 
 @pytest.fixture
@@ -322,5 +270,7 @@ def test_cpu_flush_on_cuda_warns_and_a_missing_device_is_named(gpu_site, stock_t
 
 @pytest.mark.slow
 def test_cuda_candidates_come_from_tvm_s_gpu_rules(gpu_site, stock_task):
-    for candidate in proposals(gpu_site, stock_task, 2):
-        assert "threadIdx.x" in candidate.proposal.sch.mod.script()
+    gpu_site.simulate({"net": [stock_task]}, lambda *_: 1.0, trials_per_task=2)
+    journal = gpu_site.journal(stock_task)
+    traces = [str(journal.trace(trial)) for trial in gpu_site.trials(stock_task)]
+    assert ["threadIdx.x" in trace for trace in traces] == [True, True]

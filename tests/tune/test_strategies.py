@@ -1,37 +1,124 @@
+"""The guided search and MetaSchedule's strategies, on timings that are chosen and not measured."""
+
+import math
 import random
 
 import numpy as np
+import pytest
+import tvm_ffi
+from tvm.s_tir import Schedule
 
-from tunemill.tune.surrogate import Surrogate
+from tunemill.backends import spaces
+from tunemill.config.tuning import TuningConfig
+from tunemill.database.database import Database
+from tunemill.database.merge import merge_in
+from tunemill.tune.job import TuningJob
+from tunemill.tune.space import Space
+from tunemill.tune.strategies.guided import GuidedSearch
+from tunemill.tune.warm_start import WarmStart
 
 
-def test_the_surrogate_finds_better_schedules_than_chance():
+@pytest.fixture
+def one_variant(product):
+    def make(depth=16):
+        task = product(rows=200, depth=depth)
+        return task.model_copy(update={"variants": task.variants[:1]})
+
+    return make
+
+
+@pytest.fixture
+def space_with(product, host_target):
+    """A space with any knobs, for a strategy that is asked directly."""
+    space = Space(product(), product().variants[0], host_target, 0, WarmStart([]))
+
+    def make(knobs, seed):
+        space.knobs, space.seed = knobs, seed
+        space.default = space.parse({})
+        return space
+
+    return make
+
+
+@pytest.mark.parametrize("strategy", ["evolutionary", "replay-trace", "replay-func"])
+def test_metaschedule_s_strategies_search_our_spaces(site, one_variant, strategy):
+    task = one_variant()
+    site.simulate({"net": [task]}, lambda *_: 10.0, trials_per_task=3, strategy=strategy)
+    site.merge()
+
+    space = spaces.design_space(task, task.variants[0], site.target)
+    trials = site.trials(task)
+    assert len({trial.code for trial in trials}) == 3
+    for trial in trials:
+        schedule = Schedule(spaces.workload(task, trial.variant, site.target))
+        texts = {name: list(map(str, values)) for name, values in space.knobs.items()}
+        space.apply(schedule, {name: texts[name].index(trial.knobs[name]) for name in texts})
+        assert f"{tvm_ffi.structural_hash(schedule.mod):x}" == trial.code
+    assert Database(site.database).best(task, site.target) is not None
+
+
+def test_the_seed_and_the_strategy_decide_the_candidates(new_site, one_variant):
+    def knobs(name, **settings):
+        site = new_site(name)
+        site.simulate({"net": [one_variant()]}, lambda *_: 10.0, trials=4, **settings)
+        return [trial.knobs for trial in site.trials(one_variant())]
+
+    first = knobs("first", seed=1)
+    assert knobs("again", seed=1) == first
+    assert knobs("seed", seed=2) != first
+    assert knobs("strategy", seed=1, strategy="replay-func") != first
+
+
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_adaptive_training_reaches_the_cost_model(site, adaptive):
+    settings = TuningConfig(adaptive_training=adaptive)
+    job = TuningJob(site.target, settings, Database(site.database), cores=1)
+    assert job.cost_model.adaptive_training is adaptive
+
+
+def test_what_won_in_a_similar_task_is_tried_right_after_the_default(new_site, one_variant):
+    theirs, ours = new_site("theirs", processor="another"), new_site("ours")
+    similar, task, latencies = one_variant(16), one_variant(32), iter([9.0, 8.0, 1.0, 7.0])
+    theirs.simulate({"net": [similar]}, lambda *_: next(latencies), trials_per_task=4)
+    theirs.merge()
+    merge_in(ours.database, [theirs.database])
+    ours.simulate({"net": [task]}, lambda *_: 1.0, trials_per_task=2, seed=5)
+    assert ours.trials(task)[1].knobs == theirs.trials(similar)[2].knobs
+
+
+def test_the_guided_search_finds_better_schedules_than_chance(space_with):
     knobs = {"rows": (6, 4, 5, 7, 8), "blocks": (1, 2, 4, 8, 16, 32), "order": tuple("abcd")}
     knobs |= {"prefetch": (True, False)}
     guided, chance = [], []
     for seed in range(20):
         draw = random.Random(seed)
-        costs = [[draw.expovariate(10) for _ in values] for values in knobs.values()]
+        costs = {name: {value: draw.expovariate(10) for value in knobs[name]} for name in knobs}
 
-        def time_of(point, costs=costs):
-            return 1 + sum(
-                cost[index] - min(cost) for cost, index in zip(costs, point, strict=True)
-            )
+        def excess(choice, costs=costs):
+            return sum(cost[choice[name]] - min(cost.values()) for name, cost in costs.items())
 
-        surrogate = Surrogate(knobs, seed)
+        search, tried = GuidedSearch(space_with(knobs, seed)), []
         for _ in range(20):
-            point = surrogate.suggest()
-            surrogate.observe(point, time_of(point) * draw.gauss(1, 0.02))
-        guided.append(min(map(time_of, surrogate.taken)))
-        points = [[draw.randrange(len(values)) for values in knobs.values()] for _ in range(20)]
-        chance.append(min(map(time_of, points)))
-    assert np.mean(guided) - 1 < (np.mean(chance) - 1) / 2
+            tried.append(search.propose())
+            search.observe(tried[-1], (1 + excess(tried[-1])) * draw.gauss(1, 0.02))
+        guided.append(min(map(excess, tried)))
+        drawn = [{name: draw.choice(knobs[name]) for name in knobs} for _ in range(20)]
+        chance.append(min(map(excess, drawn)))
+    assert np.mean(guided) < np.mean(chance) / 2
 
 
-def test_the_surrogate_visits_every_point_once():
-    surrogate = Surrogate({"rows": (1, 2, 3), "order": ("a", "b")}, seed=0)
-    points = []
-    while (point := surrogate.suggest()) is not None:
-        points.append(point)
-        surrogate.observe(point, None if len(points) % 2 else 1.0)
-    assert len(points) == len(set(points)) == 6
+@pytest.mark.parametrize("seed", range(10))
+def test_the_guided_search_proposes_every_point_but_the_default_once(space_with, seed):
+    """Whichever results fail, and whichever have not arrived."""
+    draw = random.Random(seed)
+    pools = [(1, 2, 4, 8), (0, 3), tuple("abc"), (True, False), ((1, 2), (2, 1)), (7,)]
+    knobs = {f"knob{n}": pool for n, pool in enumerate(draw.sample(pools, draw.randint(0, 4)))}
+    space = space_with(knobs, seed)
+    search, choices = GuidedSearch(space), [space.default]
+    while (choice := search.propose()) is not None:
+        assert choice not in choices
+        assert space.parse(space.format(choice)) == choice
+        choices.append(choice)
+        if draw.random() < 0.7:
+            search.observe(choice, draw.choice([None, draw.uniform(1, 3)]))
+    assert len(choices) == math.prod(map(len, knobs.values()))

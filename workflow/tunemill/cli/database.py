@@ -1,6 +1,5 @@
 """`tunemill database`: merge in, inspect and prune tuning databases."""
 
-from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,12 +52,9 @@ def inspect(database: Folder, as_json: JsonOption = False) -> None:
             stop=result.stop,
         )
         rows.append(row)
-    plain = defaultdict(list)
-    for record in contents.plain_records().values():
-        plain[record.workload].append(record.latency_us)
-    for workload, latencies in sorted(plain.items()):
-        fastest = min(filter(None, latencies), default=None)
-        rows.append(_row(task=workload, name="(plain)", records=len(latencies), latency_us=fastest))
+    for workload, records in sorted(contents.plain_records().items()):
+        fastest = contents.records[records[0]].latency_us
+        rows.append(_row(task=workload, name="(plain)", records=len(records), latency_us=fastest))
     print_rows(rows, as_json)
 
 

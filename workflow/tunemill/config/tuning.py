@@ -1,13 +1,17 @@
 """The `tuning` section."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from tunemill.config.base import Section
+from tunemill.config.base import Section, check_folder
+from tunemill.config.user_code import local_modules, split_reference
+from tunemill.errors import TunemillError
 from tunemill.targets.target import Space
 
-Strategy = Literal["auto", "guided", "evolutionary", "replay-trace", "replay-func"]
+MetaScheduleStrategy = Literal["evolutionary", "replay-trace", "replay-func"]
+Strategy = Literal["auto", "guided", MetaScheduleStrategy] | Annotated[str, Field(pattern="^path:")]
 
 
 class TuningConfig(Section):
@@ -24,13 +28,13 @@ class TuningConfig(Section):
     TVM's own lowering and rules."""
     strategy: Strategy = "auto"
     """How candidates are chosen. `auto` is `guided` in tunemill's design spaces and
-    `evolutionary` in TVM's."""
+    `evolutionary` in TVM's. `path:FILE,class:NAME` is [your own](tuning.md#your-own-strategy)."""
     seed: int = Field(default=0, ge=0)
     """Seeds the search and the kernels' inputs."""
     number: int = Field(default=1, ge=1, le=1_000_000)
     """The least number of calls in one timing sample."""
     repeat: int = Field(default=5, ge=1, le=1000)
-    """Timing samples per candidate. A hopeless candidate is stopped early."""
+    """Timing samples per candidate. A candidate far slower than the best gets fewer."""
     min_repeat_ms: float = Field(default=2, ge=0, le=60_000)
     """One sample takes more than `number` calls if it would be shorter than this."""
     cpu_flush: bool = False
@@ -43,3 +47,28 @@ class TuningConfig(Section):
     """A candidate that takes longer to build, or to time, is recorded as `timeout`."""
     tasks_per_job: int = Field(default=64, ge=1)
     """How many tasks one job tunes with the same warm workers. 1 gives a job per task."""
+
+    @field_validator("strategy", mode="before")
+    @classmethod
+    def _names_a_class(cls, given: Any) -> Any:
+        try:
+            _user_strategy(str(given))
+        except TunemillError as error:
+            raise ValueError(str(error)) from None
+        return given
+
+    @property
+    def user_strategy(self) -> tuple[Path, str] | None:
+        return _user_strategy(self.strategy)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The file of the user's own strategy, and the local modules that it imports."""
+        return tuple(local_modules(self.user_strategy[0])) if self.user_strategy else ()
+
+
+def _user_strategy(strategy: str) -> tuple[Path, str] | None:
+    if not strategy.startswith("path:"):
+        return None
+    file, name = split_reference(strategy.removeprefix("path:"))
+    return check_folder(Path(file)).absolute(), name

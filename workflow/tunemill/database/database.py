@@ -1,8 +1,7 @@
-"""Questions to a database. Only those that need a MetaSchedule object import TVM."""
+"""Reading a database. TVM is imported only where a MetaSchedule object is returned."""
 
 import json
 import logging
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,7 +28,7 @@ class Winner:
 
 
 class Database:
-    """A database folder as it was when first asked. A missing folder is an empty database."""
+    """A database folder as it was when first read. A missing folder is an empty database."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -52,25 +51,25 @@ class Database:
 
     def best(self, task: Task, target: Target) -> Winner | None:
         """The confirmed winner on this kind of machine. Raises if the task's tuning failed."""
-        verdict = self.verdict(task.id, target)
-        if verdict is not None and verdict.failure:
-            raise ModelError("fail_tune", f"tuning {task.name} failed: {verdict.failure}")
-        if verdict is None or verdict.winner is None:
+        search = self.verdict(task.id, target)
+        if search is not None and search.failure:
+            raise ModelError("fail_tune", f"tuning {task.name} failed: {search.failure}")
+        if search is None or search.winner is None:
             return None
-        record = _load_record(self.folder, self._winners_only, verdict.winner.id)
-        return Winner(verdict.winner.variant, record, verdict.finalists[verdict.winner.id])
+        record = _load_record(self.folder, self._winners_only, search.winner.id)
+        return Winner(search.winner.variant, record, search.finalists[search.winner.id])
 
     def fingerprint(self, task_ids: Iterable[str], target: Target) -> str:
         """Changes when, and only when, `best` would answer differently for one of these tasks."""
         answers = {}
         for task_id in task_ids:
-            verdict = self.verdict(task_id, target)
-            if verdict is not None and (verdict.winner or verdict.failure):
-                answers[task_id] = verdict.winner.id if verdict.winner else verdict.failure
+            search = self.verdict(task_id, target)
+            if search is not None and (search.winner or search.failure):
+                answers[task_id] = search.winner.id if search.winner else search.failure
         return digest(json.dumps(answers, sort_keys=True).encode())
 
     def tuned_target(self) -> Target:
-        """The target that the database was tuned for. Raises if it has nothing to offer."""
+        """The target that the database was tuned for. Raises if it has no usable record."""
         if not self.folder.is_dir():
             raise TunemillError(f"the database {self.folder} is missing; {_HOW_TO_FILL}")
         if not self._winners_only.records and not self.contents.records:
@@ -89,7 +88,7 @@ class Database:
         return target
 
     def check_usable(self) -> None:
-        """Raise unless this TVM can apply the records that `tuned_target` leads to."""
+        """Raise unless this TVM can load the winners of the database's own target."""
         _load_record(self.folder, self._winners_only, self._winners(self.tuned_target())[0])
 
     def foreign_records(self, workload: Any, target: Target) -> Iterator[Any]:
@@ -99,23 +98,22 @@ class Database:
         """
         import tvm_ffi
 
-        own = setup_key(target)
-        histories = self.contents.histories.items()
+        own, contents = setup_key(target), self.contents
+        histories = contents.histories.items()
         ours = {trial for (setup, _), each in histories if setup == own for trial in each.trials}
         wanted = tvm_ffi.structural_hash(workload)
-        matches = [
-            (record.latency_us or math.inf, identity)
-            for identity, record in self.contents.records.items()
-            if identity not in ours and self._structural_hash(identity) == wanted
-        ]
-        for _, identity in sorted(matches):
-            yield _load_record(self.folder, self.contents, identity)
+        matches = (
+            identity
+            for identity, record in contents.records.items()
+            if identity not in ours and self._structural_hash(identity, record.workload) == wanted
+        )
+        for identity in contents.fastest_first(matches):
+            yield _load_record(self.folder, contents, identity)
 
-    def _structural_hash(self, record_id: str) -> int | None:
-        """The hash of a record's workload. The one in the file may be another machine's."""
+    def _structural_hash(self, record_id: str, workload: str) -> int | None:
+        """Computed here, because the hash in the file may differ between machines."""
         import tvm_ffi
 
-        workload = self.contents.records[record_id].workload
         if workload not in self._hashes:
             try:
                 module = _load_record(self.folder, self.contents, record_id).workload.mod
@@ -128,8 +126,8 @@ class Database:
     def _winners(self, target: Target) -> list[str]:
         own = setup_key(target)
         histories = self._winners_only.histories.items()
-        verdicts = [history.best_search() for (setup, _), history in histories if setup == own]
-        return [verdict.winner.id for verdict in verdicts if verdict and verdict.winner]
+        winners = (history.winner() for (setup, _), history in histories if setup == own)
+        return [winner.id for winner in winners if winner]
 
 
 def read_existing(folder: Path) -> store.Contents:
@@ -144,7 +142,7 @@ def read_existing(folder: Path) -> store.Contents:
 
 
 def check_readable(folder: Path, contents: store.Contents) -> None:
-    """One record that TVM cannot parse fails its whole load, so each workload gets a sample."""
+    """Load one record of each workload, since TVM refuses a whole database for one bad record."""
     samples = {record.workload: identity for identity, record in contents.records.items()}
     for identity in samples.values():
         _load_record(folder, contents, identity)

@@ -1,4 +1,4 @@
-"""What is known of one task on one kind of machine: its trials, and what was concluded."""
+"""What is known of one task on one kind of machine: its trials and its finished searches."""
 
 import hashlib
 import json
@@ -15,7 +15,9 @@ from tunemill.support.records import Value, is_empty
 from tunemill.targets.target import Target
 
 TrialStatus = Literal["ok", "fail_build", "fail_run", "wrong", "crash", "timeout"]
-StopReason = Literal["exhausted", "near_peak", "trials_per_task", "trials", "minutes", "failed"]
+StopReason = Literal[
+    "exhausted", "strategy", "near_peak", "trials_per_task", "trials", "minutes", "failed"
+]
 
 KnobValues = dict[str, tuple[str, ...]]
 """The values of each knob, spelled as in `Trial.knobs`."""
@@ -28,7 +30,7 @@ def digest(content: bytes) -> str:
 
 
 def setup_key(target: Target) -> str:
-    """Timings compete only under one key: the same target, processor, threads and TVM."""
+    """Timings are compared only under one key: the same target, processor, threads and TVM."""
     threads = target.cpu.threads if target.cpu else None
     facts = [target.tvm, target.processor, threads, target.tvm_version]
     return digest(json.dumps(facts, sort_keys=True).encode())[:12]
@@ -45,7 +47,7 @@ class TaskInfo(Value):
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        return cls(**{name: getattr(task, name) for name in cls.model_fields})
+        return cls.model_validate(task, from_attributes=True)
 
 
 class Limits(Value):
@@ -55,7 +57,7 @@ class Limits(Value):
 
     @classmethod
     def of(cls, settings: TuningConfig) -> Self:
-        return cls(**{name: getattr(settings, name) for name in cls.model_fields})
+        return cls.model_validate(settings, from_attributes=True)
 
     def covers(self, other: "Limits") -> bool:
         return (
@@ -76,8 +78,8 @@ class Trial(Value):
     knobs: dict[str, str]
     """The decisions by name and value. Empty in TVM's own spaces."""
     code: str
-    """The structural hash of the scheduled kernel, so that equal kernels are timed once. It holds
-    only for `workload`."""
+    """The structural hash of the scheduled kernel, so that equal kernels are timed once. It can be
+    compared only between trials of one `workload`."""
     status: TrialStatus
     error: str | None = None
     latency_us: float | None = None
@@ -91,7 +93,7 @@ class Trial(Value):
 
 
 class FinishedSearch(Value):
-    """The end of one search of a task."""
+    """How one search of a task ended. Files call it a verdict."""
 
     limits: Limits
     space: SearchSpace = Field(default_factory=dict, exclude_if=is_empty)
@@ -123,50 +125,61 @@ class History:
         return sorted(self.trials.values(), key=lambda trial: (trial.measured_at, trial.id))
 
     def live_trials(self) -> list[Trial]:
-        """A search in which nothing worked is not held against the next one."""
-        failures = [verdict.finished_at for verdict in self.searches if verdict.failure]
+        """The trials that count against the limits: all but the failures of a failed search."""
+        failures = [search.finished_at for search in self.searches if search.failure]
         trials = self.ordered_trials()
         if not failures:
             return trials
         return [each for each in trials if each.status == "ok" or each.measured_at > max(failures)]
 
-    def add_searches(self, verdicts: Iterable[FinishedSearch]) -> None:
-        distinct = {each.model_dump_json(): each for each in [*self.searches, *verdicts]}
+    def add_searches(self, searches: Iterable[FinishedSearch]) -> None:
+        distinct = {each.model_dump_json(): each for each in [*self.searches, *searches]}
         order = sorted(distinct, key=lambda text: (distinct[text].finished_at, text))
         self.searches = [distinct[text] for text in order]
 
     def winner_ids(self) -> set[str]:
         """The trials that any search has confirmed as its winner."""
-        return {verdict.winner.id for verdict in self.searches if verdict.winner}
+        return {search.winner.id for search in self.searches if search.winner}
 
     def seconds(self) -> float:
         """The wall time that tuning this task has cost."""
         trials = sum(trial.seconds for trial in self.trials.values())
-        return trials + sum(verdict.seconds for verdict in self.searches)
+        return trials + sum(search.seconds for search in self.searches)
 
     def charged_seconds(self) -> float:
         """The part of that time which counts against `minutes`."""
         trials = sum(trial.seconds for trial in self.live_trials())
-        return trials + sum(verdict.seconds for verdict in self.searches if not verdict.failure)
+        return trials + sum(search.seconds for search in self.searches if not search.failure)
 
     def best_search(self) -> FinishedSearch | None:
-        """The verdict that holds: the fastest of the winners that no later search timed again."""
+        """The search with the fastest winner, among the winners that no later search retimed."""
         rejected = self.rejected()
-        unchallenged = [
-            verdict
-            for index, verdict in enumerate(self.searches)
-            if verdict.winner
-            and verdict.winner.id not in rejected
-            and not any(verdict.winner.id in each.finalists for each in self.searches[index + 1 :])
+        current = [
+            search
+            for index, search in enumerate(self.searches)
+            if search.winner
+            and search.winner.id not in rejected
+            and not any(search.winner.id in each.finalists for each in self.searches[index + 1 :])
         ]
-        if unchallenged:
-            return min(unchallenged, key=lambda verdict: verdict.latency_us or math.inf)
+        if current:
+            return min(current, key=lambda search: search.latency_us or math.inf)
         return self.searches[-1] if self.searches else None
 
+    def winner(self) -> Trial | None:
+        search = self.best_search()
+        return search.winner if search else None
+
+    def confirmed_finalists(self) -> dict[str, float]:
+        """The best search's finalists, if no trial has worked since the last winner was picked."""
+        picked = [search.finished_at for search in self.searches if search.winner]
+        working = [trial.measured_at for trial in self.trials.values() if trial.status == "ok"]
+        best = self.best_search()
+        return best.finalists if best and picked and max(picked) > max(working) else {}
+
     def rejected(self) -> set[str]:
-        return {trial for verdict in self.searches for trial in verdict.rejected}
+        return {trial for search in self.searches for trial in search.rejected}
 
     def is_exhausted(self) -> bool:
         """Whether the space of the latest search has been searched to its end."""
-        ends = (verdict for verdict in self.searches if verdict.stop == "exhausted")
-        return any(verdict.space == self.searches[-1].space for verdict in ends)
+        ends = (search for search in self.searches if search.stop == "exhausted")
+        return any(search.space == self.searches[-1].space for search in ends)

@@ -10,16 +10,17 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tunemill.database.history import FinishedSearch, History, TaskInfo, Trial, setup_key
 from tunemill.database.payloads import Span, record_id, workload_id
 from tunemill.errors import TunemillError
+from tunemill.kernels.tasks import Task
 from tunemill.targets.target import Target
 
 FORMAT = "tunemill-journal"
-VERSION = 2
-"""Version 2 added `FinishedSearch.space`."""
+VERSION = 3
+"""Version 2 added `FinishedSearch.space`, and version 3 the stop reason `strategy`."""
 SUFFIX = ".jsonl"
 
 _log = logging.getLogger(__name__)
@@ -30,15 +31,12 @@ def journal_folder(folder: Path, target: Target) -> Path:
     return folder / "tasks" / setup_key(target)
 
 
-def journal_path(folder: Path, target: Target, task_id: str) -> Path:
-    return journal_folder(folder, target) / f"{task_id}{SUFFIX}"
-
-
 class Journal:
     """Opening one reads it. A torn last line is left out, and the next append replaces it."""
 
     def __init__(self, path: Path, task: TaskInfo) -> None:
         self.path = path
+        self.result_path = path.with_suffix(".json")
         self.history = History(task)
         self.payloads: dict[str, Span] = {}
         self._end = 0
@@ -47,11 +45,18 @@ class Journal:
             self._read()
 
     @classmethod
-    def existing(cls, path: Path) -> "Journal | None":
+    def of(cls, folder: Path, target: Target, task: Task) -> Self:
+        return cls(journal_folder(folder, target) / f"{task.id}{SUFFIX}", TaskInfo.of(task))
+
+    @classmethod
+    def existing(cls, path: Path) -> Self | None:
         """The journal at a path, or None if it was cut off before its header was whole."""
         with path.open("rb") as file:
             line = file.readline()
         return cls(path, _read_header(path, line)[1]) if line.endswith(b"\n") else None
+
+    def trace(self, trial: Trial) -> Any:
+        return json.loads(self.payloads[trial.id].read())[0]
 
     def add_workload(self, workload: bytes) -> str:
         identity = workload_id(workload)
@@ -65,21 +70,21 @@ class Journal:
         if record is not None:
             self.payloads[trial.id] = span
 
-    def add_search(self, verdict: FinishedSearch) -> None:
-        self._append({"verdict": verdict.model_dump(mode="json")})
-        self.history.add_searches([verdict])
+    def add_search(self, search: FinishedSearch) -> None:
+        self._append({"verdict": search.model_dump(mode="json")})
+        self.history.add_searches([search])
 
     def restore(self, history: History, payloads: dict[str, Span]) -> None:
-        """Take in what a database knows of this task and this journal does not."""
+        """Append the trials and searches that a database has and this journal lacks."""
         for trial in history.ordered_trials():
             if trial.id in self.history.trials:
                 continue
             if trial.id in payloads:
                 self.add_workload(payloads[trial.workload].read())
             self.add_trial(trial, payloads[trial.id].read() if trial.id in payloads else None)
-        for verdict in history.searches:
-            if verdict not in self.history.searches:
-                self.add_search(verdict)
+        for search in history.searches:
+            if search not in self.history.searches:
+                self.add_search(search)
 
     def _append(self, entry: dict[str, Any], payload: bytes = b"null") -> Span:
         before = b"[" + json.dumps(entry).encode() + b","
@@ -114,12 +119,12 @@ class Journal:
                     self._version, _ = _read_header(self.path, line)
                 elif line.strip():
                     try:
-                        self._take(line.rstrip())
+                        self._read_line(line.rstrip())
                     except (ValueError, KeyError, TypeError):
                         _log.warning("line %d of %s is damaged and is left out", number, self.path)
                 self._end += len(line)
 
-    def _take(self, line: bytes) -> None:
+    def _read_line(self, line: bytes) -> None:
         # Entries are ASCII, so the decoder's offsets are the file's.
         entry, comma = _decoder.raw_decode(line.decode("latin-1"), 1)
         payload = line[comma + 1 : -1]
@@ -139,10 +144,10 @@ class Journal:
                 self.payloads[trial.id] = span
             self.history.trials[trial.id] = trial
         else:
-            verdict = FinishedSearch.model_validate(entry["verdict"])
-            if verdict.winner and verdict.winner.id not in self.history.trials:
+            search = FinishedSearch.model_validate(entry["verdict"])
+            if search.winner and search.winner.id not in self.history.trials:
                 raise ValueError("the winner is missing")
-            self.history.add_searches([verdict])
+            self.history.add_searches([search])
 
 
 def _readable_version(path: Path, header: dict[str, Any]) -> int:

@@ -25,7 +25,7 @@ def merge(folder: Path, target: Target, database: Path) -> None:
             journal = Journal.existing(path)
             if journal is not None:
                 _add_journal(contents, setup, journal)
-        # `mode: eval` adopts this target, so a run that tuned nothing must not hide one that did.
+        # `mode: eval` adopts this target, so a run that tuned nothing must not replace it.
         tuned = {key for (key, _), history in contents.histories.items() if history.winner_ids()}
         if setup in tuned or contents.target is None or setup_key(contents.target) not in tuned:
             contents.target = target
@@ -62,7 +62,7 @@ def editing(database: Path) -> Iterator[Contents]:
 
 
 def _add_setup(contents: Contents, target: Target) -> None:
-    # What a user called the target is no part of the setup, and would make the order matter.
+    # Users name the same setup differently, so keeping a name would make merge order matter.
     contents.setups[setup_key(target)] = target.model_copy(update={"name": ""})
 
 

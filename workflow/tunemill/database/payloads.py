@@ -1,6 +1,6 @@
 """MetaSchedule's own JSON, a workload or a record, as bytes that are copied and never rewritten.
 
-A database can outgrow memory, so a payload is known by its digest and left where it lies.
+A database can outgrow memory, so only each payload's digest and place in its file are kept.
 """
 
 import json

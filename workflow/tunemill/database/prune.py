@@ -1,7 +1,5 @@
 """Removing from a database the records that compile would not use."""
 
-import math
-from collections import defaultdict
 from pathlib import Path
 
 from tunemill.database.database import read_existing
@@ -37,16 +35,12 @@ def _drop_other_machines(database: Path, contents: Contents) -> None:
     own = setup_key(contents.target)
     contents.setups = {own: contents.setups[own]}
     contents.histories = {key: each for key, each in contents.histories.items() if key[0] == own}
-    for identity in contents.plain_records():
-        del contents.records[identity]
+    _prune_plain_records(contents, keep=0)
 
 
 def _prune_plain_records(contents: Contents, keep: int) -> None:
-    by_workload = defaultdict(list)
-    for identity, record in contents.plain_records().items():
-        by_workload[record.workload].append((record.latency_us or math.inf, identity))
-    for records in by_workload.values():
-        for _, identity in sorted(records)[keep:]:
+    for identities in contents.plain_records().values():
+        for identity in identities[keep:]:
             del contents.records[identity]
 
 

@@ -6,10 +6,12 @@ files. A record that neither names is a plain one: kept, but never trusted witho
 
 import codecs
 import filecmp
+import itertools
 import json
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -31,6 +33,7 @@ MANIFEST_FILE = "manifest.json"
 # The manifest comes last: once its new copy exists, the other new copies are whole.
 _FILES = (WORKLOADS_FILE, RECORDS_FILE, TRIALS_FILE, MANIFEST_FILE)
 _TRIAL_LINE = TypeAdapter(tuple[str, str, Trial])
+_WORKLOAD_LINE = TypeAdapter(tuple[str, str])
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +45,7 @@ class Entry(Value):
 
 class Manifest(Record):
     FORMAT = "tunemill-database"
-    VERSION = 2
+    VERSION = 3
 
     target: Target | None
     """The target that `mode: eval` adopts."""
@@ -57,7 +60,7 @@ class StoredRecord(NamedTuple):
 
 @dataclass
 class Contents:
-    """A database in memory, but for its payloads."""
+    """A database's index in memory. The workloads and records themselves stay on disk."""
 
     target: Target | None = None
     setups: dict[str, Target] = field(default_factory=dict)
@@ -66,30 +69,31 @@ class Contents:
     records: dict[str, StoredRecord] = field(default_factory=dict)
     payloads: dict[str, Span] = field(default_factory=dict)
 
-    def plain_records(self) -> dict[str, StoredRecord]:
-        """The records that no trial of ours accounts for."""
+    def plain_records(self) -> dict[str, list[str]]:
+        """The ids of the records that belong to no trial of ours: by workload, fastest first."""
         ours = {identity for history in self.histories.values() for identity in history.trials}
-        return {identity: each for identity, each in self.records.items() if identity not in ours}
+        plain: dict[str, list[str]] = {}
+        for identity in self.fastest_first(self.records.keys() - ours):
+            plain.setdefault(self.records[identity].workload, []).append(identity)
+        return plain
+
+    def fastest_first(self, identities: Iterable[str]) -> list[str]:
+        return sorted(identities, key=lambda id: (self.records[id].latency_us or math.inf, id))
 
 
 def current_file(folder: Path, name: str) -> Path:
-    """A writer that died between its renames leaves the rest of the new files under other names."""
+    """A file's path, or its new copy's if a writer died before it had renamed them all."""
     is_interrupted = _new_copy(folder, MANIFEST_FILE).exists()
     if is_interrupted and _new_copy(folder, name).exists():
         return _new_copy(folder, name)
     return folder / name
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    path = current_file(folder, MANIFEST_FILE)
-    return Manifest.read(path) if path.exists() else None
-
-
 def read_contents(folder: Path, winners_only: bool = False) -> Contents:
-    """Everything whole in a folder, or just what compile needs. A missing folder is empty."""
+    """Everything undamaged in a folder, or just what compile needs. A missing folder is empty."""
     contents = Contents()
-    manifest = read_manifest(folder)
-    if manifest is not None:
+    if (path := current_file(folder, MANIFEST_FILE)).exists():
+        manifest = Manifest.read(path)
         contents.target, contents.setups = manifest.target, dict(manifest.setups)
         for entry in manifest.entries:
             winners = {each.winner.id: each.winner for each in entry.verdicts if each.winner}
@@ -168,65 +172,58 @@ def _trial_lines(contents: Contents) -> Iterator[bytes]:
             yield _TRIAL_LINE.dump_json((setup, task_id, trial))
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each line that is not blank, stripped, with the offset of its first byte."""
+def _read_lines(path: Path, read_line: Callable[[int, bytes], None]) -> None:
+    """Pass on each line that is not blank, stripped, with the offset of its first byte."""
     if not path.exists():
         return
-    offset = 0
+    offset = damaged = 0
     with path.open("rb") as file:
         for line in file:
-            rest = line.removeprefix(codecs.BOM_UTF8).lstrip()
             offset += len(line)
-            if rest:
-                yield offset - len(rest), rest.rstrip()
+            if rest := line.removeprefix(codecs.BOM_UTF8).lstrip():
+                try:
+                    read_line(offset - len(rest), rest.rstrip())
+                except (ValueError, TypeError, KeyError, RecursionError):
+                    damaged += 1
+    if damaged:
+        _log.warning("%s: %d damaged line(s) left out", path, damaged)
 
 
-def _read_workloads(path: Path, contents: Contents) -> list[str | None]:
-    """The workloads in the order by which records name them. A damaged one keeps its place."""
-    workloads: list[str | None] = []
-    for offset, line in _lines(path):
-        try:
-            fields = json.loads(line)
-        except ValueError:
-            fields = None
-        if isinstance(fields, list) and [type(each) for each in fields] == [str, str]:
-            identity = workload_id(line)
-            contents.payloads[identity] = Span(path, offset, len(line))
-            workloads.append(identity)
-        else:
-            workloads.append(None)
-    _warn_of_damage(path, workloads.count(None))
-    return workloads
+def _read_trials(path: Path, contents: Contents) -> None:
+    def read_trial(_: int, line: bytes) -> None:
+        setup, task_id, trial = _TRIAL_LINE.validate_json(line)
+        contents.histories[setup, task_id].trials[trial.id] = trial
+
+    _read_lines(path, read_trial)
 
 
 def _read_records(folder: Path, contents: Contents, with_plain: bool) -> None:
-    """A record of ours is whole if its digest is a trial's. Only the others need parsing."""
-    workloads = _read_workloads(current_file(folder, WORKLOADS_FILE), contents)
-    workload_at = {b"%d" % index: identity for index, identity in enumerate(workloads)}
+    workloads_path = current_file(folder, WORKLOADS_FILE)
+    records_path = current_file(folder, RECORDS_FILE)
     trials = {key: each for one in contents.histories.values() for key, each in one.trials.items()}
-    path = current_file(folder, RECORDS_FILE)
-    damaged = 0
-    for offset, line in _lines(path):
-        start = line.find(b"[", 1)
-        workload = workload_at.get(line[:start].strip(b"[, \t"))
-        if workload is None:
-            damaged += 1
-            continue
-        payload = line[start:-1].rstrip()
+    # A record names its workload by line number, so a damaged line is counted too.
+    numbers = itertools.count()
+    workloads: dict[int, str] = {}
+
+    def read_workload(offset: int, line: bytes) -> None:
+        number = next(numbers)
+        _WORKLOAD_LINE.validate_json(line)
+        workloads[number] = workload_id(line)
+        contents.payloads[workloads[number]] = Span(workloads_path, offset, len(line))
+
+    def read_record(offset: int, line: bytes) -> None:
+        start = line.index(b"[", 1)
+        workload, payload = workloads[int(line[:start].strip(b"[, \t"))], line[start:-1].rstrip()
         identity = record_id(workload, payload)
-        if identity in trials:
-            latency_us = trials[identity].latency_us
-        elif not with_plain:
-            continue
-        else:
-            try:
-                latency_us = _plain_latency_us(payload)
-            except (ValueError, TypeError, RecursionError):
-                damaged += 1
-                continue
-        contents.records[identity] = StoredRecord(workload, latency_us)
-        contents.payloads[identity] = Span(path, offset + start, len(payload))
-    _warn_of_damage(path, damaged)
+        # A digest that matches a trial's proves the record whole, so only the others are parsed.
+        trial = trials.get(identity)
+        if trial or with_plain:
+            latency_us = trial.latency_us if trial else _plain_latency_us(payload)
+            contents.records[identity] = StoredRecord(workload, latency_us)
+            contents.payloads[identity] = Span(records_path, offset + start, len(payload))
+
+    _read_lines(workloads_path, read_workload)
+    _read_lines(records_path, read_record)
 
 
 def _plain_latency_us(record: bytes) -> float | None:
@@ -234,31 +231,13 @@ def _plain_latency_us(record: bytes) -> float | None:
     return fmean(seconds) * 1e6 if seconds else None
 
 
-def _read_trials(path: Path, contents: Contents) -> None:
-    damaged = 0
-    for _, line in _lines(path):
-        try:
-            setup, task_id, trial = _TRIAL_LINE.validate_json(line)
-            contents.histories[setup, task_id].trials[trial.id] = trial
-        except (ValueError, KeyError):
-            damaged += 1
-    _warn_of_damage(path, damaged)
-
-
 def _forget_lost_records(history: History, contents: Contents) -> None:
-    """A trial whose record has gone is tuned again, or taken from its journal."""
+    """Drop the trials whose records are gone, so that they are merged or measured again."""
     history.trials = {
         identity: trial
         for identity, trial in history.trials.items()
         if trial.status != "ok" or trial.pruned or identity in contents.records
     }
     history.searches = [
-        verdict
-        for verdict in history.searches
-        if verdict.winner is None or verdict.winner.id in contents.records
+        each for each in history.searches if not each.winner or each.winner.id in contents.records
     ]
-
-
-def _warn_of_damage(path: Path, lines: int) -> None:
-    if lines:
-        _log.warning("%s: %d damaged line(s) left out", path, lines)

@@ -1,1 +1,1 @@
-"""The plan and tune stages: tasks become trials."""
+"""The plan and tune stages: which tasks to tune, and the search for their fastest schedules."""

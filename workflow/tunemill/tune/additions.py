@@ -1,6 +1,5 @@
 """Finds the knob values and variants added since a task was tuned, and how many trials they get."""
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -11,62 +10,59 @@ from tunemill.kernels.tasks import Task
 from tunemill.support.records import Value
 from tunemill.targets.target import Target
 
-# When `minutes` runs out, a round may lose one candidate and keep up to this many later ones.
+# When `minutes` ends a search, a variant's first trial may be dropped while this many later
+# candidates of its round are still measured.
 _LONGEST_ROUND = 8
 
 
 class Addition(Value):
-    """A new value of a knob, or without a knob, a new variant."""
+    """A new value of a knob, or a new variant if `knob` is None."""
 
     variant: str
     knob: str | None = None
     value: str | None = None
 
-    def is_in(self, variant: str, knobs: dict[str, str]) -> bool:
-        return variant == self.variant and (self.knob is None or knobs.get(self.knob) == self.value)
+    def is_in(self, trial: Trial) -> bool:
+        has_value = self.knob is None or trial.knobs.get(self.knob) == self.value
+        return trial.variant == self.variant and has_value
 
 
 class Progress(Value):
-    """How far a task's earlier searches go towards one of today's spaces under today's limits."""
+    """What a task's earlier searches leave to do, given today's space and today's limits."""
 
-    is_current_space_exhausted: bool = False
+    is_exhausted: bool = False
     is_finished: bool = False
     additions: tuple[Addition, ...] = ()
     min_trials: int = 0
-    """The task's trials once the additions have had theirs, which no other limit holds back."""
+    """The task's earlier trials plus those granted to the additions. It overrides other limits."""
 
     @classmethod
     def of(cls, task: Task, target: Target, journal: Journal, limits: Limits) -> Self:
-        verdicts = [each for each in journal.history.searches if each.stop != "failed"]
-        if not verdicts:
+        searches = [each for each in journal.history.searches if each.stop != "failed"]
+        if not searches:
             return cls()
         today = search_space(task, target)
-        searched = [each.space or _infer_space(each, journal, today) for each in verdicts]
+        spaces = [each.space or _infer_space(each, journal, today) for each in searches]
         exhausted = [
-            space
-            for each, space in zip(verdicts, searched, strict=True)
-            if each.stop == "exhausted"
+            spaces[index] for index, each in enumerate(searches) if each.stop == "exhausted"
         ]
-        # Trials after the last verdict are those of an interrupted search, perhaps of additions.
-        trials = _until(verdicts[-1], journal.history.live_trials())
-        additions = _additions(today, searched)
-        if not exhausted:  # then the limits kept the search from the variants that it left out
+        # Later trials belong to an interrupted search, which may have been trying the additions.
+        trials = _until(searches[-1], journal.history.live_trials())
+        additions = _additions(today, spaces)
+        if not exhausted:  # a task or variant that the limits left untried gets no extra trials
             tried = {trial.variant for trial in trials}
             additions = [a for a in additions if a.variant in tried or (tried and a.knob is None)]
         if additions:
             extra = max(len(additions), math.ceil(len(trials) * _share(additions, today)))
             min_trials = len(trials) + min(extra, limits.trials_per_task)
             return cls(additions=tuple(additions), min_trials=min_trials)
-        is_current_space_exhausted = any(not _additions(today, [space]) for space in exhausted)
-        is_covered = any(verdict.limits.covers(limits) for verdict in verdicts)
-        return cls(
-            is_current_space_exhausted=is_current_space_exhausted,
-            is_finished=is_current_space_exhausted or is_covered,
-        )
+        is_exhausted = any(not _additions(today, [space]) for space in exhausted)
+        is_covered = any(search.limits.covers(limits) for search in searches)
+        return cls(is_exhausted=is_exhausted, is_finished=is_exhausted or is_covered)
 
 
 def search_space(task: Task, target: Target) -> SearchSpace:
-    """Today's. TVM's own spaces have no knobs that we could name."""
+    """Today's variants and knob values. TVM's own spaces have no named knobs."""
     if not task.has_design_space:
         return {variant: {} for variant in task.variants}
     from tunemill.backends.spaces import design_space
@@ -79,7 +75,7 @@ def search_space(task: Task, target: Target) -> SearchSpace:
 
 
 def _additions(today: SearchSpace, searched: Sequence[SearchSpace]) -> list[Addition]:
-    """Within a variant the knobs take turns, so that a short allowance reaches each of them."""
+    """What no earlier space held. The knobs alternate, so that a few trials reach all of them."""
     additions = []
     for variant, knobs in today.items():
         earlier = [space[variant] for space in searched if variant in space]
@@ -99,7 +95,7 @@ def _additions(today: SearchSpace, searched: Sequence[SearchSpace]) -> list[Addi
 
 
 def _share(additions: Sequence[Addition], today: SearchSpace) -> float:
-    """Of today's points, those that hold an addition."""
+    """The share of today's points that hold at least one addition."""
     old_points = 0
     for variant, knobs in today.items():
         if Addition(variant=variant) not in additions:
@@ -108,22 +104,22 @@ def _share(additions: Sequence[Addition], today: SearchSpace) -> float:
     return 1 - old_points / sum(math.prod(map(len, knobs.values())) for knobs in today.values())
 
 
-def _until(verdict: FinishedSearch, trials: Sequence[Trial]) -> list[Trial]:
-    return [trial for trial in trials if trial.measured_at <= verdict.finished_at]
+def _until(search: FinishedSearch, trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if trial.measured_at <= search.finished_at]
 
 
-def _infer_space(verdict: FinishedSearch, journal: Journal, today: SearchSpace) -> SearchSpace:
-    """For a verdict of format version 1: today's space, less what its trials prove to be new."""
-    trials = _until(verdict, journal.history.ordered_trials())
-    if verdict.stop == "exhausted" and not trials:  # it had one variant, and no choices
+def _infer_space(search: FinishedSearch, journal: Journal, today: SearchSpace) -> SearchSpace:
+    """Format version 1 stored no space. Take today's, less what the trials prove to be new."""
+    trials = _until(search, journal.history.ordered_trials())
+    if search.stop == "exhausted" and not trials:  # it had one variant, and no choices
         return {variant: {} for variant in today} if len(today) == 1 else {"plain": {}}
     by_variant: dict[str, list[Trial]] = {}
     for trial in filter(lambda each: each.knobs, trials):
         by_variant.setdefault(trial.variant, []).append(trial)
     # A search tries every variant before it tries one again.
     repeats = sum(len(each) - 1 for each in by_variant.values())
-    tried_all = repeats > (_LONGEST_ROUND if verdict.stop == "minutes" else 0)
-    tried_all |= verdict.stop == "exhausted" and bool(by_variant)
+    tried_all = repeats > (_LONGEST_ROUND if search.stop == "minutes" else 0)
+    tried_all |= search.stop == "exhausted" and bool(by_variant)
     return {
         variant: _infer_knobs(by_variant[variant], journal, knobs)
         if variant in by_variant
@@ -134,10 +130,10 @@ def _infer_space(verdict: FinishedSearch, journal: Journal, today: SearchSpace) 
 
 
 def _infer_knobs(trials: Sequence[Trial], journal: Journal, today: KnobValues) -> KnobValues:
-    """A trial names every knob, and its trace starts by sampling them, which gives their sizes."""
+    """A trial names every knob. Its trace starts by sampling them, which shows their old sizes."""
     sizes: dict[str, int] = {}
     if recorded := next((trial for trial in trials if trial.id in journal.payloads), None):
-        instructions, _ = json.loads(journal.payloads[recorded.id].read())[0]
+        instructions, _ = journal.trace(recorded)
         samples = (len(each[2][0]) for each in instructions if each[0] == "SampleCategorical")
         sizes = dict(zip(recorded.knobs, samples, strict=False))
     knobs = {}

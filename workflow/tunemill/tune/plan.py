@@ -1,23 +1,22 @@
 """The plan stage: which tasks still need tuning, in which jobs, and what each job may spend."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.database import Database
-from tunemill.database.history import History, Limits, TaskInfo, digest, setup_key
-from tunemill.database.journal import Journal, journal_path
+from tunemill.database.history import History, Limits, digest, setup_key
+from tunemill.database.journal import Journal
 from tunemill.errors import TunemillError
 from tunemill.kernels.tasks import Task, TaskList, schedules_digest
 from tunemill.support.records import Record, Value
 from tunemill.targets.target import Target
 from tunemill.tune.additions import Addition, Progress
-from tunemill.tune.results import TaskResult, result_path
+from tunemill.tune.results import write_result
 
-# A rough processor. It only divides budgets between jobs; within a job, measurement does that.
+# Rough rates of a processor, to estimate the cost of a task that has not been measured.
 _FLOPS_PER_US = 300e3
 _BYTES_PER_US = 20e3
 _LAUNCH_US = 2.0
@@ -31,15 +30,16 @@ class PlannedTask(Value):
     calls: dict[str, int]
     """Calls per inference, in each model that uses the task."""
     working_set: int
-    """The bytes that one inference of its largest model touches: how cold its weights are."""
+    """The bytes that one inference of its largest model touches. Its weights are timed as cold as
+    they would be after that much other memory."""
     additions: tuple[Addition, ...] = ()
     """What its spaces have gained since it was last searched."""
     min_trials: int = 0
-    """Up to this many trials, earlier ones included, no limit stops it."""
+    """No limit stops the task before it has this many trials, earlier ones included."""
 
 
 class Allowance(Value):
-    """What one model may have spent on a batch's tasks, earlier runs included."""
+    """What one model may spend on a batch's tasks, counting what earlier runs spent."""
 
     trials: int
     seconds: float | None
@@ -84,7 +84,7 @@ def make_plan(
     folder: Path,
     database: Path,
 ) -> Plan:
-    """Plan what neither the journals nor the database cover. Either rebuilds the other's loss."""
+    """Plan the searches that are still missing. Lost journals are rebuilt from the database."""
     tasks = _shared_tasks(task_lists)
     models = {
         name: tuple(dict.fromkeys(use.task.id for use in task_lists[name].tasks))
@@ -96,7 +96,7 @@ def make_plan(
     limits = Limits.of(settings)
     histories, progress = {}, {}
     for task_id, planned in tasks.items():
-        journal = _recover(planned.task, target, folder, known)
+        journal = _restored_journal(planned.task, target, folder, known)
         histories[task_id] = journal.history
         progress[task_id] = made = Progress.of(planned.task, target, journal, limits)
         tasks[task_id] = planned.model_copy(
@@ -106,47 +106,37 @@ def make_plan(
     groups = _group(
         [[tasks[task_id] for task_id in ids] for ids in pending], settings.tasks_per_job
     )
-    allowances: list[dict[str, Allowance]] = [{} for _ in groups]
-    group_of = {each.task.id: index for index, group in enumerate(groups) for each in group}
-    for model, task_ids in models.items():
-        uses = [tasks[task_id] for task_id in task_ids]
-        for index, allowance in _divide(model, uses, group_of, histories, limits).items():
-            allowances[index][model] = allowance
+    uses = {model: [tasks[task_id] for task_id in ids] for model, ids in models.items()}
+    shares = {model: _divide(model, uses[model], groups, histories, limits) for model in models}
     batches = tuple(
-        Batch(id=_batch_id(group, histories, target, limits), tasks=group, allowances=allowed)
-        for group, allowed in zip(groups, allowances, strict=True)
+        Batch(
+            id=_batch_id(group, histories, target, limits),
+            tasks=group,
+            allowances={model: share[index] for model, share in shares.items() if index in share},
+        )
+        for index, group in enumerate(groups)
     )
     return Plan(batches=batches, models=models, schedules=schedules_digest())
 
 
 def _shared_tasks(task_lists: Mapping[str, TaskList]) -> dict[str, PlannedTask]:
-    tasks: dict[str, Task] = {}
-    calls: dict[str, dict[str, int]] = defaultdict(dict)
-    working_set = {}
-    for model in sorted(task_lists):
-        uses = task_lists[model].tasks
-        working_set[model] = sum(use.task.bytes * use.calls for use in uses)
-        for use in uses:
-            tasks.setdefault(use.task.id, use.task)
-            calls[use.task.id][model] = calls[use.task.id].get(model, 0) + use.calls
-    return {
-        task_id: PlannedTask(
-            task=task,
-            calls=calls[task_id],
-            working_set=max(working_set[model] for model in calls[task_id]),
-        )
-        for task_id, task in tasks.items()
-    }
+    tasks: dict[str, PlannedTask] = {}
+    for model, listed in sorted(task_lists.items()):
+        working_set = sum(use.task.bytes * use.calls for use in listed.tasks)
+        for use in listed.tasks:
+            known = tasks.get(use.task.id) or PlannedTask(task=use.task, calls={}, working_set=0)
+            calls = known.calls | {model: known.calls.get(model, 0) + use.calls}
+            largest = max(known.working_set, working_set)
+            tasks[use.task.id] = PlannedTask(task=known.task, calls=calls, working_set=largest)
+    return tasks
 
 
-def _recover(task: Task, target: Target, folder: Path, database: Database) -> Journal:
-    journal = Journal(journal_path(folder, target, task.id), TaskInfo.of(task))
-    merged = database.history(task.id, target)
-    if merged is not None:
+def _restored_journal(task: Task, target: Target, folder: Path, database: Database) -> Journal:
+    journal = Journal.of(folder, target, task)
+    if merged := database.history(task.id, target):
         journal.restore(merged, database.contents.payloads)
-    result = result_path(folder, target, task.id)
-    if journal.history.searches and not result.exists():
-        TaskResult.of(journal.history).write(result)
+    if journal.history.searches and not journal.result_path.exists():
+        write_result(journal)
     return journal
 
 
@@ -161,16 +151,14 @@ def _pending(
         has_work = any(not progress[task_id].is_finished for task_id in task_ids)
         for task_id in task_ids:
             # Another model's budget may have run out before this task got a single trial.
-            was_passed_over = (
-                not histories[task_id].trials and not progress[task_id].is_current_space_exhausted
-            )
+            was_passed_over = not histories[task_id].trials and not progress[task_id].is_exhausted
             if not progress[task_id].is_finished or (has_work and was_passed_over):
                 first_model.setdefault(task_id, model)
     return [list(task_ids) for _, task_ids in groupby(first_model, first_model.__getitem__)]
 
 
 def _group(by_model: Sequence[Sequence[PlannedTask]], size: int) -> list[tuple[PlannedTask, ...]]:
-    """A model is cut only if it fills a job, since time that one job leaves no other can use."""
+    """A model is split only if it does not fit one job, as jobs cannot pass on unused time."""
     groups: list[tuple[PlannedTask, ...]] = []
     for tasks in by_model:
         if groups and len(groups[-1]) + len(tasks) <= size:
@@ -183,7 +171,7 @@ def _group(by_model: Sequence[Sequence[PlannedTask]], size: int) -> list[tuple[P
 def _divide(
     model: str,
     tasks: Sequence[PlannedTask],
-    group_of: Mapping[str, int],
+    batches: Sequence[Sequence[PlannedTask]],
     histories: Mapping[str, History],
     limits: Limits,
 ) -> dict[int, Allowance]:
@@ -195,10 +183,11 @@ def _divide(
     def seconds_spent(some: Iterable[PlannedTask]) -> float:
         return sum(histories[each.task.id].charged_seconds() / len(each.calls) for each in some)
 
-    groups: dict[int, list[PlannedTask]] = defaultdict(list)
-    for planned in tasks:
-        if planned.task.id in group_of:
-            groups[group_of[planned.task.id]].append(planned)
+    groups = {
+        index: group
+        for index, batch in enumerate(batches)
+        if (group := [each for each in batch if model in each.calls])
+    }
     costs = {
         index: sum(estimated_us(each.task) * each.calls[model] for each in group)
         for index, group in groups.items()
@@ -222,7 +211,7 @@ def _divide(
 
 
 def _apportion(total: int, weights: Mapping[int, float], room: Mapping[int, int]) -> dict[int, int]:
-    """Whole shares by weight. What one has no room for goes to the others."""
+    """Split `total` by weight into whole numbers. What exceeds one's room goes to the others."""
     shares = {}
     weight_left = sum(weights.values())
     for index in sorted(weights, key=lambda index: room[index] / weights[index]):
@@ -236,6 +225,6 @@ def _apportion(total: int, weights: Mapping[int, float], room: Mapping[int, int]
 def _batch_id(
     tasks: Sequence[PlannedTask], histories: Mapping[str, History], target: Target, limits: Limits
 ) -> str:
-    """Names the work, so that a finished job's output never stands for a later search."""
+    """A later search of the same tasks gets another id, so that its job does not look finished."""
     searches = {each.task.id: len(histories[each.task.id].searches) for each in tasks}
     return digest(json.dumps([setup_key(target), limits.model_dump(), searches]).encode())[:12]

@@ -1,16 +1,15 @@
 """A task's result file: its journal in brief, for people and for scripts."""
 
-from pathlib import Path
 from typing import Self
 
 from tunemill.database.history import History, StopReason, TaskInfo
-from tunemill.database.journal import journal_path
+from tunemill.database.journal import Journal
 from tunemill.support.records import Record
-from tunemill.targets.target import Target
 
 
 class TaskResult(Record):
     FORMAT = "tunemill-task-result"
+    VERSION = 2
 
     task: TaskInfo
     trials: int
@@ -26,8 +25,8 @@ class TaskResult(Record):
 
     @classmethod
     def of(cls, history: History) -> Self:
-        verdict = history.best_search()
-        winner = verdict.winner if verdict else None
+        best = history.best_search()
+        winner = history.winner()
         return cls(
             task=history.task,
             trials=len(history.trials),
@@ -36,11 +35,11 @@ class TaskResult(Record):
             stop=history.searches[-1].stop if history.searches else None,
             variant=winner.variant if winner else None,
             knobs=winner.knobs if winner else None,
-            latency_us=verdict.latency_us if verdict else None,
-            default_us=verdict.default_us if verdict else None,
-            failure=verdict.failure if verdict else None,
+            latency_us=best.latency_us if best else None,
+            default_us=best.default_us if best else None,
+            failure=best.failure if best else None,
         )
 
 
-def result_path(folder: Path, target: Target, task_id: str) -> Path:
-    return journal_path(folder, target, task_id).with_suffix(".json")
+def write_result(journal: Journal) -> None:
+    TaskResult.of(journal.history).write(journal.result_path)

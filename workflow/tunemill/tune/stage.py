@@ -9,22 +9,19 @@ from pathlib import Path
 from tunemill.config.target import RpcConfig
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.database import Database
-from tunemill.database.history import TaskInfo
-from tunemill.database.journal import Journal, journal_path
+from tunemill.database.journal import Journal
 from tunemill.support.machine import physical_cores
 from tunemill.targets.instructions import check_runs_here
 from tunemill.targets.target import Target
 from tunemill.tune.budget import Budget
-from tunemill.tune.contexts import Shared
+from tunemill.tune.job import TuningJob
 from tunemill.tune.plan import Batch
-from tunemill.tune.results import TaskResult, result_path
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.tuner import Tuner
-from tunemill.tune.warm_start import WarmStart
 from tunemill.tune.worker_pool import WorkerPool
 
 # Timing is serial, so more builders than this would mostly wait.
-_MOST_BUILDERS = 8
+_MAX_BUILDERS = 8
 
 _log = logging.getLogger(__name__)
 
@@ -45,14 +42,16 @@ def tune(
     started = time.monotonic() if started is None else started
     if rpc is None:
         check_runs_here(target)
-    settings = _usable_settings(settings, target)
-    builders = min(physical_cores(), _MOST_BUILDERS)
-    shared = Shared(target, settings, Database(database), builders)
-    warm_start = WarmStart(shared.database.contents.histories.values())
-    searches = []
-    for planned in batch.tasks:
-        journal = Journal(journal_path(folder, target, planned.task.id), TaskInfo.of(planned.task))
-        searches.append(TaskSearch(planned, journal, warm_start, shared))
+    if settings.cpu_flush and (kind := target.tvm["kind"]) != "llvm":
+        _log.warning("warning: tuning.cpu_flush has no effect on a %s target; remove it", kind)
+        settings = settings.model_copy(update={"cpu_flush": False})
+    if settings.user_strategy and not all(each.task.has_design_space for each in batch.tasks):
+        _log.warning("warning: TVM's own spaces have no knobs, so `evolutionary` searches them")
+    builders = min(physical_cores(), _MAX_BUILDERS)
+    job = TuningJob(target, settings, Database(database), builders)
+    searches = [
+        TaskSearch(each, Journal.of(folder, target, each.task), job) for each in batch.tasks
+    ]
     with (
         tempfile.TemporaryDirectory(prefix="tunemill-tune-") as scratch,
         closing(WorkerPool(batch.tasks, target, settings, rpc, builders, Path(scratch))) as workers,
@@ -61,17 +60,4 @@ def tune(
         has_peak = settings.minutes is not None and target.cpu is not None and rpc is None
         peak_gflops = workers.time(None, "peak") if has_peak else None
         budget = Budget(searches, batch.allowances, settings, peak_gflops)
-        tuner = Tuner(searches, budget, workers, settings, builders, started)
-        for search, stop in zip(searches, tuner.search(), strict=True):
-            search.conclude(stop, tuner.retime_best(search))
-            result = TaskResult.of(search.journal.history)
-            result.write(result_path(folder, target, search.task.id))
-        tuner.report_progress()
-
-
-def _usable_settings(settings: TuningConfig, target: Target) -> TuningConfig:
-    kind = target.tvm["kind"]
-    if not settings.cpu_flush or kind == "llvm":
-        return settings
-    _log.warning("warning: tuning.cpu_flush has no effect on a %s target; remove it", kind)
-    return settings.model_copy(update={"cpu_flush": False})
+        Tuner(job, budget, workers, started).run()

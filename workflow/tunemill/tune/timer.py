@@ -21,7 +21,6 @@ from tunemill.timing.inputs import example_arguments
 from tunemill.timing.kernel_timers import ColdWeightTimer, DeviceTimer, WeightRing
 from tunemill.timing.peak import measure_peak
 from tunemill.tune.builder import BuiltKernel
-from tunemill.tune.contexts import design_space_of
 from tunemill.tune.plan import PlannedTask
 from tunemill.tune.workers import CandidateError
 
@@ -178,7 +177,7 @@ class Timer:
     def _make_arguments(self, task_id: str, variant: str) -> _Arguments:
         task = self._tasks[task_id].task
         arrays = example_arguments(task, variant, self._target, self._settings.seed)
-        space = design_space_of(task, variant, self._target)
+        space = spaces.design_space(task, variant, self._target) if task.has_design_space else None
         weights = tuple(space.weights) if space else ()
         # Variants that take turns share their activations, or each would cool the other's.
         siblings = [each for key, each in self._arguments.items() if key[0] == task_id]
