@@ -12,12 +12,11 @@ import typer
 from torch import nn
 from tvm import s_tir, te
 
-from tunemill.backends.cpu.build import build_kernel
+from tunemill.backends.cpu.build import OWN_KERNEL, build_kernel
 from tunemill.backends.spaces import design_space, workload
 from tunemill.config.target import TargetConfig
 from tunemill.extract.stage import extract
 from tunemill.importer.stage import import_module
-from tunemill.kernels.kernel import OWN_KERNEL
 from tunemill.kernels.tasks import Task
 from tunemill.report import formats
 from tunemill.report.terminal import print_table

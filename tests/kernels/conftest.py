@@ -5,7 +5,7 @@ import torch
 from tvm import s_tir
 
 import tunemill
-from tunemill.backends.spaces import design_space, with_nonfinite_fallback, workload
+from tunemill.backends.spaces import design_space, workload
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.compile import stage
 from tunemill.compile.selection import Selected
@@ -74,11 +74,11 @@ def drawn(task, target, draw, prefix):
     space = design_space(task, variant, target)
     sch = s_tir.Schedule(workload(task, variant, target))
     space.apply(sch, {name: draw.randrange(len(values)) for name, values in space.knobs.items()})
-    function = with_nonfinite_fallback(task, variant, sch.mod["main"], target.cpu)
-    return Selected(task, variant, function, tuned=False)
+    function = space.implementation.with_nonfinite_fallback(sch.mod["main"])
+    return Selected(task, space.implementation, function, tuned=False)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def imported(tmp_path_factory):
     def run(model, *inputs):
         folder = tmp_path_factory.mktemp("imported")

@@ -5,24 +5,24 @@ import torch
 from torch import nn
 from tvm import tirx
 
+from tunemill.backends.cpu.expansion import CpuExpansion
+from tunemill.backends.cpu.product import CpuProduct
 from tunemill.extract.stage import extract
-from tunemill.kernels.expansion import Expansion
-from tunemill.kernels.product import Product
 
 
 @pytest.fixture
 def refuse(monkeypatch):
-    """Make a family's schedule end in a move that TVM really refuses."""
+    """Make an implementation's schedule end in a primitive that TVM really refuses."""
 
-    def patch(family, when=lambda *_: True):
-        real = family.schedule
+    def patch(implementation, when=lambda *_: True):
+        real = implementation.schedule
 
-        def schedule(self, nest, variant, choice):
-            real(self, nest, variant, choice)
-            if when(self, variant, choice, nest.cpu):
+        def schedule(self, nest, choice):
+            real(self, nest, choice)
+            if when(self, choice):
                 nest.sch.compute_inline(nest.block("acc"))
 
-        monkeypatch.setattr(family, "schedule", schedule)
+        monkeypatch.setattr(implementation, "schedule", schedule)
 
     return patch
 
@@ -33,28 +33,26 @@ def dense(check):
 
 
 def test_other_knobs(check, refuse):
-    refuse(
-        Product, lambda k, variant, choice, cpu: choice["rows"] == k.knobs(variant, cpu)["rows"][0]
-    )
+    refuse(CpuProduct, lambda self, choice: choice["rows"] == self.knobs()["rows"][0])
     (kernel,) = dense(check)
     assert "'compute-inline'" in kernel.fallback and "other knobs" in kernel.fallback
 
 
 def test_another_variant(check, refuse, caplog):
-    refuse(Product, lambda kernel, variant, _, cpu: variant == kernel.variants(cpu)[0])
+    refuse(CpuProduct, lambda self, _: self.variant == self.variants()[0])
     (kernel,) = dense(check)
     assert kernel.fallback.endswith(f"variant {kernel.variant}")
     assert kernel.fallback in caplog.text
 
 
 def test_no_schedule_at_all(check, refuse):
-    refuse(Product)
+    refuse(CpuProduct)
     product, *_ = dense(check)
     assert "runs unscheduled" in product.fallback
 
 
 def test_the_unfused_kernels(imported, build, refuse, host_target, tmp_path):
-    refuse(Expansion)
+    refuse(CpuExpansion)
     model = nn.Sequential(nn.Conv2d(4, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16))
     x = torch.randn(1, 4, 9, 9)
     folder = imported(model, x)
@@ -68,14 +66,14 @@ def test_the_unfused_kernels(imported, build, refuse, host_target, tmp_path):
 
 
 def test_a_schedule_that_only_the_build_refuses(check, monkeypatch):
-    real = Product.schedule
+    real = CpuProduct.schedule
 
-    def schedule(self, nest, variant, choice):
-        real(self, nest, variant, choice)
-        if variant == self.variants(nest.cpu)[0]:
+    def schedule(self, nest, choice):
+        real(self, nest, choice)
+        if self.variant == self.variants()[0]:
             broken = tirx.const(1, "int32")
             nest.sch.annotate(nest.loops("out")[0], "pragma_import_llvm", broken)
 
-    monkeypatch.setattr(Product, "schedule", schedule)
+    monkeypatch.setattr(CpuProduct, "schedule", schedule)
     (kernel,) = dense(check)
     assert kernel.fallback.endswith(f"variant {kernel.variant}")

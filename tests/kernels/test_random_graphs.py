@@ -1,20 +1,18 @@
 """Whole random graphs against PyTorch, at default and at random schedules."""
 
 import faulthandler
-import importlib.util
 import itertools
 import math
+import runpy
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
-_spec = importlib.util.spec_from_file_location(
-    "random_graphs", Path(__file__).with_name("random_graphs.py")
-)
-random_graphs = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(random_graphs)
+Graph = runpy.run_path(str(Path(__file__).with_name("random_graphs.py")))["Graph"]
+JUDGE = runpy.run_path(str(Path(__file__).with_name("rounding_judge.py")))
+references_of, judge = JUDGE["references"], JUDGE["judge"]
 
 GRAPHS, QUICK_GRAPHS = 2000, 20
 TOGETHER = 10
@@ -50,19 +48,19 @@ def no_stall():
 )
 @torch.no_grad()
 def test_random_graphs(first, imported, build, no_stall):
-    graphs = [random_graphs.Graph(seed) for seed in range(first, first + TOGETHER)]
+    graphs = [Graph(seed) for seed in range(first, first + TOGETHER)]
     folder = imported(Together(graphs), *(x for graph in graphs for x in graph.given))
     bundles = {"default": build(folder), "random": build(folder, seed=first // TOGETHER)}
     if first % 100 == 0:
         bundles["stock"] = build(folder, space="stock")
     problems, judged, elements = {}, 0, 0
     for kind, sets in enumerate(zip(*(graph.input_sets() for graph in graphs), strict=True)):
-        answers = list(map(random_graphs.references, graphs, sets))
+        answers = list(map(references_of, graphs, sets))
         for name, (bundle, _) in bundles.items():
             outputs = iter(bundle.run([x for inputs in sets for x in inputs]))
             for graph, references in zip(graphs, answers, strict=True):
                 own = list(itertools.islice(outputs, len(graph.results)))
-                problem, count = random_graphs.judge(graph, references, own)
+                problem, count = judge(graph, references, own)
                 judged, elements = judged + count, elements + sum(x.numel() for x in own)
                 if problem:
                     problems.setdefault(graph, f"{name} schedules, inputs {kind}: {problem}")
@@ -78,11 +76,11 @@ def test_the_judge_notices_wrong_answers():
         "unsigned zeros": lambda x: x + 0,
     }
     noticed = Counter()
-    for graph in map(random_graphs.Graph, range(40)):
+    for graph in map(Graph, range(40)):
         for inputs in graph.input_sets()[::2]:
-            references = random_graphs.references(graph, inputs)
-            assert random_graphs.judge(graph, references, references[0])[0] is None
+            references = references_of(graph, inputs)
+            assert judge(graph, references, references[0])[0] is None
             for name, spoil in faults.items():
                 spoilt = [spoil(x) if x.is_floating_point() else x for x in references[0]]
-                noticed[name] += random_graphs.judge(graph, references, spoilt)[0] is not None
+                noticed[name] += judge(graph, references, spoilt)[0] is not None
     assert min(noticed.values()) >= 5, noticed

@@ -13,7 +13,7 @@ from pathlib import Path
 import typer
 
 from tunemill import paths
-from tunemill.backends.spaces import kernel_of, task_of
+from tunemill.backends.spaces import design_space, kernel_of, task_of
 from tunemill.cli import app
 from tunemill.config.root import Config
 from tunemill.kernels.tasks import TaskList
@@ -67,12 +67,11 @@ def kernels(project):
     for listing in project.glob("*/tasks/*/*.json"):
         target = Target.read(listing.parents[2] / "targets" / f"{listing.parent.name}.json")
         for use in TaskList.read(listing).tasks:
-            kernel = kernel_of(use.task)
-            task = task_of(kernel, target)
+            task = task_of(kernel_of(use.task), target)
             for variant in task.variants:
                 name = f"{task.family} {task.name} {task.id} {variant}"
                 yield name
-                yield from (f"{name} {knob}" for knob in kernel.knobs(variant, target.cpu))
+                yield from (f"{name} {knob}" for knob in design_space(task, variant, target).knobs)
 
 
 def describe(project):

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tunemill.backends.cpu.pointwise import CpuPointwise
+from tunemill.backends.cpu.product import CpuProduct
 from tunemill.database.database import Database
 from tunemill.database.journal import Journal
 from tunemill.database.merge import merge
-from tunemill.kernels.pointwise import Pointwise
-from tunemill.kernels.product import Product
+from tunemill.kernels.variant import Variant
 from tunemill.pipeline import stale
 from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
@@ -81,34 +82,34 @@ def test_an_upgrade_that_touches_the_schedules_makes_the_plan_stale(project, mon
 
 
 def test_a_new_variant_is_planned_from_the_stored_task_lists(project, monkeypatch):
-    variants = Product.variants
+    variants = CpuProduct.variants
 
-    def later(kernel, cpu):
-        return variants(kernel, cpu) + ("panel32",) * (kernel.title == PRODUCT)
+    def later(self):
+        return variants(self) + (Variant(panel=32),) * (self.kernel.title == PRODUCT)
 
-    monkeypatch.setattr(Product, "variants", later)
+    monkeypatch.setattr(CpuProduct, "variants", later)
     ((name, (addition,)),) = additions(plan(project)).items()
     assert (name, addition.variant, addition.knob) == (PRODUCT, "panel32", None)
 
 
 @pytest.mark.parametrize(("knob", "more"), [("unroll", (16,)), ("order", (0, 1))])
 def test_a_new_value_or_knob_is_planned(project, monkeypatch, knob, more):
-    knobs = Product.knobs
+    knobs = CpuProduct.knobs
 
-    def later(kernel, variant, cpu):
-        old = knobs(kernel, variant, cpu)
-        return old | {knob: old.get(knob, ()) + more} if kernel.title == PRODUCT else old
+    def later(self):
+        old = knobs(self)
+        return old | {knob: old.get(knob, ()) + more} if self.kernel.title == PRODUCT else old
 
-    monkeypatch.setattr(Product, "knobs", later)
+    monkeypatch.setattr(CpuProduct, "knobs", later)
     ((name, planned),) = additions(plan(project)).items()
     assert (name, {each.knob for each in planned}) == (PRODUCT, {knob})
     assert {each.value for each in planned} >= set(map(str, more))
 
 
 def test_a_space_that_lost_values_is_not_planned(project, monkeypatch):
-    knobs = Product.knobs
-    monkeypatch.setattr(Product, "knobs", lambda *all: knobs(*all) | {"unroll": (1,)})
-    monkeypatch.setattr(Pointwise, "knobs", lambda *_: {})
+    knobs = CpuProduct.knobs
+    monkeypatch.setattr(CpuProduct, "knobs", lambda *all: knobs(*all) | {"unroll": (1,)})
+    monkeypatch.setattr(CpuPointwise, "knobs", lambda *_: {})
     assert plan(project).batches == ()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pydantic import Field, create_model
 
-from tunemill.backends.spaces import FAMILIES, task_of
+from tunemill.backends.registry import FAMILIES
 from tunemill.support.records import is_empty
 
 INTERFACE = runpy.run_path(str(Path(__file__).with_name("interface.py")))
@@ -43,7 +43,6 @@ def test_a_later_field_changes_only_the_ids_of_kernels_that_use_it(release):
     for use in release.task_lists()["static"].tasks:
         if use.task.family != "generic":
             field = (str, Field(default="", exclude_if=is_empty))
-            later = create_model("Later", __base__=FAMILIES[use.task.family], precision=field)
-            assert task_of(later(**use.task.kernel), release.target).id == use.task.id
-            narrow = later(**use.task.kernel, precision="int8")
-            assert task_of(narrow, release.target).id != use.task.id
+            later = create_model("Later", __base__=FAMILIES[use.task.family], later=field)
+            assert later(**use.task.kernel).task_id == use.task.id
+            assert later(**use.task.kernel, later="used").task_id != use.task.id

@@ -109,7 +109,7 @@ def product(host_target):
     """Makes the task of a dense layer."""
     from tunemill.backends.spaces import task_of
     from tunemill.kernels.access import Access
-    from tunemill.kernels.expression import Expression, Step
+    from tunemill.kernels.expression import Expression, ExpressionStep
     from tunemill.kernels.product import Product
 
     def matrix(rows, columns, constant):
@@ -120,7 +120,7 @@ def product(host_target):
         kernel = Product(
             shape=(1, rows, columns),
             operands=(matrix(rows, depth, False), matrix(depth, columns, True)),
-            epilogue=Expression(steps=(Step(op="result", dtype="float32"),), operands=()),
+            epilogue=Expression(steps=(ExpressionStep(op="result", dtype="float32"),), operands=()),
         )
         return task_of(kernel, host_target)
 

@@ -4,24 +4,25 @@ import shutil
 
 import pytest
 
+from tunemill.backends.cpu.product import CpuProduct
 from tunemill.database.database import Database
-from tunemill.kernels.product import Product
+from tunemill.kernels.variant import Variant
 
-ALL_KNOBS, SCHEDULE = Product.knobs, Product.schedule
+ALL_KNOBS, SCHEDULE = CpuProduct.knobs, CpuProduct.schedule
 
 
 @pytest.fixture
 def release(monkeypatch, product):
     """Gives products a space of these knobs and variants, and returns a task in it."""
 
-    def schedule(kernel, nest, variant, choice):
-        defaults = {name: each[0] for name, each in ALL_KNOBS(kernel, variant, nest.cpu).items()}
-        SCHEDULE(kernel, nest, variant, defaults | choice)
+    def schedule(self, nest, choice):
+        defaults = {name: each[0] for name, each in ALL_KNOBS(self).items()}
+        SCHEDULE(self, nest, defaults | choice)
 
     def install(variants=("panel16",), **knobs):
-        monkeypatch.setattr(Product, "schedule", schedule)
-        monkeypatch.setattr(Product, "variants", lambda *_: variants)
-        monkeypatch.setattr(Product, "knobs", lambda *_: knobs)
+        monkeypatch.setattr(CpuProduct, "schedule", schedule)
+        monkeypatch.setattr(CpuProduct, "variants", lambda _: [*map(Variant.named, variants)])
+        monkeypatch.setattr(CpuProduct, "knobs", lambda *_: knobs)
         return product()
 
     return install

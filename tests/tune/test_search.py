@@ -15,11 +15,11 @@ from tvm.s_tir import meta_schedule as ms
 
 from tunemill.backends import spaces
 from tunemill.backends.cpu import build
+from tunemill.backends.cpu.product import CpuProduct
 from tunemill.config.target import TargetConfig
 from tunemill.database.database import Database
 from tunemill.database.merge import merge_in
 from tunemill.errors import ModelError, TunemillError
-from tunemill.kernels.product import Product
 from tunemill.targets.resolve import resolve_target
 from tunemill.targets.tvm_target import tvm_target
 from tunemill.timing.peak import measure_peak
@@ -51,7 +51,7 @@ def test_the_winner_is_a_metaschedule_record_that_computes_the_product(site, pro
     winner.record.trace.apply_to_schedule(schedule, remove_postproc=False)
     left, right = np.random.default_rng(1).random((2, 64 * 16), np.float32)
     left = left[: 24 * 16]
-    packed = spaces.kernel_of(task).pack(winner.variant, 1, right)
+    packed = spaces.implementation_of(task, winner.variant, site.target).pack(1, right)
     arguments = [tvm.runtime.tensor(each) for each in (left, packed, np.zeros((1, 24, 64), "f"))]
     build.build_kernel(schedule.mod, site.target)["main"](*arguments)
     expected = left.reshape(24, 16) @ right.reshape(16, 64)
@@ -188,10 +188,10 @@ def test_a_candidate_that_hangs_is_a_timeout(site, product, plant, monkeypatch):
 
 
 def test_schedules_that_tvm_refuses_are_left_to_compile(site, product, monkeypatch):
-    def refused(self, nest, variant, choice):
+    def refused(self, nest, choice):
         nest.sch.compute_inline(nest.block("acc"))
 
-    monkeypatch.setattr(Product, "schedule", refused)
+    monkeypatch.setattr(CpuProduct, "schedule", refused)
     task = product()
     site.tune({"net": [task]}, trials_per_task=3)
     assert [trial.status for trial in site.trials(task)] == ["fail_build"] * 3

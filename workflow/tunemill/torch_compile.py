@@ -125,7 +125,7 @@ class _Compiler:
         return any(len(values) > 1 for values in knobs.values())
 
 
-class _Stamp:
+class _WeightVersion:
     """Tells whether a weight has changed since it was built into a kernel.
 
     Writes through `.data` leave PyTorch's version counter alone, so some elements are read too.
@@ -148,8 +148,8 @@ class _Stamp:
 @dataclass(frozen=True)
 class _Specialization:
     run: Callable[[Sequence[Any]], Sequence[Any]]
-    stamps: dict[int, _Stamp]
-    """For each argument that was built in."""
+    versions: dict[int, _WeightVersion]
+    """By position, for the arguments that were compiled in as constants."""
 
 
 class _CompiledSubgraph:
@@ -163,8 +163,8 @@ class _CompiledSubgraph:
     def __call__(self, *args: Any) -> Sequence[Any]:
         key = tuple([id(arg) if _is_weight(arg) else describe_argument(arg) for arg in args])
         known = self._specializations.get(key)
-        stamps = known.stamps if known else {}
-        changed = [i for i, stamp in stamps.items() if not stamp.matches(args[i])]
+        versions = known.versions if known else {}
+        changed = [i for i, seen in versions.items() if not seen.matches(args[i])]
         if known is None or changed:
             self._state.update(i for i in changed if not isinstance(args[i], torch.nn.Parameter))
             with _compiling:
@@ -187,8 +187,8 @@ class _CompiledSubgraph:
         run = partial(run_subgraph, subgraph, graph.run, self._module)
         if fault := self._disagreement(run, args, subgraph.updates):
             return self._in_pytorch(f"once compiled, its {fault}")
-        stamps = {i: _Stamp(args[i]) for i in weights if i not in subgraph.inputs}
-        return _Specialization(run, stamps)
+        versions = {i: _WeightVersion(args[i]) for i in weights if i not in subgraph.inputs}
+        return _Specialization(run, versions)
 
     def _in_pytorch(self, reason: str) -> _Specialization:
         warnings.warn(f"a whole subgraph stays in PyTorch: {reason}", stacklevel=1)

@@ -18,8 +18,8 @@ class Codegen:
     """Whether exp, erf and tanh become our polynomials."""
 
     def evaluate(self, formula: Formula, inputs: Sequence[Expr], sums: Collection[int]) -> Expr:
-        """`sums` are the inputs that hold sums of products, whose last bits are not PyTorch's
-        anyway. Only a product that depends on one may be fused with the addition after it."""
+        """`sums` are the inputs that hold sums of products, which are rounded differently from
+        PyTorch's anyway. Only a product that depends on one may become part of an FMA."""
         values: list[Expr] = []
         inexact: list[bool] = []
         for operation in formula:
@@ -58,7 +58,7 @@ class Codegen:
 
     def _wrapping(self, kind: str, a: Expr, b: Expr) -> Expr:
         """TVM tells LLVM that no integer of 32 bits or more overflows, and C assumes it of signed
-        ones. LLVM narrows the operation on twice the bits again, without that promise."""
+        ones. So compute in twice the bits, which LLVM narrows again without that assumption."""
         dtype = dtype_of(a)
         bits = DataType(dtype).bits
         if bits < 32:

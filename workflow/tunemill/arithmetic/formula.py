@@ -186,7 +186,7 @@ def _is_constant(value: Expr) -> bool:
 
 
 def _operands(value: Expr) -> list[Expr]:
-    """None for a load, whose indices are no data, and for what is no plain function of numbers."""
+    """Empty for a load, whose indices are not data, and for a call that is not a pure function."""
     if not isinstance(value, ir.Call):
         return [getattr(value, field) for field in _FIELDS.get(type(value), ())]
     name = operator_of(value)
@@ -212,7 +212,7 @@ def cast(dtype: str, value: Expr) -> Expr:
 
 
 def construct(operation: Operation, operands: Sequence[Expr]) -> Expr:
-    """By constructors, since Python's operators fold `x + 0` and `x * 0`."""
+    """Uses the node classes, since Python's operators fold `x + 0` and `x * 0`."""
     kind, dtype = operation.kind, operation.dtype
     if kind == "constant":
         return tirx.const((float if "float" in dtype else int)(operation.value), dtype)

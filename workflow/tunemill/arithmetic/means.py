@@ -8,7 +8,7 @@ from tunemill.support.rewriting import find, replace_variables, retyped
 
 
 def with_wide_means(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The mean of equal numbers is then that number. Blocks and loops stay, so records apply."""
+    """Makes the mean of equal numbers exact. The loops are unchanged, so records still apply."""
     wide = {total: retyped(total, "float64") for total in _totals(function)}
     if not wide:
         return function

@@ -46,7 +46,7 @@ def hide_arithmetic(approximates: bool) -> tvm.transform.Pass:
             if (product := _accumulated_product(store)) is None:
                 value = capture.hide(store.value, wrap)
             else:
-                # It stays in view, to become an FMA: the order of a sum is ours to choose anyway.
+                # Leave it visible, to become an FMA. The schedule reorders such sums anyway.
                 factors = (capture.hide(factor, wrap) for factor in (product.a, product.b))
                 value = tirx.Add(store.value.a, tirx.Mul(*factors))
             return tirx.BufferStore(store.buffer, value, store.indices)
@@ -103,7 +103,7 @@ def _expand_formulas(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _store_booleans_as_bytes(body: tirx.Stmt) -> tirx.Stmt:
-    """TVM 0.27's StorageRewrite does so to a kernel's own buffers too, but leaves out the casts."""
+    """TVM 0.27's StorageRewrite makes the same change to local buffers, but omits the casts."""
     own = (buffer for block in find(body, s_tir.SBlock) for buffer in block.alloc_buffers)
     as_bytes = {each: retyped(each, "int8") for each in own if str(each.dtype) == "bool"}
     if not as_bytes:

@@ -15,6 +15,7 @@ MODEL_FILE = "model.pickle"
 
 class Manifest(Record):
     FORMAT = "tunemill-bundle"
+    VERSION = 2
     IF_DAMAGED = "the bundle is damaged, so copy or compile it again"
 
     program: Program

@@ -9,6 +9,7 @@ import typer
 from tunemill.cli import database, stages
 from tunemill.cli.compare import compare
 from tunemill.cli.doctor import doctor
+from tunemill.cli.graph import graph
 from tunemill.cli.init import init
 from tunemill.cli.kernels import kernels
 from tunemill.cli.models import models
@@ -35,6 +36,7 @@ app.command(
 )(run)
 app.command()(models)
 app.command()(compare)
+app.command()(graph)
 app.command()(kernels)
 app.command(cls=SubgraphsCommand)(subgraphs)
 app.command()(overhead)

@@ -1,70 +1,64 @@
 """Assemble a graph's scheduled kernels into the Relax module that the virtual machine runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
-from tunemill.backends.spaces import kernel_of
+from tunemill.compile.constants import elements
 from tunemill.compile.selection import Selected
-from tunemill.extract.graph import Graph, Node
+from tunemill.extract.lowered import LoweredGraph
 from tunemill.extract.operators import shape_of
 from tunemill.extract.views import Buffer, View
-
-
-def buffer_type(buffer: tirx.Buffer) -> relax.TensorType:
-    return relax.TensorType([int(size) for size in buffer.shape], str(buffer.dtype))
 
 
 class _Weights:
     """The constants that kernels read, packed once each and in the order of their use."""
 
-    def __init__(self) -> None:
+    def __init__(self, imported: Sequence[np.ndarray]) -> None:
         self.arrays: list[np.ndarray] = []
-        self.types: list[relax.TensorType] = []
+        self._imported = imported
         self._numbers: dict[object, int] = {}
 
     def number(self, view: View, kernel: Selected, index: int) -> int:
-        kind = buffer_type(kernel.function.params[index])
-        shape = tuple(int(size) for size in kind.shape.values)
-        key = (view, kernel.variant, shape)
+        shape = tuple(map(int, kernel.function.params[index].shape))
+        key = (view, kernel.variant, kernel.implementation.PRECISION, shape)
         if key not in self._numbers:
-            packed = kernel_of(kernel.task).pack(kernel.variant, index, view.array(repeats=False))
+            flat = elements(view.without_repeats(), self._imported)
             self._numbers[key] = len(self.arrays)
-            self.arrays.append(packed.reshape(shape))
-            self.types.append(kind)
+            self.arrays.append(kernel.implementation.pack(index, flat).reshape(shape))
         return self._numbers[key]
 
     def output(self, view: View) -> int:
-        self.arrays.append(view.array().reshape(view.shape))
-        self.types.append(relax.TensorType(view.shape, view.dtype))
+        self.arrays.append(elements(view, self._imported).reshape(view.shape))
         return len(self.arrays) - 1
 
 
 def assemble(
-    graph: Graph, kernels: Mapping[Node, Selected]
+    graph: LoweredGraph, kernels: Mapping[str, Selected], imported: Sequence[np.ndarray]
 ) -> tuple[tvm.IRModule, list[np.ndarray]]:
-    """`main(*inputs, weights)`, and the arrays of its `weights` tuple."""
-    weights = _Weights()
+    """`main(*inputs, weights)`, and the arrays of its `weights` tuple. `kernels` is by task id."""
+    weights = _Weights(imported)
     constants = {
-        (node, index): weights.number(view, kernels[node], index)
-        for node in graph.nodes
-        for index, view in enumerate(node.views)
+        (place, index): weights.number(view, kernels[call.task], index)
+        for place, call in enumerate(graph.calls)
+        for index, view in enumerate(call.inputs)
         if view.is_constant
     }
     returned = {view: weights.output(view) for view in graph.outputs if view.is_constant}
 
     builder = relax.BlockBuilder()
     functions = {
-        symbol: builder.add_func(kernel.function.with_attr("global_symbol", symbol), symbol)
-        for symbol, kernel in {kernel.symbol: kernel for kernel in kernels.values()}.items()
+        task: builder.add_func(each.function.with_attr("global_symbol", each.symbol), each.symbol)
+        for task, each in kernels.items()
     }
     inputs = [
         relax.Var(f"input{index}", relax.TensorType(view.shape, view.dtype))
         for index, view in enumerate(graph.inputs)
     ]
-    packed = relax.Var("weights", relax.TupleType(weights.types))
+    types = [relax.TensorType(array.shape, array.dtype.name) for array in weights.arrays]
+    packed = relax.Var("weights", relax.TupleType(types))
     values: dict[Buffer, relax.Var] = {
         v.buffer: x for v, x in zip(graph.inputs, inputs, strict=True)
     }
@@ -81,24 +75,23 @@ def assemble(
 
     with builder.function("main", [*inputs, packed], {"num_input": len(inputs)}):
         with builder.dataflow():
-            for node in graph.nodes:
-                kernel, views = kernels[node], node.views
-                buffers = kernel.function.params
+            for place, call in enumerate(graph.calls):
+                buffers = kernels[call.task].function.params
+                shapes = [tuple(map(int, buffer.shape)) for buffer in buffers]
                 arguments = [
-                    builder.emit(relax.TupleGetItem(packed, constants[node, index]))
+                    builder.emit(relax.TupleGetItem(packed, constants[place, index]))
                     if view.is_constant
-                    else shaped(view.buffer, tuple(map(int, buffers[index].shape)))
-                    for index, view in enumerate(views)
+                    else shaped(view.buffer, shapes[index])
+                    for index, view in enumerate(call.inputs)
                 ]
-                types = [buffer_type(buffer) for buffer in buffers[len(views) :]]
-                call = builder.emit(relax.call_tir(functions[kernel.symbol], arguments, types))
+                outputs = zip(shapes[len(arguments) :], call.outputs, strict=True)
+                types = [relax.TensorType(shape, buffer.dtype) for shape, buffer in outputs]
+                value = builder.emit(relax.call_tir(functions[call.task], arguments, types))
                 if len(types) == 1:
-                    values[node.outputs[0]] = call
-                else:
-                    values |= {
-                        b: builder.emit(relax.TupleGetItem(call, i))
-                        for i, b in enumerate(node.outputs)
-                    }
+                    values[call.outputs[0]] = value
+                    continue
+                for index, buffer in enumerate(call.outputs):
+                    values[buffer] = builder.emit(relax.TupleGetItem(value, index))
             results = [
                 relax.TupleGetItem(packed, returned[view])
                 if view.is_constant

@@ -7,20 +7,15 @@ from pathlib import Path
 from tvm import relax
 
 from tunemill.errors import TunemillError
+from tunemill.targets.instructions import architecture
 from tunemill.targets.target import Target
 from tunemill.targets.tvm_target import tvm_target
 
-_ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
-
-
-def _architecture(name: str) -> str:
-    return _ALIASES.get(name.lower(), name.lower())
-
 
 def linker(target: Target) -> str:
-    """The compiler driver that links for the target. A C one will do: kernels hold no C++."""
+    """The compiler driver that links for the target. Kernels need C only, not C++."""
     triple = str(tvm_target(target).host.attrs.get("mtriple", "")).replace("-unknown", "")
-    foreign = triple and _architecture(triple.split("-")[0]) != _architecture(platform.machine())
+    foreign = triple and architecture(triple) != platform.machine()
     names = [f"{triple}-gcc", f"{triple}-cc"] if foreign else ["cc", "gcc", "clang"]
     if found := next(filter(None, map(shutil.which, names)), None):
         return found

@@ -9,7 +9,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunemill.backends.cpu.build import build_kernel
-from tunemill.backends.spaces import design_space, with_nonfinite_fallback, workload
+from tunemill.backends.implementation import Implementation
+from tunemill.backends.spaces import DesignSpace, design_space, implementation_of
+from tunemill.backends.stock import StockOnGpu
 from tunemill.database.database import Database
 from tunemill.errors import ModelError
 from tunemill.importer.legalize import TVM_ERRORS
@@ -17,7 +19,6 @@ from tunemill.kernels.tasks import Task
 from tunemill.support.rewriting import find
 from tunemill.support.text import one_line
 from tunemill.targets.target import Target
-from tunemill.targets.tvm_target import tvm_target
 
 _OTHER_POINTS = 8
 """How many more points of a variant's space are tried when TVM refuses its default."""
@@ -26,7 +27,7 @@ _OTHER_POINTS = 8
 @dataclass(frozen=True)
 class Selected:
     task: Task
-    variant: str
+    implementation: Implementation
     function: tirx.PrimFunc
     """Scheduled, unless `refusal` is set."""
     tuned: bool
@@ -34,6 +35,10 @@ class Selected:
     """What TVM refused, and what stands in for it."""
     refusal: str = ""
     """What TVM said, if it refused every schedule."""
+
+    @property
+    def variant(self) -> str:
+        return str(self.implementation.variant)
 
     @property
     def symbol(self) -> str:
@@ -45,63 +50,67 @@ def select(
     target: Target,
     database: Database | None,
     default: str | None = None,
-    equivalents: Sequence[Task] = (),
+    equivalents: Sequence[str] = (),
     must_build: bool = False,
 ) -> Selected:
-    """`default` is the variant to take if the database has no winner, for the task or for one of
-    its `equivalents`. With `must_build`, each schedule is also built on its own to try it."""
-    winners = (database.best(each, target) for each in (task, *equivalents)) if database else ()
+    """`default` is the variant to take if the database has no winner, for the task or for an id in
+    `equivalents`. With `must_build`, each schedule is also built on its own to try it."""
+    tasks = (task.model_copy(update={"id": id}) for id in (task.id, *equivalents))
+    winners = (database.best(each, target) for each in tasks) if database else ()
     winner = next(filter(None, winners), None)
     first = winner.variant if winner else default or task.variants[0]
-    module = workload(task, first, target)
-    if target.cpu is None:
-        scheduled = replay(task, module, winner.record) if winner else _gpu_default(module, target)
-        return Selected(task, first, scheduled["main"], tuned=winner is not None)
+    implementation = implementation_of(task, first, target)
+    module = implementation.workload()
+    if isinstance(implementation, StockOnGpu):  # an unscheduled kernel would not build there
+        on_gpu = (
+            replay(task, module, winner.record) if winner else implementation.default_schedule()
+        )
+        return Selected(task, implementation, on_gpu["main"], tuned=winner is not None)
 
-    cpu = target.cpu
-
-    def finished(variant: str, scheduled: tvm.IRModule) -> tirx.PrimFunc:
-        function = with_nonfinite_fallback(task, variant, scheduled["main"], cpu)
+    def finished(space: DesignSpace, scheduled: tvm.IRModule) -> tirx.PrimFunc:
+        function = space.implementation.with_nonfinite_fallback(scheduled["main"])
         if must_build:
             build_kernel(tvm.IRModule({"main": function}), target)
         return function
 
+    preferred = design_space(task, first, target)
     cause = refused = ""
     if winner:
         scheduled = replay(task, module, winner.record)
         try:
-            return Selected(task, first, finished(first, scheduled), tuned=True)
+            return Selected(task, implementation, finished(preferred, scheduled), tuned=True)
         except TVM_ERRORS as error:
             refused, cause = "tuned", _cause(error)
-    for variant, decisions in _points(task, first, target):
+    for space, decisions in _points(task, first, target):
+        variant = str(space.implementation.variant)
         try:
-            sch = s_tir.Schedule(module if variant == first else workload(task, variant, target))
-            design_space(task, variant, target).apply(sch, decisions)
-            function = finished(variant, sch.mod)
+            sch = s_tir.Schedule(module if variant == first else space.implementation.workload())
+            space.apply(sch, decisions)
+            function = finished(space, sch.mod)
         except TVM_ERRORS as error:
             refused, cause = refused or "default", cause or _cause(error)
             continue
         knobs = "other knobs" if decisions else "the default knobs"
         instead = knobs if variant == first else f"variant {variant}"
         fallback = refused and f"TVM refused its {refused} schedule ({cause}), so it has {instead}"
-        return Selected(task, variant, function, tuned=False, fallback=fallback)
+        return Selected(task, space.implementation, function, tuned=False, fallback=fallback)
     fallback = f"TVM refused every schedule ({cause}), so it runs unscheduled, which is slow"
-    function = with_nonfinite_fallback(task, first, module["main"], cpu)
-    return Selected(task, first, function, tuned=False, fallback=fallback, refusal=cause)
+    function = preferred.implementation.with_nonfinite_fallback(module["main"])
+    return Selected(task, implementation, function, tuned=False, fallback=fallback, refusal=cause)
 
 
-def _points(task: Task, first: str, target: Target) -> Iterator[tuple[str, dict[str, int]]]:
+def _points(task: Task, first: str, target: Target) -> Iterator[tuple[DesignSpace, dict[str, int]]]:
     """For each variant, its default and then some other decisions, the same on every run."""
     draw = random.Random(task.id)
     for variant in dict.fromkeys([first, *task.variants]):
-        yield variant, {}
-        knobs = design_space(task, variant, target).knobs
+        space = design_space(task, variant, target)
+        yield space, {}
         points = (
-            tuple(draw.randrange(len(values)) for values in knobs.values())
+            tuple(draw.randrange(len(values)) for values in space.knobs.values())
             for _ in range(_OTHER_POINTS)
         )
         for point in filter(any, dict.fromkeys(points)):
-            yield variant, dict(zip(knobs, point, strict=True))
+            yield space, dict(zip(space.knobs, point, strict=True))
 
 
 def _cause(error: Exception) -> str:
@@ -124,15 +133,6 @@ def replay(task: Task, module: tvm.IRModule, record: tvm_ffi.Object) -> tvm.IRMo
 
 
 def _loop_nests(function: tirx.PrimFunc) -> list[tuple[str, ...]]:
-    """All that a trace depends on. It still applies after a release has mended the arithmetic."""
+    """The blocks' names and sizes. A trace still applies if only the arithmetic changed."""
     blocks = find(function.body, s_tir.SBlock)
     return [(b.name_hint, *(str(var.dom.extent) for var in b.iter_vars)) for b in blocks]
-
-
-def _gpu_default(module: tvm.IRModule, target: Target) -> tvm.IRModule:
-    from tvm.s_tir import dlight
-
-    gpu = dlight.gpu
-    rules = (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback())
-    with tvm_target(target):
-        return dlight.ApplyDefaultSchedule(*rules)(module)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from tunemill.extract.graph import Node
+from tunemill.extract.lowered import KernelCall
 from tunemill.kernels.tasks import Task
 
 
@@ -13,15 +13,15 @@ class Packings:
     def __init__(self) -> None:
         self._used: dict[tuple[Any, ...], set[str]] = defaultdict(set)
 
-    def preferred(self, task: Task, node: Node) -> str:
+    def preferred(self, task: Task, call: KernelCall) -> str:
         """The most promising variant that needs no new copy of the weights, else the default."""
-        used = self._used[_weights(task, node)]
+        used = self._used[_weights(task, call)]
         return next((variant for variant in task.variants if variant in used), task.variants[0])
 
-    def note(self, task: Task, node: Node, variant: str) -> None:
-        if any(view.is_constant for view in node.operands):
-            self._used[_weights(task, node)].add(variant)
+    def note(self, task: Task, call: KernelCall, variant: str) -> None:
+        if any(view.is_constant for view in call.inputs[: call.operands]):
+            self._used[_weights(task, call)].add(variant)
 
 
-def _weights(task: Task, node: Node) -> tuple[Any, ...]:
-    return task.family, *(view.shape for view in node.operands if view.is_constant)
+def _weights(task: Task, call: KernelCall) -> tuple[Any, ...]:
+    return task.family, *(view.shape for view in call.inputs[: call.operands] if view.is_constant)

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +21,11 @@ from tunemill.compile.manifest import write_bundle
 from tunemill.compile.selection import Selected, select
 from tunemill.compile.sharing import Packings
 from tunemill.database.database import Database
-from tunemill.extract.graph import Node
-from tunemill.extract.stage import Lowered, LoweredModel, extract, lower
+from tunemill.extract.lowered import LOWERED_FILE, LoweredGraph, LoweredModel
+from tunemill.extract.stage import extract, lower
 from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.importer.segments import RelaxSegment, tvm_segments
-from tunemill.kernels.tasks import Task, TaskList
+from tunemill.kernels.tasks import TaskList
 from tunemill.support.records import write_atomically
 from tunemill.targets.target import Space, Target
 from tunemill.targets.tvm_target import tvm_target
@@ -43,15 +42,15 @@ def compile_bundle(
     executor: str = "bytecode",
 ) -> None:
     """Without a database, every kernel gets its default schedule."""
-    space = LoweredModel.read(lowered / "graphs.json").space
+    graphs = LoweredModel.read(lowered / LOWERED_FILE).segments
     records = Database(database) if database else None
     out.mkdir(parents=True, exist_ok=True)
     program = Program.read(imported / PROGRAM_FILE)
     pool = WeightPool(out) if program.dynamic else None
-    compiler = _Compiler(target, records, space, executor, out, Packings())
+    compiler = _Compiler(target, records, executor, out, Packings())
     kernels = []
     for segment in tvm_segments(imported):
-        kernels += compiler.compile(segment)
+        kernels += compiler.compile(segment, graphs[segment.name])
         if pool:
             pool.add(segment.name)
     if pool:
@@ -87,44 +86,39 @@ def extract_and_compile(
 class _Compiler:
     target: Target
     records: Database | None
-    space: Space
     executor: str
     out: Path
     packings: Packings
 
-    def compile(self, segment: RelaxSegment) -> list[CompiledKernel]:
+    def compile(self, segment: RelaxSegment, graph: LoweredGraph) -> list[CompiledKernel]:
         try:
-            executable, kernels = self._build(segment, must_build=False)
+            executable, kernels = self._build(segment, graph, must_build=False)
         except TVM_ERRORS:
-            if self.target.cpu is None:
+            if self.target.is_gpu:
                 raise
             _LOG.warning("%s does not build; trying each kernel", segment.name, exc_info=True)
-            executable, kernels = self._build(segment, must_build=True)
+            executable, kernels = self._build(segment, graph, must_build=True)
         link(executable, self.target, library_file(self.out, segment.name))
         return kernels
 
     def _build(
-        self, segment: RelaxSegment, must_build: bool
+        self, segment: RelaxSegment, graph: LoweredGraph, must_build: bool
     ) -> tuple[relax.VMExecutable, list[CompiledKernel]]:
-        lowered = lower(segment, self.target, self.space)
-        chosen = self._select(segment, lowered, must_build)
+        chosen = self._select(segment, graph, must_build)
         refused = {
-            origin: kernel
-            for node, kernel in chosen.items()
-            if kernel.refusal and len(node.origins) > 1
-            for origin in node.origins
+            origin: chosen[call.task]
+            for call in graph.calls
+            if chosen[call.task].refusal and len(call.origins) > 1
+            for origin in call.origins
         }
-        if refused:
-            lowered = lower(segment, self.target, self.space, unfused=refused)
-            chosen = self._select(segment, lowered, must_build)
-        module, weights = assemble(lowered.graph, chosen)
+        if refused:  # the stored graph does not hold the parts of a fused kernel
+            graph = lower(segment, self.target, "auto", unfused=refused)
+            chosen = self._select(segment, graph, must_build)
+        module, weights = assemble(graph, chosen, segment.weights())
         save_weights(self.out, segment.name, weights)
         del weights
 
-        callers: dict[str, list[Node]] = defaultdict(list)
-        for node, kernel in chosen.items():
-            callers[kernel.symbol].append(node)
-        scheduled = tvm.IRModule({symbol: module[symbol] for symbol in callers})
+        scheduled = tvm.IRModule({each.symbol: module[each.symbol] for each in chosen.values()})
         write_atomically(self.out / f"{segment.name}.tir.json", tvm.ir.save_json(scheduled))
         executable = relax.build(
             module,
@@ -133,24 +127,21 @@ class _Compiler:
             tir_pipeline=pipeline_for(scheduled),
             exec_mode=self.executor,
         )
-        kernels = [_describe(segment.name, chosen[ns[0]], ns, refused) for ns in callers.values()]
-        return executable, kernels
+        return executable, [_describe(segment.name, k, graph, refused) for k in chosen.values()]
 
     def _select(
-        self, segment: RelaxSegment, lowered: Lowered, must_build: bool
-    ) -> dict[Node, Selected]:
-        equivalents: dict[str, list[Task]] = defaultdict(list)
-        for node, task in lowered.equivalents.items():
-            equivalents[lowered.tasks[node].id].append(task)
+        self, segment: RelaxSegment, graph: LoweredGraph, must_build: bool
+    ) -> dict[str, Selected]:
         chosen: dict[str, Selected] = {}
-        for node, task in lowered.tasks.items():
-            if task.id not in chosen:
-                default = None if segment.gives_tasks else self.packings.preferred(task, node)
+        for call in graph.calls:
+            if (task := graph.tasks[call.task]).id not in chosen:
+                default = None if segment.gives_tasks else self.packings.preferred(task, call)
+                equivalents = graph.equivalents.get(task.id, ())
                 chosen[task.id] = select(
-                    task, self.target, self.records, default, equivalents[task.id], must_build
+                    task, self.target, self.records, default, equivalents, must_build
                 )
-                self.packings.note(task, node, chosen[task.id].variant)
-        return {node: chosen[task.id] for node, task in lowered.tasks.items()}
+                self.packings.note(task, call, chosen[task.id].variant)
+        return chosen
 
 
 def _planning() -> tvm.transform.Pass:
@@ -171,10 +162,11 @@ def _planning() -> tvm.transform.Pass:
 
 
 def _describe(
-    segment: str, kernel: Selected, nodes: list[Node], refused: Mapping[int, Selected]
+    segment: str, kernel: Selected, graph: LoweredGraph, refused: Mapping[int, Selected]
 ) -> CompiledKernel:
     """`refused` has the fused kernels that were taken apart, by their origins."""
-    origins = sorted(origin for node in nodes for origin in node.origins if origin in refused)
+    calls = [call for call in graph.calls if call.task == kernel.task.id]
+    origins = sorted(origin for call in calls for origin in call.origins if origin in refused)
     wholes = {refused[origin].task.id: refused[origin] for origin in origins}
     unfused = (
         f"TVM refused every schedule of {whole.task.name} ({whole.refusal}), so it is not fused"
@@ -186,14 +178,14 @@ def _describe(
         task=kernel.task.id,
         family=kernel.task.family,
         variant=kernel.variant,
-        calls=len(nodes),
+        calls=len(calls),
         flops=kernel.task.flops,
         tuned=kernel.tuned,
         arguments=tuple(
             Argument(shape=tuple(map(int, buffer.shape)), dtype=str(buffer.dtype))
             for buffer in kernel.function.params
         ),
-        modules=tuple(dict.fromkeys(module for node in nodes for module in node.modules if module)),
+        modules=tuple(dict.fromkeys(module for call in calls for module in call.modules if module)),
         fallback="; ".join(filter(None, [*unfused, kernel.fallback])),
         replaces=tuple(wholes),
     )

@@ -7,7 +7,7 @@ from tvm.ir import GenericConst
 
 from tunemill.extract import terms
 from tunemill.extract.graph import Graph
-from tunemill.extract.operators import Rule, Site
+from tunemill.extract.operators import OperatorCall, Rule
 from tunemill.extract.terms import Term
 from tunemill.extract.views import View, inverse
 from tunemill.kernels.expression import OPERATORS
@@ -52,50 +52,50 @@ def add_elementwise(graph: Graph, term: Term, shape: Sequence[int]) -> View:
     return graph.reshape(out.permute(inverse(order)), varying).broadcast(shape)
 
 
-def _operand(site: Site, index: int) -> Term:
-    argument = site.call.args[index]
+def _operand(call: OperatorCall, index: int) -> Term:
+    argument = call.args[index]
     if isinstance(argument, GenericConst) and not argument.ty.shape.values:
         return terms.number(argument.value.numpy().item(), str(argument.ty.dtype))
-    return terms.read(site.view(index))
+    return terms.read(call.view(index))
 
 
-def _rule(make: Callable[[Site], Term | None]) -> Rule:
-    def rule(site: Site) -> View | None:
-        term = make(site)
-        return None if term is None else add_elementwise(site.graph, term, site.shape)
+def _rule(make: Callable[[OperatorCall], Term | None]) -> Rule:
+    def rule(call: OperatorCall) -> View | None:
+        term = make(call)
+        return None if term is None else add_elementwise(call.graph, term, call.shape)
 
     return rule
 
 
-def _operator(site: Site) -> Term | None:
-    args = tuple(_operand(site, index) for index in range(len(site.call.args)))
+def _operator(call: OperatorCall) -> Term | None:
+    args = tuple(_operand(call, index) for index in range(len(call.args)))
     dtype = args[-1].dtype
-    if site.name.startswith("logical"):
+    if call.name.startswith("logical"):
         known = dtype == "bool"
-    elif site.name == "where":
+    elif call.name == "where":
         known = args[0].dtype == "bool"
     else:
         known = dtype in ("float32", "float64") or (
-            "int" in dtype and site.name in _EXACT_ON_INTEGERS
+            "int" in dtype and call.name in _EXACT_ON_INTEGERS
         )
-    return Term(site.name, site.dtype, args) if known else None
+    return Term(call.name, call.dtype, args) if known else None
 
 
-def _clip(site: Site) -> Term | None:
-    if site.dtype != "float32":
+def _clip(call: OperatorCall) -> Term | None:
+    if call.dtype != "float32":
         return None
-    term = _operand(site, 0)
-    for op, bound in zip(("at_least", "at_most"), site.call.args[1:], strict=True):
+    term = _operand(call, 0)
+    for op, bound in zip(("at_least", "at_most"), call.args[1:], strict=True):
         if math.isfinite(bound.value):
             term = terms.apply(op, term, terms.number(bound.value))
     return term
 
 
-def _cast(site: Site) -> View:
-    source = _operand(site, 0)
-    if source.view and source.dtype == site.dtype:
+def _cast(call: OperatorCall) -> View:
+    source = _operand(call, 0)
+    if source.view and source.dtype == call.dtype:
         return source.view
-    return add_elementwise(site.graph, Term("cast", site.dtype, (source,)), site.shape)
+    return add_elementwise(call.graph, Term("cast", call.dtype, (source,)), call.shape)
 
 
 RULES: dict[str, Rule] = dict.fromkeys(OPERATORS, _rule(_operator)) | {

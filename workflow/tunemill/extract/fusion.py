@@ -1,6 +1,7 @@
 """Fusion: fewer kernels, and fewer trips through memory."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from operator import methodcaller
 
@@ -24,15 +25,18 @@ def _buildable(term: Term) -> bool:
 
 
 class _Links:
-    """Who writes and reads each buffer, kept true while nodes are merged."""
+    """Each buffer's producer and consumers, kept up to date while nodes are merged."""
 
     def __init__(self, graph: Graph) -> None:
         self.producers = graph.producers()
         self.consumers = graph.consumers()
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self.absorbed: set[Node] = set()
+        self._nodes = graph.nodes
 
     def feeder(self, node: Node, buffer: Buffer) -> Node | None:
         """The buffer's producer, if only this node reads it, and reads it as it was written."""
-        in_order = all(view.is_whole for view in node.views if view.buffer is buffer)
+        in_order = all(view.is_whole for view in node.views if view.buffer == buffer)
         alone = self.consumers[buffer] == {node}
         # TVM 0.27 rounds to bfloat16 only when it stores, so that store must stay.
         rounds = buffer.dtype == "bfloat16"
@@ -40,12 +44,24 @@ class _Links:
         allowed = node.fuses and producer is not None and producer.fuses
         return producer if allowed and in_order and alone and not rounds else None
 
-    def absorb(self, node: Node, other: Node) -> None:
-        node.modules = list(dict.fromkeys(other.modules + node.modules))
-        node.origins |= other.origins
-        for view in other.views:
-            self.consumers[view.buffer].discard(other)
-            self.consumers[view.buffer].add(node)
+    def merge(self, node: Node, fused: Node, *producers: Node) -> Node:
+        """Put `fused` in the place of a node and of the producers that fed only it."""
+        parts = (*producers, node)
+        fused = replace(
+            fused,
+            outputs=node.outputs,
+            modules=tuple(dict.fromkeys(module for part in parts for module in part.modules)),
+            origins=frozenset(origin for part in parts for origin in part.origins),
+        )
+        for part in parts:
+            for view in part.views:
+                self.consumers[view.buffer].discard(part)
+                self.consumers[view.buffer].add(fused)
+        self.absorbed.update(producers)
+        self.producers[node.outputs[0]] = fused
+        self.places[fused] = self.places[node]
+        self._nodes[self.places[node]] = fused
+        return fused
 
 
 def _reshaped(term: Term, shape: tuple[int, ...]) -> Term | None:
@@ -53,16 +69,16 @@ def _reshaped(term: Term, shape: tuple[int, ...]) -> Term | None:
 
 
 def _inline(term: Term, buffer: Buffer, value: Term) -> Term:
-    return term.substitute({view: value for view in term.views if view.buffer is buffer})
+    return term.substitute({view: value for view in term.views if view.buffer == buffer})
 
 
 def fuse_chains(graph: Graph) -> None:
-    """Elementwise kernels join, and what leads to a softmax joins that, ready for attention."""
+    """Merge elementwise kernels with each other and into a softmax, where attention finds them."""
     _inline_into(graph, lambda node: node.is_elementwise or _is_softmax(node))
 
 
 def fuse_prologues(graph: Graph) -> None:
-    """What found no epilogue moves into the row kernel that reads it."""
+    """An elementwise kernel that became no epilogue moves into the row kernel that reads it."""
     _inline_into(graph, lambda node: node.family is Rows)
 
 
@@ -71,11 +87,10 @@ def _is_softmax(node: Node) -> bool:
 
 
 def _inline_into(graph: Graph, takes: Callable[[Node], bool]) -> None:
-    links, gone = _Links(graph), set()
+    links = _Links(graph)
     for node in reversed(graph.nodes):
-        while node not in gone and takes(node) and (inlined := _inline_one(links, node)):
-            gone.add(inlined)
-    graph.prune()
+        while node not in links.absorbed and takes(node) and (fused := _inline_one(links, node)):
+            node = fused
 
 
 def _inline_one(links: _Links, node: Node) -> Node | None:
@@ -86,9 +101,7 @@ def _inline_one(links: _Links, node: Node) -> Node | None:
         if value := _reshaped(producer.epilogue, node.shape):
             fused = _inline(node.epilogue, view.buffer, value)
             if _buildable(fused):
-                node.expressions["epilogue"] = fused
-                links.absorb(node, producer)
-                return producer
+                return links.merge(node, node.changed(node.operands, {"epilogue": fused}), producer)
     return None
 
 
@@ -96,7 +109,7 @@ def fuse_attention(graph: Graph) -> None:
     """A product, a softmax along its rows and a product with that become one kernel."""
     links = _Links(graph)
     for node in graph.nodes:
-        if node.family is not Product or node.fields["interleaved"]:
+        if not node.is_batched_product:
             continue
         shares, values = node.operands
         softmax = links.feeder(node, shares.buffer)
@@ -104,7 +117,7 @@ def fuse_attention(graph: Graph) -> None:
             continue
         if (
             softmax.shape != (prod(shares.shape[:2]), shares.shape[2], 1)
-            or values.buffer is shares.buffer
+            or values.buffer == shares.buffer
         ):
             continue
         feeders = (links.feeder(softmax, view.buffer) for view in softmax.views)
@@ -112,41 +125,36 @@ def fuse_attention(graph: Graph) -> None:
             (f for f in feeders if f and f.family is Product and f.shape == shares.shape), None
         )
         logits = _reshaped(softmax.epilogue.args[0], shares.shape)
-        if scores is None or logits is None or scores.fields["interleaved"]:
+        if scores is None or logits is None or not scores.is_batched_product:
             continue
         score = _inline(logits, scores.outputs[0], terms.result())
         turned = score.substitute({v: terms.read(v.permute((0, 2, 1))) for v in score.views})
-        node.family, node.fields = Attention, {"shape": node.shape}
-        node.operands = [scores.operands[0], scores.operands[1].permute((0, 2, 1)), values]
-        node.expressions = {"score": turned, "epilogue": node.epilogue}
-        links.absorb(node, softmax)
-        links.absorb(node, scores)
-    graph.prune()
+        operands = [scores.operands[0], scores.operands[1].permute((0, 2, 1)), values]
+        expressions = {"score": turned, "epilogue": node.epilogue}
+        attention = Node.of(Attention, operands, expressions, shape=node.shape)
+        links.merge(node, attention, scores, softmax)
 
 
 def fuse_epilogues(graph: Graph) -> None:
     """An elementwise kernel becomes the epilogue of the latest kernel that feeds it alone."""
     links = _Links(graph)
-    place = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         if not node.is_elementwise:
             continue
         feeders = {links.feeder(node, view.buffer) for view in node.views}
         fusable = [feeder for feeder in feeders if feeder and "epilogue" in feeder.expressions]
-        for producer in sorted(fusable, key=place.__getitem__, reverse=True):
+        for producer in sorted(fusable, key=links.places.__getitem__, reverse=True):
             if fused := _epilogue(producer, node):
                 # It runs in the elementwise kernel's place, where all its operands exist.
-                node.family, node.fields = producer.family, producer.fields
-                node.operands = producer.operands
-                node.expressions = producer.expressions | {"epilogue": fused}
-                links.absorb(node, producer)
+                links.merge(
+                    node, producer.changed(producer.operands, {"epilogue": fused}), producer
+                )
                 break
-    graph.prune()
 
 
 def _epilogue(producer: Node, node: Node) -> Term | None:
     shape = producer.shape
-    written = (shape[0], 1, shape[2]) if producer.fields.get("reduced") else shape
+    written = producer.kernel.output_shapes[0] if isinstance(producer.kernel, Rows) else shape
     term = node.epilogue.map_views(lambda view: (v := view.reshape(written)) and v.broadcast(shape))
     fused = term and _inline(term, producer.outputs[0], producer.epilogue)
     return fused if fused and _buildable(fused) else None
@@ -160,7 +168,7 @@ def fuse_expansions(graph: Graph) -> None:
             continue
         image, taps = node.operands
         product = links.feeder(node, image.buffer)
-        if product is None or product.family is not Product or not product.operands[1].is_constant:
+        if product is None or type(product.kernel) is not Product:
             continue
         batch, height, width, channels = image.shape
         left, weight = product.operands
@@ -168,20 +176,19 @@ def fuse_expansions(graph: Graph) -> None:
         if (
             product.shape != (1, batch * height * width, channels)
             or len(left.axes[2]) > 1
-            or product.fields["diagonal"] > 1
+            or product.kernel.diagonal > 1
+            or not weight.is_constant
             or elsewhere
         ):
             continue
-        node.family, node.fields = Expansion, node.fields | {"image": (height, width)}
-        node.operands = [left, weight, taps]
-        node.expressions = {"expansion": product.epilogue, "epilogue": node.epilogue}
-        links.absorb(node, product)
-    graph.prune()
+        expressions = {"expansion": product.epilogue, "epilogue": node.epilogue}
+        fields = dict(node.kernel, image=(height, width))
+        links.merge(node, Node.of(Expansion, [left, weight, taps], expressions, **fields), product)
 
 
 def merge_axes(graph: Graph) -> None:
     """Give each elementwise kernel the fewest axes, so that its last one is long."""
-    for node in graph.nodes:
+    for place, node in enumerate(graph.nodes):
         if not node.is_elementwise:
             continue
         groups: list[list[int]] = []
@@ -196,5 +203,4 @@ def merge_axes(graph: Graph) -> None:
                 groups.append([axis])
         groups = groups or [[]]
         shape = tuple(prod(node.shape[axis] for axis in group) for group in groups)
-        node.map_views(methodcaller("group", *groups))
-        node.fields = node.fields | {"shape": shape}
+        graph.nodes[place] = node.map_views(methodcaller("group", *groups), shape=shape)

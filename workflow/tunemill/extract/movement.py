@@ -5,36 +5,38 @@ from math import prod
 from tvm import relax
 
 from tunemill.extract import terms
-from tunemill.extract.operators import Rule, Site
+from tunemill.extract.operators import OperatorCall, Rule
 from tunemill.extract.views import View, inverse
 from tunemill.kernels.pointwise import Pointwise
 
 
-def _reshape(site: Site) -> View:
-    return site.graph.reshape(site.view(0), site.shape)
+def _reshape(call: OperatorCall) -> View:
+    return call.graph.reshape(call.view(0), call.shape)
 
 
-def _permute(site: Site) -> View:
-    rank = len(site.shape)
-    axes = site.attrs.axes
-    return site.view(0).permute(reversed(range(rank)) if axes is None else [a % rank for a in axes])
+def _permute(call: OperatorCall) -> View:
+    rank = len(call.shape)
+    axes = call.attrs.axes
+    return call.view(0).permute(reversed(range(rank)) if axes is None else [a % rank for a in axes])
 
 
-def _slice(site: Site) -> View | None:
-    view = site.view(0)
-    axes, starts, *rest = ([int(n) for n in argument.fields] for argument in site.call.args[1:])
+def _slice(call: OperatorCall) -> View | None:
+    view = call.view(0)
+    axes, starts, *rest = ([int(n) for n in argument.fields] for argument in call.args[1:])
     steps = rest[1] if len(rest) > 1 else [1] * len(axes)
     if min(steps) < 0 or min(starts) < 0:
         return None
     for axis, start, step in zip(axes, starts, steps, strict=True):
-        arguments = (axis % len(site.shape), start, site.shape[axis], step)
-        sliced = view.slice(*arguments) or site.graph.copy(view).slice(*arguments)
+        arguments = (axis % len(call.shape), start, call.shape[axis], step)
+        sliced = view.slice(*arguments) or call.graph.copy(view).slice(*arguments)
         assert sliced is not None
         view = sliced
     return view
 
 
-def _join(site: Site, parts: list[View], corners: list[list[int]], fill: str | None) -> View:
+def _join(
+    call: OperatorCall, parts: list[View], corners: list[list[int]], fill: str | None
+) -> View:
     """Lay parts into one tensor, which is stored in the same order as the largest of them."""
     order = max(parts, key=lambda part: (not part.is_constant, part.footprint)).storage_order()
     # Axes inside the innermost joined one are whole in every part, so they make one run.
@@ -45,50 +47,50 @@ def _join(site: Site, parts: list[View], corners: list[list[int]], fill: str | N
         groups = [order[:place], order[place:]]
         if any(len(part.group(*groups).axes[1]) > 1 for part in parts):
             groups = [order[:place], [joined], order[place + 1 :]]
-    shape = [prod(site.shape[axis] for axis in group) for group in groups]
+    shape = [prod(call.shape[axis] for axis in group) for group in groups]
     starts = [
         tuple(
-            corner[g[0]] * (size // site.shape[g[0]]) if g else 0
+            corner[g[0]] * (size // call.shape[g[0]]) if g else 0
             for g, size in zip(groups, shape, strict=True)
         )
         for corner in corners
     ]
     operands = [part.group(*groups) for part in parts]
-    out = site.graph.add(
-        Pointwise, operands, terms.result(site.dtype), shape, corners=starts, fill=fill
+    out = call.graph.add(
+        Pointwise, operands, terms.result(call.dtype), shape, corners=starts, fill=fill
     )
-    return View.whole(out.buffer, [site.shape[axis] for axis in order]).permute(inverse(order))
+    return View.whole(out.buffer, [call.shape[axis] for axis in order]).permute(inverse(order))
 
 
-def _concat(site: Site) -> View:
-    parts = site.lower(site.call.args[0])
+def _concat(call: OperatorCall) -> View:
+    parts = call.lower(call.args[0])
     if len(parts) == 1:
         return parts[0]
-    rank, corners, start = len(site.shape), [], 0
-    axis = site.attrs.axis % rank
+    rank, corners, start = len(call.shape), [], 0
+    axis = call.attrs.axis % rank
     for part in parts:
         corners.append([start * (index == axis) for index in range(rank)])
         start += part.shape[axis]
-    return _join(site, parts, corners, None)
+    return _join(call, parts, corners, None)
 
 
-def _pad(site: Site) -> View | None:
-    if site.attrs.pad_mode != "constant" or "float" not in site.dtype:
+def _pad(call: OperatorCall) -> View | None:
+    if call.attrs.pad_mode != "constant" or "float" not in call.dtype:
         return None
-    before = [int(width) for width in site.attrs.pad_width][::2]
-    return _join(site, [site.view(0)], [before], repr(float(site.attrs.pad_value)))
+    before = [int(width) for width in call.attrs.pad_width][::2]
+    return _join(call, [call.view(0)], [before], repr(float(call.attrs.pad_value)))
 
 
-def _take(site: Site) -> View | None:
+def _take(call: OperatorCall) -> View | None:
     """Gather in the order of storage, so that resizing a channels-last image moves whole pixels."""
-    table, indices = site.view(0), site.view(1)
+    table, indices = call.view(0), call.view(1)
     order = table.storage_order()
     stored = table.permute(order)
-    if site.attrs.axis is None or table.is_whole or not stored.is_whole or table.is_constant:
+    if call.attrs.axis is None or table.is_whole or not stored.is_whole or table.is_constant:
         return None
-    axis, extra = site.attrs.axis % len(order), len(indices.shape) - 1
-    taken = site.lower_call(
-        lambda *args: relax.op.take(*args, axis=order.index(axis), mode=site.attrs.mode),
+    axis, extra = call.attrs.axis % len(order), len(indices.shape) - 1
+    taken = call.lower_call(
+        lambda *args: relax.op.take(*args, axis=order.index(axis), mode=call.attrs.mode),
         [stored, indices],
     )
     logical = [
@@ -107,7 +109,7 @@ RULES: dict[str, Rule] = {
     "squeeze": _reshape,
     "flatten": _reshape,
     "permute_dims": _permute,
-    "broadcast_to": lambda site: site.view(0).broadcast(site.shape),
+    "broadcast_to": lambda call: call.view(0).broadcast(call.shape),
     "strided_slice": _slice,
     "concat": _concat,
     "pad": _pad,

@@ -1,6 +1,6 @@
 """The contract between the walk over a Relax function and the rules that lower its operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,42 +8,44 @@ from tvm import relax
 
 from tunemill.extract.graph import Graph
 from tunemill.extract.views import View
-from tunemill.targets.target import Cpu
 
 
 @dataclass(frozen=True)
-class Site:
+class OperatorCall:
     """One call of a Relax operator."""
 
     graph: Graph
-    cpu: Cpu
-    call: relax.Call
+    expression: relax.Call
     lower: Callable[[relax.Expr], Any]
     """Gives the view of a tensor, or the list of a tuple's views."""
     lower_call: Callable[[Callable[..., relax.Call], list[View]], View]
-    """Has TVM legalize another operator, on these views."""
+    """Lowers another Relax operator on these views, by TVM's definition of it."""
 
     @property
     def name(self) -> str:
-        return self.call.op.name.rpartition(".")[2]
+        return self.expression.op.name.rpartition(".")[2]
 
     @property
     def attrs(self) -> Any:
-        return self.call.attrs
+        return self.expression.attrs
+
+    @property
+    def args(self) -> Sequence[relax.Expr]:
+        return self.expression.args
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return shape_of(self.call)
+        return shape_of(self.expression)
 
     @property
     def dtype(self) -> str:
-        return str(self.call.ty.dtype)
+        return str(self.expression.ty.dtype)
 
     def view(self, index: int) -> View:
-        return self.lower(self.call.args[index])
+        return self.lower(self.args[index])
 
 
-Rule = Callable[[Site], View | None]
+Rule = Callable[[OperatorCall], View | None]
 """Adds an operator's kernels to the graph. None means "not mine": TVM then legalizes it."""
 
 
@@ -52,8 +54,8 @@ def shape_of(expression: relax.Expr) -> tuple[int, ...]:
 
 
 def float32_only(rule: Rule) -> Rule:
-    def guarded(site: Site) -> View | None:
-        types = {site.dtype, *(str(argument.ty.dtype) for argument in site.call.args)}
-        return rule(site) if types == {"float32"} else None
+    def guarded(call: OperatorCall) -> View | None:
+        types = {call.dtype, *(str(argument.ty.dtype) for argument in call.args)}
+        return rule(call) if types == {"float32"} else None
 
     return guarded

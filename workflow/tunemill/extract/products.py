@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from tunemill.extract import terms
 from tunemill.extract.graph import Graph
-from tunemill.extract.operators import Rule, Site, float32_only
+from tunemill.extract.operators import OperatorCall, Rule, float32_only
 from tunemill.extract.views import View, coalesce
 from tunemill.kernels.product import Product
 
 
 def stored_weight(graph: Graph, right: View) -> View:
-    """A right side without broadcast axes, if it is to be packed at compile time."""
+    """Copy a broadcast constant, because packing needs every element of the right side."""
     repeated = right.is_constant and any(stride == 0 for _, stride in right.modes)
     return graph.copy(right) if repeated else right
 
@@ -34,18 +34,18 @@ def add_product(
     )
 
 
-def _matmul(site: Site) -> View | None:
-    left, right = site.view(0), site.view(1)
+def _matmul(call: OperatorCall) -> View | None:
+    left, right = call.view(0), call.view(1)
     if min(len(left.shape), len(right.shape)) < 2:
         return None
-    batch = site.shape[:-2]
+    batch = call.shape[:-2]
     rank, axes = len(batch), range(len(batch))
     left, right = (view.broadcast(batch + view.shape[-2:]) for view in (left, right))
     if right.is_constant and not any(stride for axis in axes for _, stride in right.axes[axis]):
         left, right = left.group([], [*axes, rank], [rank + 1]), right.group([], [rank], [rank + 1])
     else:
         left, right = (view.group(axes, [rank], [rank + 1]) for view in (left, right))
-    return View.whole(add_product(site.graph, left, right).buffer, site.shape)
+    return View.whole(add_product(call.graph, left, right).buffer, call.shape)
 
 
 RULES: dict[str, Rule] = {"matmul": float32_only(_matmul)}

@@ -4,62 +4,66 @@ from collections.abc import Callable, Iterable
 from math import prod
 
 from tunemill.extract import terms
-from tunemill.extract.operators import Rule, Site, float32_only
+from tunemill.extract.operators import OperatorCall, Rule, float32_only
 from tunemill.extract.terms import Term, apply
 from tunemill.extract.views import View, inverse
 from tunemill.kernels.rows import Rows
 
 
 def _add_rows(
-    site: Site, axes: Iterable[int] | None, build: Callable[..., Term], *, reduced: bool = False
+    call: OperatorCall,
+    axes: Iterable[int] | None,
+    build: Callable[..., Term],
+    *,
+    reduced: bool = False,
 ) -> View:
     """`build` takes the row's length and a term for each argument."""
-    x = site.view(0)
+    x = call.view(0)
     rank, stored = len(x.shape), x.storage_order()
     chosen = set(range(rank)) if axes is None else {int(axis) % rank for axis in axes}
     along = [axis for axis in stored if axis in chosen]
     innermost = min((x.stride(axis) for axis in along if x.stride(axis)), default=0)
     inner = [axis for axis in stored if axis not in chosen and 0 < x.stride(axis) < innermost]
     outer = [axis for axis in stored if axis not in chosen and axis not in inner]
-    views = [site.view(index).broadcast(x.shape) for index in range(len(site.call.args))]
+    views = [call.view(index).broadcast(x.shape) for index in range(len(call.args))]
     views = [view.group(outer, along, inner) for view in views]
     term = build(prod(x.shape[axis] for axis in along), *map(terms.read, views))
     order = outer + along + inner
     sizes = [1 if reduced and axis in chosen else x.shape[axis] for axis in order]
-    out = site.graph.add(Rows, [], term, views[0].shape, sizes, purpose=site.name, reduced=reduced)
-    return site.graph.reshape(out.permute(inverse(order)), site.shape)
+    out = call.graph.add(Rows, [], term, views[0].shape, sizes, purpose=call.name, reduced=reduced)
+    return call.graph.reshape(out.permute(inverse(order)), call.shape)
 
 
-def _softmax(site: Site) -> View:
-    return _add_rows(site, [site.attrs.axis], lambda _, x: apply("softmax", x))
+def _softmax(call: OperatorCall) -> View:
+    return _add_rows(call, [call.attrs.axis], lambda _, x: apply("softmax", x))
 
 
-def _log_softmax(site: Site) -> View:
+def _log_softmax(call: OperatorCall) -> View:
     def build(_: int, x: Term) -> Term:
         shifted = terms.centered(x)
         return apply("subtract", shifted, apply("log", apply("sum", apply("exp", shifted))))
 
-    return _add_rows(site, [site.attrs.axis], build)
+    return _add_rows(call, [call.attrs.axis], build)
 
 
-def _layer_norm(site: Site) -> View:
+def _layer_norm(call: OperatorCall) -> View:
     def build(length: int, x: Term, gamma: Term, beta: Term) -> Term:
         deviation = apply("subtract", x, terms.mean(x, length))
         variance = terms.mean(apply("square", deviation), length)
-        scale = apply("rsqrt", apply("add", variance, terms.number(site.attrs.epsilon)))
+        scale = apply("rsqrt", apply("add", variance, terms.number(call.attrs.epsilon)))
         out = apply("multiply", deviation, scale)
-        out = apply("multiply", out, gamma) if site.attrs.scale else out
-        return apply("add", out, beta) if site.attrs.center else out
+        out = apply("multiply", out, gamma) if call.attrs.scale else out
+        return apply("add", out, beta) if call.attrs.center else out
 
-    return _add_rows(site, site.attrs.axes, build)
-
-
-def _sum(site: Site) -> View:
-    return _add_rows(site, site.attrs.axis, lambda _, x: apply("sum", x), reduced=True)
+    return _add_rows(call, call.attrs.axes, build)
 
 
-def _mean(site: Site) -> View:
-    return _add_rows(site, site.attrs.axis, lambda length, x: terms.mean(x, length), reduced=True)
+def _sum(call: OperatorCall) -> View:
+    return _add_rows(call, call.attrs.axis, lambda _, x: apply("sum", x), reduced=True)
+
+
+def _mean(call: OperatorCall) -> View:
+    return _add_rows(call, call.attrs.axis, lambda length, x: terms.mean(x, length), reduced=True)
 
 
 RULES: dict[str, Rule] = {

@@ -5,7 +5,7 @@ would be a task to tune and a function to compile.
 """
 
 from collections import defaultdict
-from dataclasses import replace
+from functools import partial
 
 from tvm import DataType
 
@@ -19,25 +19,27 @@ _ALIGNMENT = 64
 """In bytes. TVM's kernels assume it of every argument."""
 
 
-def share_repeated_kernels(graph: Graph) -> dict[Node, Kernel]:
-    """The last pass: the others do not know parts of buffers. Returns the kernels it replaced."""
-    groups: dict[Kernel, dict[Node, Node]] = defaultdict(dict)
-    for node in graph.nodes:
+def share_repeated_kernels(graph: Graph) -> dict[str, tuple[str, ...]]:
+    """Run this pass last: the others cannot handle parts of buffers.
+
+    Returns the ids of the tasks that it replaced, by the id of the task that they share.
+    """
+    groups: dict[Kernel, dict[int, Node]] = defaultdict(dict)
+    for place, node in enumerate(graph.nodes):
         if node.expressions and any(view.offset and not view.is_constant for view in node.views):
-            moved = replace(node, expressions=dict(node.expressions))
-            moved.map_views(_part)
-            groups[moved.kernel()][node] = moved
-    replaced: dict[Node, Kernel] = {}
-    for group in groups.values():
-        kernels = {node: node.kernel() for node in group}
-        if len(set(kernels.values())) > _MOST_COPIES:
-            replaced |= kernels
-            for node, moved in group.items():
-                node.operands, node.expressions = moved.operands, moved.expressions
+            moved = node.map_views(partial(_part, graph))
+            groups[moved.kernel][place] = moved
+    replaced = {}
+    for shared, group in groups.items():
+        copies = tuple(dict.fromkeys(graph.nodes[place].kernel.task_id for place in group))
+        if len(copies) > _MOST_COPIES:
+            replaced[shared.task_id] = copies
+            for place, moved in group.items():
+                graph.nodes[place] = moved
     return replaced
 
 
-def _part(view: View) -> View:
+def _part(graph: Graph, view: View) -> View:
     """The same elements, in the shortest aligned part of their buffer."""
     if view.is_constant:
         return view
@@ -45,5 +47,5 @@ def _part(view: View) -> View:
     size = offset + 1 + sum((size - 1) * stride for size, stride in view.modes)
     if size == view.buffer.size:
         return view
-    part = Buffer(size, view.dtype, within=(view.buffer, view.offset - offset))
+    part = Buffer(next(graph.numbers), size, view.dtype, within=(view.buffer, view.offset - offset))
     return View(part, offset, view.axes)

@@ -1,21 +1,21 @@
-"""The extract stage, and the lowering that compile repeats."""
+"""The extract stage."""
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from tunemill.backends.spaces import task_of
 from tunemill.extract import fusion
-from tunemill.extract.graph import Graph, Node
+from tunemill.extract.graph import Graph
+from tunemill.extract.lowered import LOWERED_FILE, KernelCall, LoweredGraph, LoweredModel
 from tunemill.extract.repeats import share_repeated_kernels
 from tunemill.extract.siblings import merge_siblings
 from tunemill.extract.stock import stock_lowering
-from tunemill.extract.walk import graph_of
+from tunemill.extract.walk import cpu_rules, graph_of
 from tunemill.importer.segments import RelaxSegment, tvm_segments
-from tunemill.kernels.kernel import Kernel
-from tunemill.kernels.tasks import Task, TaskList, TaskUse
-from tunemill.support.records import Record
+from tunemill.kernels.generic import Generic, Stock
+from tunemill.kernels.tasks import TaskList, TaskUse
 from tunemill.targets.target import Space, Target
 
 _PASSES = (
@@ -29,52 +29,52 @@ _PASSES = (
 )
 
 
-@dataclass(frozen=True)
-class Lowered:
-    graph: Graph
-    tasks: dict[Node, Task]
-    equivalents: dict[Node, Task]
-    """For a step of an unrolled loop, the task with its offsets built in. Its records fit."""
+def extract(imported: Path, target: Target, space: Space, out: Path) -> TaskList:
+    """Write the lowered graphs into the folder `out`, and return the tasks to tune."""
+    segments = tvm_segments(imported)
+    graphs = {segment.name: lower(segment, target, space) for segment in segments}
+    LoweredModel(segments=graphs).write(out / LOWERED_FILE)
+    tuned = [graphs[segment.name] for segment in segments if segment.gives_tasks]
+    tasks = {id: task for graph in tuned for id, task in graph.tasks.items()}
+    calls = Counter(call.task for graph in tuned for call in graph.calls)
+    return TaskList(tasks=tuple(TaskUse(task=tasks[id], calls=calls[id]) for id in tasks))
 
 
 def lower(
     segment: RelaxSegment, target: Target, space: Space, unfused: Collection[int] = ()
-) -> Lowered:
-    """`unfused` are the `origins` of the kernels that must stay on their own."""
-    module, cpu = segment.module(), target.cpu if space == "auto" else None
-    if cpu is None:
-        module = stock_lowering(module)
-    graph = graph_of(module, segment.weights(), segment.modules, cpu)
-    replaced = {}
-    if cpu is not None:
-        for place, node in enumerate(graph.nodes):
-            node.origins, node.fuses = {place}, place not in unfused
-        for rewrite in _PASSES:
-            rewrite(graph)
-        replaced = share_repeated_kernels(graph)
-    known: dict[Kernel, Task] = {}
-    tasks = {}
-    for node in graph.nodes:
-        kernel = node.kernel()
-        if kernel not in known:
-            known[kernel] = task_of(kernel, target)
-        tasks[node] = known[kernel]
-    return Lowered(graph, tasks, {node: task_of(each, target) for node, each in replaced.items()})
-
-
-class LoweredModel(Record):
-    FORMAT = "tunemill-lowered"
-
-    space: Space
-
-
-def extract(imported: Path, target: Target, space: Space, out: Path) -> TaskList:
-    LoweredModel(space=space).write(out / "graphs.json")
-    calls = [
-        task
-        for segment in tvm_segments(imported)
-        if segment.gives_tasks
-        for task in lower(segment, target, space).tasks.values()
+) -> LoweredGraph:
+    """This chooses the backend. `unfused` are the `origins` of kernels that must stay apart."""
+    if space == "stock" or target.cpu is None:  # the cpu backend has nothing for a GPU
+        return _stored(graph_of(stock_lowering(segment.module()), segment, {}, Stock), target, {})
+    graph = graph_of(segment.module(), segment, cpu_rules(target.cpu), Generic)
+    graph.nodes = [
+        replace(node, origins=frozenset({place}), fuses=place not in unfused)
+        for place, node in enumerate(graph.nodes)
     ]
-    tasks, counts = {task.id: task for task in calls}, Counter(task.id for task in calls)
-    return TaskList(tasks=tuple(TaskUse(task=tasks[id], calls=counts[id]) for id in tasks))
+    for rewrite in _PASSES:
+        rewrite(graph)
+        graph.prune()
+    return _stored(graph, target, share_repeated_kernels(graph))
+
+
+def _stored(graph: Graph, target: Target, equivalents: dict[str, tuple[str, ...]]) -> LoweredGraph:
+    kernels = dict.fromkeys(node.kernel for node in graph.nodes)
+    tasks = {kernel: task_of(kernel, target) for kernel in kernels}
+    calls = (
+        KernelCall(
+            task=tasks[node.kernel].id,
+            inputs=tuple(node.views),
+            operands=len(node.operands),
+            outputs=node.outputs,
+            modules=node.modules,
+            origins=tuple(sorted(node.origins)),
+        )
+        for node in graph.nodes
+    )
+    return LoweredGraph(
+        inputs=tuple(graph.inputs),
+        calls=tuple(calls),
+        outputs=tuple(graph.outputs),
+        tasks={task.id: task for task in tasks.values()},
+        equivalents=equivalents,
+    )

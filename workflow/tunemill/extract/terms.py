@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from operator import attrgetter
 
 from tunemill.extract.views import View
-from tunemill.kernels.expression import COSTLY, Expression, Step
+from tunemill.kernels.expression import COSTLY, Expression, ExpressionStep
 from tunemill.kernels.rows import KEEP
 from tunemill.support.traversal import post_order
 
@@ -14,13 +14,13 @@ from tunemill.support.traversal import post_order
 @dataclass(eq=False)
 class Term:
     op: str
-    """What `Step.op` allows, or `softmax`, which stays whole so that attention can be found."""
+    """As `ExpressionStep.op`, or `softmax`, which stays whole so that attention can be found."""
     dtype: str
     args: tuple["Term", ...] = ()
     view: View | None = None
     value: str = ""
     size: int = field(init=False)
-    """Its operations, counting shared ones at each use."""
+    """The number of its operations, counting shared ones at each use."""
     nesting: int = field(init=False)
     """The most transcendental functions that lie one inside another."""
 
@@ -52,7 +52,7 @@ class Term:
 
     def expression(self) -> Expression:
         """Its operands are `views`, in order."""
-        steps: dict[Step, int] = {}
+        steps: dict[ExpressionStep, int] = {}
         numbers: dict[Term, int] = {}
 
         @cache
@@ -65,7 +65,7 @@ class Term:
                 numbers[term] = args[0]
                 continue
             args = (self.views.index(term.view),) if term.view else args
-            step = Step(op=term.op, dtype=term.dtype, args=args, value=term.value)
+            step = ExpressionStep(op=term.op, dtype=term.dtype, args=args, value=term.value)
             numbers[term] = steps.setdefault(step, len(steps))
         return Expression(steps=tuple(steps), operands=tuple(view.access() for view in self.views))
 
@@ -93,7 +93,7 @@ def mean(x: Term, length: int) -> Term:
 
 
 def centered(x: Term) -> Term:
-    """Less its row's maximum, so that no exponential of it overflows."""
+    """`x` minus its row's maximum, so that no exponential of it overflows."""
     return apply("subtract", x, apply("max", x))
 
 

@@ -1,25 +1,51 @@
 """Strided views of buffers, which make reshapes, transposes, slices and broadcasts free."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from math import prod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf, prod
 from typing import Self
-
-import numpy as np
 
 from tunemill.kernels.access import Access, Axis, Mode, axis_offset, axis_size
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Buffer:
-    """Flat storage: an input, a kernel's output or, with `load`, a constant."""
+    """Flat storage: an input, a kernel's output or, with a `source`, a constant."""
 
+    number: int
+    """Tells it from the graph's other buffers."""
     size: int
     dtype: str
-    load: Callable[[], np.ndarray] | None = None
-    """Only compile calls it, so extracting tasks reads no weights."""
-    within: "tuple[Buffer, int] | None" = None
+    source: "Source | None" = field(default=None, compare=False)
+    within: "tuple[Buffer, int] | None" = field(default=None, compare=False)
     """For a part of another buffer: that one, and the element at which the part starts."""
+
+
+@dataclass(frozen=True)
+class ImportedWeight:
+    index: int
+
+
+@dataclass(frozen=True)
+class InlineValues:
+    base64: str
+
+
+@dataclass(frozen=True)
+class Concatenation:
+    parts: "tuple[View, ...]"
+
+
+@dataclass(frozen=True)
+class MergedGroups:
+    """A convolution's `weight[group][kh][kw][c][column]`, with `count` groups on each diagonal."""
+
+    weight: "View"
+    count: int
+
+
+Source = ImportedWeight | InlineValues | Concatenation | MergedGroups
+"""How compile makes a constant's elements. Extract thus neither reads nor copies the weights."""
 
 
 def coalesce(modes: Iterable[Mode]) -> Axis:
@@ -49,10 +75,6 @@ class View:
         axes = (coalesce([(size, prod(shape[i + 1 :]))]) for i, size in enumerate(shape))
         return cls(buffer, 0, tuple(axes))
 
-    @classmethod
-    def constant(cls, shape: Sequence[int], dtype: str, load: Callable[[], np.ndarray]) -> Self:
-        return cls.whole(Buffer(prod(shape), dtype, load), shape)
-
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis_size(axis) for axis in self.axes)
@@ -63,7 +85,7 @@ class View:
 
     @property
     def is_constant(self) -> bool:
-        return self.buffer.load is not None
+        return self.buffer.source is not None
 
     @property
     def modes(self) -> list[Mode]:
@@ -85,7 +107,7 @@ class View:
 
     def storage_order(self) -> list[int]:
         """The axes from the outermost to the innermost."""
-        return sorted(range(len(self.axes)), key=lambda axis: -(self.stride(axis) or np.inf))
+        return sorted(range(len(self.axes)), key=lambda axis: -(self.stride(axis) or inf))
 
     def reshape(self, shape: Sequence[int]) -> Self | None:
         """None where no strides can express it."""
@@ -129,19 +151,12 @@ class View:
         axes[axis] = coalesce([(count, self.stride(axis) * step)])
         return replace(self, offset=self.offset + axis_offset(modes, start), axes=tuple(axes))
 
-    def array(self, *, repeats: bool = True) -> np.ndarray:
-        """A constant's elements in order, flat. Without `repeats`, broadcast ones come once."""
-        assert self.buffer.load is not None
-        flat = np.ascontiguousarray(self.buffer.load()).reshape(-1)
-        modes = [mode for mode in self.modes if repeats or mode[1]]
-        shape, strides = [size for size, _ in modes], [s * flat.itemsize for _, s in modes]
-        strided = np.ndarray(
-            shape, flat.dtype, flat.view(np.uint8), self.offset * flat.itemsize, strides
-        )
-        return strided.reshape(-1)
+    def without_repeats(self) -> Self:
+        """One axis over the same elements, in which those that are broadcast come once."""
+        return replace(self, axes=(tuple(mode for mode in self.modes if mode[1]),))
 
     def access(self) -> Access:
-        """How a kernel reads it. A constant is stored afresh, as `array(repeats=False)`."""
+        """How a kernel reads it. A constant is stored afresh, as `without_repeats()`."""
         if not self.is_constant:
             size, offset, axes = self.buffer.size, self.offset, self.axes
             return Access(size=size, dtype=self.dtype, offset=offset, axes=axes, constant=False)

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
@@ -14,41 +13,44 @@ from tvm.ir import GenericConst
 from tunemill.errors import ModelError
 from tunemill.extract import elementwise, images, movement, products, reductions
 from tunemill.extract.graph import Graph, Node
-from tunemill.extract.operators import Site, shape_of
-from tunemill.extract.views import Buffer, View
+from tunemill.extract.operators import OperatorCall, Rule, shape_of
+from tunemill.extract.views import ImportedWeight, View
 from tunemill.importer.legalize import legalize
-from tunemill.kernels.generic import Generic, Stock
+from tunemill.importer.segments import RelaxSegment
+from tunemill.kernels.generic import Generic
 from tunemill.targets.target import Cpu
 
-RULES = elementwise.RULES | movement.RULES | reductions.RULES | products.RULES | images.RULES
+
+def cpu_rules(cpu: Cpu) -> dict[str, Rule]:
+    rules = elementwise.RULES | movement.RULES | reductions.RULES | products.RULES
+    return rules | images.rules(cpu.lanes)
 
 
 def graph_of(
-    module: tvm.IRModule, weights: Sequence[np.ndarray], modules: Mapping[str, str], cpu: Cpu | None
+    module: tvm.IRModule, segment: RelaxSegment, rules: Mapping[str, Rule], tir: type[Generic]
 ) -> Graph:
-    """Without a `cpu`, the module must call only TIR functions, which become stock kernels."""
-    graph, main = Graph(), module["main"]
-    count = len(main.params) - len(weights)
+    """TVM legalizes the operators that no rule takes. TIR functions become `tir` kernels."""
+    graph, parameters = Graph(), module["main"].params
+    count = len(parameters) - len(segment.weights())
     arguments = []
-    for parameter, weight in zip(main.params, [None] * count + list(weights), strict=True):
-        shape = shape_of(parameter)
-        buffer = Buffer(
-            prod(shape), str(parameter.ty.dtype), None if weight is None else weight.view
-        )
-        arguments.append(View.whole(buffer, shape))
+    for index, parameter in enumerate(parameters):
+        source = ImportedWeight(index - count) if index >= count else None
+        arguments.append(graph.allocate(shape_of(parameter), str(parameter.ty.dtype), source))
     graph.inputs = arguments[:count]
-    results = _Walk(graph, module, cpu, modules).call(arguments)
+    results = _Walk(graph, module, rules, tir, segment.modules).call(arguments)
     graph.outputs = [graph.contiguous(view) for view in results]
     graph.prune()
     return graph
 
 
+@dataclass
 class _Walk:
-    def __init__(
-        self, graph: Graph, module: tvm.IRModule, cpu: Cpu | None, modules: Mapping[str, str]
-    ) -> None:
-        self.graph, self.module, self.cpu, self.modules = graph, module, cpu, modules
-        self.values: dict[relax.Var, Any] = {}
+    graph: Graph
+    module: tvm.IRModule
+    rules: Mapping[str, Rule]
+    tir: type[Generic]
+    modules: Mapping[str, str]
+    values: dict[relax.Var, Any] = field(default_factory=dict)
 
     def call(self, arguments: Sequence[View]) -> Any:
         main = self.module["main"]
@@ -63,19 +65,16 @@ class _Walk:
         if isinstance(expression, relax.Var):
             return self.values[expression]
         if isinstance(expression, GenericConst):
-            return View.constant(
-                shape_of(expression), str(expression.ty.dtype), expression.value.numpy
-            )
+            return self.graph.constant(expression.value.numpy())
         if isinstance(expression, relax.Tuple):
-            return [self.lower(field) for field in expression.fields]
+            return [self.lower(each) for each in expression.fields]
         if isinstance(expression, relax.TupleGetItem):
             return self.lower(expression.tuple_value)[expression.index]
         if expression.op.name == "relax.call_tir":
             return self._function(expression)
-        if self.cpu is not None:
-            site = Site(self.graph, self.cpu, expression, self.lower, self._legalized)
-            if site.name in RULES and (view := RULES[site.name](site)):
-                return view
+        call = OperatorCall(self.graph, expression, self.lower, self._legalized)
+        if call.name in self.rules and (view := self.rules[call.name](call)):
+            return view
         return self._other(expression)
 
     def _other(self, call: relax.Call) -> Any:
@@ -97,19 +96,17 @@ class _Walk:
         left = [b.value for block in module["main"].body.blocks for b in block.bindings]
         if any(isinstance(value, relax.Call) and value.op.same_as(call.op) for value in left):
             raise ModelError("fail_build", f"TVM has no kernel for {call.op.name}")
-        return _Walk(self.graph, module, self.cpu, {}).call(views)
+        return _Walk(self.graph, module, self.rules, self.tir, {}).call(views)
 
     def _function(self, call: relax.Call) -> View | list[View]:
         name = re.sub(r"\W|\d+(?=_|$)", "", call.args[0].name_hint, flags=re.ASCII)[:48]
         function = self.module[call.args[0]].without_attr("global_symbol")
         views = [self.graph.contiguous(view) for view in self.lower(call.args[1])]
         several = isinstance(call.ty, relax.TupleType)
-        outputs = []
-        for kind in call.ty.fields if several else [call.ty]:
-            shape = [int(size) for size in kind.shape.values]
-            outputs.append(View.whole(Buffer(prod(shape), str(kind.dtype)), shape))
-        fields = {"name": name, "source": tvm.ir.save_json(function)}
-        family = Stock if self.cpu is None else Generic
-        buffers = [view.buffer for view in outputs]
-        self.graph.nodes.append(Node(family, views, buffers, fields, {}, [self.graph.module]))
+        outputs = [
+            self.graph.allocate([int(size) for size in kind.shape.values], str(kind.dtype))
+            for kind in (call.ty.fields if several else [call.ty])
+        ]
+        node = Node.of(self.tir, views, {}, name=name, source=tvm.ir.save_json(function))
+        self.graph.append(node, *outputs)
         return outputs if several else outputs[0]

@@ -1,22 +1,8 @@
-"""Attention, without writing the score matrix to memory.
+"""Attention: a product, a softmax over the keys, and a product with the values."""
 
-Queries are the vector axis, so the softmax over keys needs no sum across a vector's lanes.
-
-    parallel for each head and block of queries:
-        queries[d][block] = transposed
-        logit[key][block] = score(keys . queries)           # a product, in register tiles
-        weight[key][block] = exp(logit - max over keys)
-        out[block][e] = epilogue(weight . values / sum over keys)       # another
-"""
-
-from tvm import te, tirx
-
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, lanes, power_of_two_below
-from tunemill.backends.cpu.tiles import row_choices
 from tunemill.kernels.access import Access
 from tunemill.kernels.expression import Expression
-from tunemill.kernels.kernel import Choice, FusedKernel, Knobs, ceil_div, dimensions, unique
-from tunemill.targets.target import Cpu
+from tunemill.kernels.kernel import FusedKernel, dimensions
 
 
 class Attention(FusedKernel):
@@ -40,78 +26,3 @@ class Attention(FusedKernel):
         heads, queries, breadth = self.shape
         _, keys, depth = self.operands[1].shape
         return 2 * heads * queries * keys * (depth + breadth)
-
-    def tensors(self, variant: str) -> list[te.Tensor]:
-        heads, queries, _ = self.shape
-        _, keys, depth = self.operands[1].shape
-        q, k, v = (a.placeholder(name) for a, name in zip(self.operands, "qkv", strict=True))
-        read_q, read_k, read_v = (access.read for access in self.operands)
-        masks, operands = self.score.placeholders("mask"), self.epilogue.placeholders()
-        d = te.reduce_axis((0, depth), "d")
-        j1, j2, j3 = (te.reduce_axis((0, keys), "key") for _ in range(3))
-        matrix, vector = (heads, keys, queries), (heads, queries)
-
-        turned = te.compute((heads, depth, queries), lambda g, d, i: read_q(q, g, i, d), "turned")
-        dot = te.compute(
-            matrix, lambda g, j, i: te.sum(read_k(k, g, j, d.var) * turned(g, d.var, i), d), "dot"
-        )
-        logit = te.compute(matrix, lambda *at: self.score.evaluate(masks, at, dot(*at)), "logit")
-        peak = te.compute(vector, lambda g, i: te.max(logit(g, j1.var, i), j1), "peak")
-        weight = te.compute(matrix, lambda g, j, i: tirx.exp(logit(g, j, i) - peak(g, i)), "share")
-        total = te.compute(vector, lambda g, i: te.sum(weight(g, j2.var, i), j2), "total")
-        scale = te.compute(vector, lambda g, i: tirx.const(1, "float32") / total(g, i), "scale")
-        mix = te.compute(
-            self.shape,
-            lambda g, i, e: te.sum(weight(g, j3.var, i) * read_v(v, g, j3.var, e), j3),
-            "mix",
-        )
-        out = te.compute(
-            self.shape,
-            lambda g, i, e: self.epilogue.evaluate(operands, (g, i, e), mix(g, i, e) * scale(g, i)),
-            "out",
-        )
-        return [q, k, v, *masks, *operands, out]
-
-    def knobs(self, variant: str, cpu: Cpu) -> Knobs:
-        _, queries, breadth = self.shape
-        widest = 4 if cpu.vector_registers >= 32 else 3
-
-        def widths(size: int, *vectors: int) -> tuple[int, ...]:
-            most = min(widest, ceil_div(size, lanes(cpu)))
-            return unique(*(min(count, most) * lanes(cpu) for count in vectors))
-
-        return {
-            "block": widths(queries, 4, 2, 3),
-            "key_tile": (0, 1, 2),
-            "breadth": widths(breadth, 4 if widest == 4 else 2, 2, 3),
-        }
-
-    def schedule(self, nest: Nest, variant: str, choice: Choice) -> None:
-        sch, cpu = nest.sch, nest.cpu
-        _, queries, breadth = self.shape
-        keys = self.operands[1].shape[1]
-        block, width = min(choice["block"], queries), min(choice["breadth"], breadth)
-        height = power_of_two_below(max(row_choices(block, breadth, width, cpu)))
-
-        g, i, e = nest.loops("out")
-        outer, query = nest.split(i, block)
-        tile, row = nest.split(query, height)
-        panel, column = nest.split(e, width)
-        sch.reorder(panel, tile, row, column)
-        job = nest.parallel(g, outer, enabled=self.flops > 8 * PARALLEL_WORK)
-        nest.unroll(row)
-        nest.vectorize(column, unroll=True)
-        nest.accumulate("mix", tile, unroll=4)
-
-        nest.vectorize(nest.place("scale", job)[0][-1], unroll=True)
-        nest.accumulate("total", job)
-        nest.vectorize(nest.place("share", job)[0][-1], unroll=True)
-        nest.accumulate("peak", job)
-
-        (_, key, query), _ = nest.place("logit", job)
-        heights = row_choices(keys, queries, block, cpu)
-        tile, row = nest.split(key, heights[choice["key_tile"] % len(heights)])
-        nest.unroll(row)
-        nest.vectorize(query, unroll=True)
-        nest.accumulate("dot", tile, unroll=2)
-        nest.vectorize(nest.place("turned", job)[0][-1])

@@ -77,22 +77,11 @@ OPERATORS: dict[str, Callable[..., Scalar]] = {
 }
 """By Relax's names, where it has one. Python's operators would fold `x + 0` and `x * 0`."""
 
-COSTLY = (
-    "gelu",
-    "gelu_tanh",
-    "silu",
-    "sigmoid",
-    "tanh",
-    "erf",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "power",
-)
+_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+COSTLY = (*_ACTIVATIONS, "erf", "exp", "log", "sin", "cos", "power")
 
 
-class Step(Value):
+class ExpressionStep(Value):
     op: str
     """One of `OPERATORS`; or `result`, `operand`, `constant`, `cast`; or a step across a row."""
     dtype: str
@@ -103,7 +92,7 @@ class Step(Value):
 
 
 class Expression(Value):
-    steps: tuple[Step, ...]
+    steps: tuple[ExpressionStep, ...]
     """The last one is the expression's value."""
     operands: tuple[Access, ...]
 
@@ -154,7 +143,7 @@ class Expression(Value):
                 return tirx.const(float(step.value), "float64")
             return cast("float64" if widens else step.dtype, values[number])
 
-        def compute(step: Step, widens: bool) -> Scalar:
+        def compute(step: ExpressionStep, widens: bool) -> Scalar:
             if step.op == "result":
                 return result
             if step.op == "operand":

@@ -77,11 +77,12 @@ def plan_step(run: Run) -> Step:
 
 def _with_todays_variants(extracted: TaskList, target: Target) -> TaskList:
     """The list may be an earlier release's."""
+    from tunemill.backends.registry import variants_of
     from tunemill.backends.spaces import kernel_of
 
     uses = []
     for use in extracted.tasks:
-        variants = kernel_of(use.task).variants(target.cpu) if target.cpu else use.task.variants
+        variants = variants_of(kernel_of(use.task), target)
         task = use.task.model_copy(update={"variants": variants})
         uses.append(TaskUse(task=task, calls=use.calls))
     return TaskList(tasks=tuple(uses))

@@ -10,10 +10,9 @@ from pathlib import Path
 import jinja2
 import tvm
 
-from tunemill.backends.cpu.build import lowering_passes
+from tunemill.backends.cpu.build import OWN_KERNEL, lowering_passes
 from tunemill.benchmark.kernels.alone import Evaluator, Kernel
 from tunemill.bundle.kernels import Argument
-from tunemill.kernels.kernel import OWN_KERNEL
 from tunemill.support.records import write_atomically
 from tunemill.targets.target import Target
 from tunemill.targets.tvm_target import tvm_target

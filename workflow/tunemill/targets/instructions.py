@@ -8,56 +8,31 @@ from pathlib import Path
 from tunemill.errors import TunemillError
 from tunemill.targets.target import Target
 
-# LLVM's name for each set that it may emit for numeric code, and Linux's flag for it. LLVM's
-# other features are tuning hints and system instructions, which virtual machines often hide.
-LINUX_FLAGS = {
-    "x86_64": {
-        "sse2": "sse2",
-        "sse3": "pni",
-        "ssse3": "ssse3",
-        "sse4.1": "sse4_1",
-        "sse4.2": "sse4_2",
-        "sse4a": "sse4a",
-        "popcnt": "popcnt",
-        "lzcnt": "abm",
-        "movbe": "movbe",
-        "bmi": "bmi1",
-        "bmi2": "bmi2",
-        "tbm": "tbm",
-        "f16c": "f16c",
-        "fma": "fma",
-        "fma4": "fma4",
-        "xop": "xop",
-        "gfni": "gfni",
-        "avx": "avx",
-        "avx2": "avx2",
-        "avxvnni": "avx_vnni",
-        "avx512f": "avx512f",
-        "avx512bw": "avx512bw",
-        "avx512cd": "avx512cd",
-        "avx512dq": "avx512dq",
-        "avx512vl": "avx512vl",
-        "avx512ifma": "avx512ifma",
-        "avx512vbmi": "avx512vbmi",
-        "avx512vbmi2": "avx512_vbmi2",
-        "avx512vnni": "avx512_vnni",
-        "avx512bitalg": "avx512_bitalg",
-        "avx512vpopcntdq": "avx512_vpopcntdq",
-        "avx512bf16": "avx512_bf16",
-        "avx512fp16": "avx512_fp16",
-    },
-    "aarch64": {
-        "neon": "asimd",
-        "lse": "atomics",
-        "rdm": "asimdrdm",
-        "fullfp16": "asimdhp",
-        "fp16fml": "asimdfhm",
-        "dotprod": "asimddp",
-        "i8mm": "i8mm",
-        "bf16": "bf16",
-        "sve": "sve",
-        "sve2": "sve2",
-    },
+# By LLVM's names, the sets that it may emit for numeric code. Its other features are tuning hints
+# and system instructions, which virtual machines often hide.
+INSTRUCTION_SETS = {
+    "x86_64": (
+        *("sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "sse4a", "popcnt", "lzcnt", "movbe"),
+        *("bmi", "bmi2", "tbm", "f16c", "fma", "fma4", "xop", "gfni", "avx", "avx2", "avxvnni"),
+        *("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512ifma", "avx512vbmi"),
+        *("avx512vbmi2", "avx512vnni", "avx512bitalg", "avx512vpopcntdq"),
+        *("avx512bf16", "avx512fp16"),
+    ),
+    "aarch64": (
+        *("neon", "lse", "rdm", "fullfp16", "fp16fml", "dotprod", "i8mm", "bf16", "sve", "sve2"),
+    ),
+}
+# Linux's flag for a set, where the two names differ in more than punctuation.
+_LINUX_FLAGS = {
+    "sse3": "pni",
+    "lzcnt": "abm",
+    "bmi": "bmi1",
+    "neon": "asimd",
+    "lse": "atomics",
+    "rdm": "asimdrdm",
+    "fullfp16": "asimdhp",
+    "fp16fml": "asimdfhm",
+    "dotprod": "asimddp",
 }
 
 
@@ -71,9 +46,9 @@ def architecture(triple: str) -> str:
 def host_features() -> frozenset[str]:
     """This processor's instruction sets, by LLVM's names."""
     line = re.search(r"^(?:flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.M)
-    flags = set(line[1].split()) if line else set()
-    known = LINUX_FLAGS.get(platform.machine(), {})
-    return frozenset(feature for feature, flag in known.items() if flag in flags)
+    flags = line[1].replace("_", "").split() if line else []
+    known = INSTRUCTION_SETS.get(platform.machine(), ())
+    return frozenset(s for s in known if _LINUX_FLAGS.get(s, s.replace(".", "")) in flags)
 
 
 def why_not_here(target: Target) -> str | None:
@@ -88,7 +63,7 @@ def why_not_here(target: Target) -> str | None:
 
 
 def check_runs_here(target: Target) -> None:
-    """A message now, in place of SIGILL later."""
+    """Raise a clear error, where running the code would end in SIGILL."""
     if obstacle := why_not_here(target):
         raise TunemillError(
             f"target {target.name} {obstacle}; use a matching machine, directly or through "

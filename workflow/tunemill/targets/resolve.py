@@ -1,4 +1,4 @@
-"""The resolve stage: a target as the config words it becomes one that TVM builds for."""
+"""The resolve stage: it completes a target from the config, so that TVM can build for it."""
 
 import json
 import platform
@@ -13,8 +13,9 @@ from tunemill.config.target import HOST, TargetConfig, typed_option
 from tunemill.errors import TunemillError
 from tunemill.support import machine
 from tunemill.support.text import one_line
-from tunemill.targets.instructions import LINUX_FLAGS, architecture, host_features
-from tunemill.targets.target import Cpu, Target
+from tunemill.targets.caches import host_caches
+from tunemill.targets.instructions import INSTRUCTION_SETS, architecture, host_features
+from tunemill.targets.target import TYPICAL_CACHES, Cpu, Target
 
 _KINDS = ("llvm", "cuda")
 _ARCHITECTURES = r"x86_64|aarch64|arm|armv[678][al]?|riscv64"
@@ -59,13 +60,12 @@ def _resolve(config: TargetConfig) -> Target:
     else:
         host = _complete_cpu(_expand_tag(_as_mapping(given.get("host", "llvm"))), local)
         description = _exported(given | {"host": host})
-    features = _features(host)
     return Target(
         name=config.name,
         tvm=description,
         threads=threads,
-        cpu=_cpu(features, threads) if given["kind"] == "llvm" else None,
-        features=features,
+        cpu=_cpu(host, threads, local) if given["kind"] == "llvm" else None,
+        features=_features(host),
         processor=_processor(config, description),
         tvm_version=tvm.__version__,
     )
@@ -142,20 +142,32 @@ def _without_derived(description: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _llvm_features(description: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(sorted(map(str, codegen.llvm_get_cpu_features(tvm.target.Target(description)))))
+
+
 def _features(description: dict[str, Any]) -> tuple[str, ...]:
-    enabled = codegen.llvm_get_cpu_features(tvm.target.Target(description))
-    known = LINUX_FLAGS.get(architecture(description["mtriple"]), {})
-    return tuple(sorted(set(map(str, enabled)) & known.keys()))
+    """Those that Linux reports too, so that a machine can be checked for them."""
+    known = INSTRUCTION_SETS.get(architecture(description["mtriple"]), ())
+    return tuple(feature for feature in _llvm_features(description) if feature in known)
 
 
-def _cpu(features: tuple[str, ...], threads: int) -> Cpu:
+def _cpu(description: dict[str, Any], threads: int, local: bool) -> Cpu:
+    features = _features(description)
     units = (unit[1:] for unit in _VECTOR_UNITS if unit[0] in features)
     vector_bytes, vector_registers = next(units, _NARROWEST_VECTORS)
-    return Cpu(vector_bytes=vector_bytes, vector_registers=vector_registers, threads=threads)
+    is_here = local and description.get("mcpu") == codegen.llvm_get_system_cpu()
+    return Cpu(
+        vector_bytes=vector_bytes,
+        vector_registers=vector_registers,
+        threads=threads,
+        features=_llvm_features(description),
+        caches=host_caches() if is_here else TYPICAL_CACHES,
+    )
 
 
 def _processor(config: TargetConfig, description: dict[str, Any]) -> str:
-    """Whose timings these will be. A tracker's key stands for one kind of device."""
+    """The name of the device that does the timing. A tracker's key stands for one kind."""
     if config.rpc is not None:
         return f"rpc:{config.rpc.key}"
     if description["kind"] == "llvm":

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tunemill.backends.spaces import kernel_of
+from tunemill.backends.spaces import implementation_of
 from tunemill.kernels.access import Access
 from tunemill.kernels.tasks import Task
 from tunemill.targets.target import Target
@@ -10,12 +10,12 @@ from tunemill.targets.target import Target
 
 def example_arguments(task: Task, variant: str, target: Target, seed: int) -> list[np.ndarray]:
     """Valid inputs and zeroed outputs. For one seed, every variant computes the same outputs."""
-    kernel = kernel_of(task)
-    buffers = kernel.function(variant).params
+    implementation = implementation_of(task, variant, target)
+    buffers = implementation.function().params
     random = np.random.default_rng(seed)
     arrays = [
-        kernel.pack(variant, index, _example(access, random))
-        for index, access in enumerate(kernel.inputs)
+        implementation.pack(index, _example(access, random))
+        for index, access in enumerate(implementation.kernel.inputs)
     ]
     shapes = [tuple(map(int, buffer.shape)) for buffer in buffers]
     inputs = [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=False)]

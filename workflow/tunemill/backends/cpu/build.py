@@ -11,17 +11,19 @@ from tunemill.arithmetic.passes import STOCK_PIPELINE, emit_arithmetic, hide_ari
 from tunemill.backends.cpu.passes.addressing import divide_once_per_tile
 from tunemill.backends.cpu.passes.prefetch import insert_prefetches
 from tunemill.backends.cpu.passes.tails import separate_tails, shorten_vectors
-from tunemill.kernels.kernel import OWN_KERNEL
 from tunemill.support.rewriting import body_pass, find, on_the_stack
 from tunemill.targets.target import Target
 from tunemill.targets.tvm_target import tvm_target
+
+OWN_KERNEL = "tunemill.kernel"
+"""The attribute of a function that goes through our TIR pipeline rather than TVM's."""
 
 _PIPELINE = "tunemill"
 _STACK_ELEMENTS = 16_384
 
 
 def keep_tiles_on_the_stack(body: tirx.Stmt) -> tirx.Stmt:
-    """TVM takes anything over 1 KB from its heap."""
+    """TVM would allocate any buffer over 1 KB on its heap."""
 
     def visit(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         shape = allocation.buffer.shape
@@ -49,7 +51,7 @@ def fill_bfloat16_serially(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def lowering_passes() -> list[tvm.transform.Pass]:
-    """Unlike TVM's pipeline, this unrolls before it vectorizes, which decides the tails' guards."""
+    """Unlike TVM's pipeline, this unrolls before it vectorizes, so the tails' guards fold away."""
     return [
         hide_arithmetic(approximates=True),
         s_tir.transform.CanonicalizeLoop(),
@@ -92,7 +94,7 @@ tirx.register_tir_pipeline(_PIPELINE, _pipeline)
 
 
 def pipeline_for(module: tvm.IRModule) -> str:
-    """Ours for our kernels. Those of `space: stock` get TVM's, or they would be no reference."""
+    """Stock kernels keep TVM's pipeline, because they are there to show what TVM alone does."""
     ours = any(OWN_KERNEL in function.attrs for function in module.functions.values())
     return _PIPELINE if ours else STOCK_PIPELINE
 

@@ -1,6 +1,7 @@
-"""The scheduling moves that the kernel families share."""
+"""The scheduling steps that the kernel families share."""
 
 import math
+from typing import Any
 
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
@@ -11,9 +12,12 @@ PARALLEL_WORK = 16_384
 """Below about this many elements, waking the thread pool costs more than it saves."""
 
 
-def lanes(cpu: Cpu) -> int:
-    """How many float32 values a vector holds."""
-    return cpu.vector_bytes // 4
+def unique(*values: Any) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def power_of_two_below(limit: int) -> int:
@@ -22,12 +26,12 @@ def power_of_two_below(limit: int) -> int:
 
 
 class Nest:
-    """A schedule in the making, for one processor."""
+    """A loop nest that is being scheduled for one processor."""
 
     def __init__(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         self.sch = sch
         self.cpu = cpu
-        self.lanes = lanes(cpu)
+        self.lanes = cpu.lanes
         self._reductions: list[tuple[SBlockRV, LoopRV]] = []
 
     def block(self, block: str | SBlockRV) -> SBlockRV:
@@ -99,6 +103,6 @@ class Nest:
         self._reductions.append((block, loop))
 
     def finish(self) -> None:
-        """Split off each reduction's initial value. It comes last: it bars most other moves."""
+        """Split off each reduction's initial value. TVM refuses most primitives after that."""
         for block, loop in self._reductions:
             self.sch.decompose_reduction(block, loop)

@@ -1,7 +1,7 @@
 """A second, direct computation for the kernels whose fast method spreads an infinity or a NaN.
 
 Winograd's transforms mix a whole tile, and merged groups multiply each other's channels by zeros.
-Either way all output channels are affected alike, so one lane of each vector shows it.
+In both cases every output channel is affected, so checking one lane of each vector is enough.
 
     the scheduled kernel, which sets `nonfinite` if a result is not finite
     if nonfinite: the direct kernel

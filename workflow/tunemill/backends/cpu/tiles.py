@@ -2,21 +2,19 @@
 
 import numpy as np
 
-from tunemill.backends.cpu.nest import lanes
-from tunemill.kernels.kernel import ceil_div
+from tunemill.backends.cpu.nest import ceil_div
 from tunemill.targets.target import Cpu
 
 _FMA_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _MOST_ROWS = 14
 """Each row may need an address register."""
-
-MEMORY_BYTES_PER_CYCLE = 4
+_MEMORY_BYTES_PER_CYCLE = 4
 """What one core streams from beyond its own caches."""
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
-    """One step of the reduction: the FMAs, and a charge for loads, most for the streamed ones."""
+    """One step of the reduction: its FMAs, plus a penalty for each load."""
     return max(rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY) + 0.25 * vectors + 0.15 * rows
 
 
@@ -29,7 +27,7 @@ def _pieces(total: int, size: int) -> list[tuple[int, int]]:
 def tile_cycles(rows: int, columns: int, tile_rows: int, width: int, cpu: Cpu) -> float:
     """The cycles of a whole `rows` x `columns` product, for each step of its reduction."""
     return sum(
-        down * across * _step_cycles(height, ceil_div(breadth, lanes(cpu)))
+        down * across * _step_cycles(height, ceil_div(breadth, cpu.lanes))
         for down, height in _pieces(rows, tile_rows)
         for across, breadth in _pieces(columns, width)
     )
@@ -37,7 +35,7 @@ def tile_cycles(rows: int, columns: int, tile_rows: int, width: int, cpu: Cpu) -
 
 def row_choices(rows: int, columns: int, width: int, cpu: Cpu) -> tuple[int, ...]:
     """Tile heights whose accumulators fit the registers, the most promising first."""
-    vectors = ceil_div(min(width, columns), lanes(cpu))
+    vectors = ceil_div(min(width, columns), cpu.lanes)
     most = min((cpu.vector_registers - vectors - 1) // vectors, _MOST_ROWS, rows)
     heights = range(most, most // 2, -1)
     return tuple(sorted(heights, key=lambda h: tile_cycles(rows, columns, h, width, cpu))[:5])
@@ -52,10 +50,16 @@ def product_cycles(rows: int, columns: int, width: int, cpu: Cpu) -> float:
     return cycles * min(busiest, columns) * cpu.threads / columns
 
 
+def streamed_cycles(rows: int, depth: int, columns: int, width: int, cpu: Cpu) -> float:
+    """A whole product, which takes at least as long as reading its weights from memory."""
+    streaming = 4 * depth * columns / _MEMORY_BYTES_PER_CYCLE
+    return max(depth * product_cycles(rows, columns, width, cpu), streaming)
+
+
 def width_choices(rows: int, columns: int, cpu: Cpu) -> tuple[int, ...]:
     """Widths of a weight panel, the most promising first."""
-    most = min(4 if cpu.vector_registers >= 32 else 3, ceil_div(columns, lanes(cpu)))
-    widths = [vectors * lanes(cpu) for vectors in range(most, min(most, 2) - 1, -1)]
+    most = min(4 if cpu.vector_registers >= 32 else 3, ceil_div(columns, cpu.lanes))
+    widths = [vectors * cpu.lanes for vectors in range(most, min(most, 2) - 1, -1)]
     return tuple(sorted(widths, key=lambda width: product_cycles(rows, columns, width, cpu)))
 
 

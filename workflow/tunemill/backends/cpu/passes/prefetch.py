@@ -13,8 +13,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 from tvm.s_tir.schedule import LoopRV
 
-from tunemill.backends.cpu.nest import Nest
-from tunemill.kernels.kernel import ceil_div
+from tunemill.backends.cpu.nest import Nest, ceil_div
 from tunemill.support.rewriting import find, substitute, with_body
 
 _BLOCK = "tunemill.prefetch_block"
@@ -22,7 +21,7 @@ _STEP = "tunemill.prefetch_step"
 _LINE = 16
 """Floats in a cache line."""
 _LEAST_LEAD = 1024
-"""Floats that are used in about the time that a fetch from memory takes."""
+"""About how many floats a kernel consumes while one fetch from memory completes."""
 _FIRST_LEVEL, _SECOND_LEVEL = 3, 2
 """Caches, as LLVM numbers them."""
 
@@ -61,7 +60,7 @@ def _with_prefetches(
     extents = [int(loop.extent) for loop in around]
     stride = ceil_div(block, prod(extents))
     done = sum(loop.loop_var * prod(extents[i + 1 :]) for i, loop in enumerate(around))
-    # No further ahead than the first pass over a block needs: what lies past the end is wasted.
+    # Keep the distance as short as the first pass allows: fetching past the end is wasted.
     moving = set(find(load.indices[0], tirx.Var))
     passes = prod(int(loop.extent) for loop in around if loop.loop_var not in moving)
     ahead = start + min(block - block // passes + _LEAST_LEAD, block) + done * stride

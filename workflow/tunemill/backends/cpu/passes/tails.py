@@ -5,7 +5,7 @@ the accumulators in memory and drops the vectors, which costs two to three times
 writes instead
 
     if tile * 8 + 8 <= 197:   the body with no guard
-    elif tile * 8 < 197:      the body under `row < 5`, which unrolling decides
+    elif tile * 8 < 197:      the body under `row < 5`, which folds away once unrolled
 
 and `shorten_vectors` turns a guard on a vector's lanes into a shorter vector.
 """
@@ -21,7 +21,7 @@ from tunemill.support.rewriting import STATIC, analyzer_for, find, substitute, w
 
 @dataclass(frozen=True)
 class _Guard:
-    """`start + within < limit`, where only `within` changes inside the loop in hand."""
+    """`start + within < limit`, where only `within` changes inside the loop's body."""
 
     test: tirx.LT
     start: tirx.Expr
@@ -109,7 +109,7 @@ def _tests(var: tirx.Var, body: tirx.Stmt) -> list[tuple[tirx.IfThenElse, tirx.E
 def _guards(
     tests: list[tuple[tirx.IfThenElse, tirx.Expr]], body: tirx.Stmt, analyzer: sym.Analyzer
 ) -> list[_Guard]:
-    """The upper bounds that add up as `_Guard` says."""
+    """The tests that have the form of a `_Guard`."""
     loops = {loop.loop_var: loop for loop in find(body, tirx.For)}
     serial = [loop for loop in loops.values() if tests and loop.kind not in STATIC]
     repeated = {branch for loop in serial for branch in find(loop, tirx.IfThenElse)}

@@ -8,8 +8,9 @@ parallel for each block of tiles, or each panel of weights when there is one blo
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
+from math import prod
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -17,21 +18,17 @@ from tvm import te, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from tunemill.backends.cpu import tiles
-from tunemill.backends.cpu.nest import Nest, lanes
+from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
+from tunemill.backends.cpu.nest import Nest, ceil_div
 from tunemill.backends.cpu.nonfinite import unless_filler
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
-from tunemill.kernels.access import Access, unravel
-from tunemill.kernels.expression import Expression
-from tunemill.kernels.kernel import Choice, Knobs, ceil_div
-from tunemill.kernels.sliding import Sliding
-from tunemill.targets.target import Cpu
+from tunemill.kernels.access import unravel
+from tunemill.kernels.convolution import Convolution
+from tunemill.kernels.variant import Variant
 
 # Points near 1 and each other's reciprocals keep the rounding error small, and these are exact
 # in binary, so the two run-time transforms are too.
 _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-TILE_SIZES = tuple(_POINTS)
-
-_CACHED_BYTES = 512 * 1024
 
 
 @cache
@@ -61,54 +58,77 @@ def _apply(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Expr])
     return chosen
 
 
-@dataclass(frozen=True)
-class Winograd:
-    image: Access
-    sliding: Sliding
-    columns: int
-    size: int
-    width: int
+class WinogradConvolution(CpuImplementation):
+    KERNEL = Convolution
+    METHOD = "winograd"
+    kernel: Convolution
+
+    def is_mine(self) -> bool:
+        if not super().is_mine():
+            return False
+        kernel, sliding = self.kernel, self.kernel.sliding
+        plain = (sliding.kernel, sliding.stride, sliding.dilation) == ((3, 3), (1, 1), (1, 1))
+        dense = kernel.sizes[0] == 1 and kernel.operands[1].constant
+        fills_vectors = kernel.channels_last and min(self.channels, self.columns) >= self.cpu.lanes
+        return plain and dense and fills_vectors
+
+    def variants(self) -> tuple[Variant, ...]:
+        counts = {size: replace(self, variant=Variant(winograd=size)).count for size in _POINTS}
+        return tuple(
+            Variant(winograd=size, panel=width)
+            for size, count in counts.items()
+            for width in tiles.width_choices(count, self.columns, self.cpu)[:2]
+        )
 
     @property
     def span(self) -> int:
-        return self.size + 2
+        return self.variant.winograd + 2
 
     @property
     def channels(self) -> int:
-        return self.image.shape[3]
+        return self.kernel.operands[0].shape[3]
+
+    @property
+    def columns(self) -> int:
+        return self.kernel.sizes[3]
 
     @property
     def grid(self) -> list[int]:
-        return [self.image.shape[0], *(ceil_div(n, self.size) for n in self.sliding.output)]
+        """The number of images, and of tiles down and across each."""
+        down, across = (ceil_div(n, self.variant.winograd) for n in self.kernel.sliding.output)
+        return [self.kernel.operands[0].shape[0], down, across]
 
     @property
     def count(self) -> int:
-        return int(np.prod(self.grid))
+        return prod(self.grid)
 
-    def cycles(self, cpu: Cpu) -> float:
-        """A rough cost, comparable with the direct method's."""
-        depth = self.span**2 * self.channels
-        products = depth * tiles.product_cycles(self.count, self.columns, self.width, cpu)
-        streaming = 4 * depth * self.columns / tiles.MEMORY_BYTES_PER_CYCLE
-        vectors = self.span**2 * self.count * (self.channels + self.columns) / lanes(cpu)
-        return max(products, streaming) + 6 * vectors
+    def cycles(self) -> float:
+        depth, width = self.span**2 * self.channels, self.variant.panel
+        products = tiles.streamed_cycles(self.count, depth, self.columns, width, self.cpu)
+        vectors = self.span**2 * self.count * (self.channels + self.columns) / self.cpu.lanes
+        return products + 6 * vectors
 
-    def pack(self, weight: np.ndarray) -> np.ndarray:
+    def pack(self, index: int, array: np.ndarray) -> np.ndarray:
         """`[panel][(xi, nu, c)][width]`, so that each panel streams from one stretch of memory."""
-        _, weigh, _ = transforms(self.size)
-        spread = np.kron(weigh, weigh) @ weight.reshape(9, -1).astype(np.float64)
+        if index != 1:
+            return array
+        _, weigh, _ = transforms(self.variant.winograd)
+        spread = np.kron(weigh, weigh) @ array.reshape(9, -1).astype(np.float64)
         spread = spread.astype(np.float32)
-        # The first element is the first tap, scaled. It still marks what lies between groups.
-        first = weight.reshape(9, -1)[0]
+        # The first element is the first tap, scaled. Keep the sign of its zeros, by which
+        # `direct_tensors` recognizes the filler between merged groups.
+        first = array.reshape(9, -1)[0]
         spread[0] = np.where(first == 0, first, spread[0])
-        return tiles.pack_panels(spread.reshape(1, -1, self.columns), self.width)[0]
+        return tiles.pack_panels(spread.reshape(1, -1, self.columns), self.variant.panel)[0]
 
     def _placeholders(self) -> tuple[te.Tensor, te.Tensor]:
-        packed = (ceil_div(self.columns, self.width), self.span**2 * self.channels, self.width)
-        return self.image.placeholder("image"), te.placeholder(packed, "float32", "weight")
+        width = self.variant.panel
+        packed = (ceil_div(self.columns, width), self.span**2 * self.channels, width)
+        image = self.kernel.operands[0].placeholder("image")
+        return image, te.placeholder(packed, "float32", "weight")
 
-    def tensors(self, epilogue: Expression) -> list[te.Tensor]:
-        span, width, channels, columns = self.span, self.width, self.channels, self.columns
+    def tensors(self) -> list[te.Tensor]:
+        span, width, channels, columns = self.span, self.variant.panel, self.channels, self.columns
         image, weight = self._placeholders()
         spread = self._spread(image)
         c = te.reduce_axis((0, channels), "c")
@@ -120,19 +140,20 @@ class Winograd:
         shape = (span, span, self.count, columns)
         acc = te.compute(shape, multiply, "acc")
         mixed = te.compute(shape, lambda xi, nu, p, j: acc(xi, nu, p, j), "mixed")
-        operands = epilogue.placeholders()
-        return [image, weight, *operands, self._gather(mixed, epilogue, operands)]
+        operands = self.kernel.epilogue.placeholders()
+        return [image, weight, *operands, self._gather(mixed, operands)]
 
-    def direct_tensors(self, epilogue: Expression, skips_filler: bool) -> list[te.Tensor]:
+    def direct_tensors(self) -> list[te.Tensor]:
         """The direct method, with the taps recovered from three rows of the packed weights."""
+        epilogue, panel = self.kernel.epilogue, self.variant.panel
         (image, weight), operands = self._placeholders(), epilogue.placeholders()
         rows = [0, 1, self.span - 1]
-        inverse = np.linalg.inv(transforms(self.size)[1][rows]).round(12)
-        (height, width), read = self.sliding.output, partial(self.image.read, image)
+        inverse = np.linalg.inv(transforms(self.variant.winograd)[1][rows]).round(12)
+        height, width = self.kernel.sliding.output
 
         def packed(xi: int, nu: int, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             depth = (rows[xi] * self.span + rows[nu]) * self.channels + c
-            return weight(j // self.width, depth, j % self.width)
+            return weight(j // panel, depth, j % panel)
 
         def recover(r: tirx.Expr, s: tirx.Expr, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             return _apply(
@@ -142,29 +163,26 @@ class Winograd:
         def accumulate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             ks = [te.reduce_axis((0, size)) for size in (3, 3, self.channels)]
             r, s, c = (axis.var for axis in ks)
-            pixel = self.sliding.read_padded(read, self.image.shape[1:3], (n, h + r, w + s, c), 0.0)
-            pixel = unless_filler(packed(0, 0, c, j), pixel) if skips_filler else pixel
+            pixel = self.kernel.read_padded(image, n, h + r, w + s, c)
+            pixel = unless_filler(packed(0, 0, c, j), pixel) if self.kernel.diagonal > 1 else pixel
             return te.sum(pixel * taps(r, s, c, j), ks)
 
         def finish(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            return epilogue.evaluate(
-                operands, ((n * height + h) * width + w, 0, j), acc(n, h, w, j)
-            )
+            pixel = (n * height + h) * width + w
+            return epilogue.evaluate(operands, (pixel, 0, j), acc(n, h, w, j))
 
         taps = te.compute((3, 3, self.channels, self.columns), recover, "taps")
         acc = te.compute((self.grid[0], height, width, self.columns), accumulate, "acc")
         return [image, weight, *operands, te.compute(acc.shape, finish, "out")]
 
     def _spread(self, image: te.Tensor) -> te.Tensor:
-        matrix, _, _ = transforms(self.size)
+        size = self.variant.winograd
+        matrix, _, _ = transforms(size)
         shape = (self.span, self.span, self.count, self.channels)
 
         def cut(r: tirx.Expr, s: tirx.Expr, p: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
             n, y, x = unravel(p, self.grid)
-            position = (n, y * self.size + r, x * self.size + s, c)
-            return self.sliding.read_padded(
-                partial(self.image.read, image), self.image.shape[1:3], position, 0.0
-            )
+            return self.kernel.read_padded(image, n, y * size + r, x * size + s, c)
 
         patch = te.compute(shape, cut, "patch")
         half = te.compute(
@@ -176,12 +194,10 @@ class Winograd:
             shape, lambda xi, nu, p, c: _apply(matrix, nu, lambda s: half(xi, s, p, c)), "spread"
         )
 
-    def _gather(
-        self, mixed: te.Tensor, epilogue: Expression, operands: list[te.Tensor]
-    ) -> te.Tensor:
-        _, _, matrix = transforms(self.size)
-        size, (batch, down, across) = self.size, self.grid
-        height, width = self.sliding.output
+    def _gather(self, mixed: te.Tensor, operands: list[te.Tensor]) -> te.Tensor:
+        size, (batch, down, across) = self.variant.winograd, self.grid
+        _, _, matrix = transforms(size)
+        (height, width), epilogue = self.kernel.sliding.output, self.kernel.epilogue
         half = te.compute(
             (size, self.span, self.count, self.columns),
             lambda y, nu, p, j: _apply(matrix, y, lambda xi: mixed(xi, nu, p, j)),
@@ -199,18 +215,19 @@ class Winograd:
 
         return te.compute((batch, height, width, self.columns), finish, "out")
 
-    def knobs(self, cpu: Cpu) -> Knobs:
-        heights = tiles.row_choices(self.count, self.columns, self.width, cpu)
+    def knobs(self) -> Knobs:
+        width, cached = self.variant.panel, self.cpu.l2_bytes // 2
+        heights = tiles.row_choices(self.count, self.columns, width, self.cpu)
         # A block holds whole register tiles: `compute_at` would not see where a partial one ends.
         pairs = [(h, h * n) for h in heights for n in range(1, 17) if h * n < self.count]
         pairs = [(height, block) for height, block in pairs if not self._splits_badly(block)]
 
         def cycles(pair: tuple[int, int]) -> float:
-            """Of the busiest thread, with charges for evictions and for rereading weights."""
+            """The busiest thread's time, with penalties for evictions and rereading weights."""
             height, block = pair
-            rounds = ceil_div(ceil_div(self.count, block), cpu.threads)
-            spilled = 4 * self.span**2 * block * (self.channels + self.width) / _CACHED_BYTES
-            products = tiles.tile_cycles(block, self.columns, height, self.width, cpu)
+            rounds = ceil_div(ceil_div(self.count, block), self.cpu.threads)
+            spilled = 4 * self.span**2 * block * (self.channels + width) / cached
+            products = tiles.tile_cycles(block, self.columns, height, width, self.cpu)
             return rounds * products * (1 + 0.05 * spilled + 1 / block)
 
         blocked = sorted(pairs, key=cycles)[:6]
@@ -227,9 +244,9 @@ class Winograd:
     def schedule(self, nest: Nest, choice: Choice) -> None:
         sch = nest.sch
         n, h, w, j = nest.loops("out")
-        down, y = nest.split(h, self.size)
-        across, x = nest.split(w, self.size)
-        panel, column = nest.split(j, min(self.width, self.columns))
+        down, y = nest.split(h, self.variant.winograd)
+        across, x = nest.split(w, self.variant.winograd)
+        panel, column = nest.split(j, min(self.variant.panel, self.columns))
         vector, lane = nest.split(column, min(nest.lanes, self.columns))
         sch.reorder(n, down, across, panel, vector, y, x, lane)
         height, per_block = choice["rows_and_block"]
@@ -247,7 +264,7 @@ class Winograd:
         nest.vectorize(column, unroll=True)
         (c,) = nest.accumulate("acc", row_tile, unroll=4)
         if choice["prefetch"]:
-            prefetch_weights(nest, row_tile, c, self.channels * self.width)
+            prefetch_weights(nest, row_tile, c, self.channels * self.variant.panel)
 
         xi, nu, p, c = nest.loops("spread") if one_block else nest.place("spread", block)[0]
         vector, lane = nest.split(c, min(nest.lanes, self.channels))
@@ -267,7 +284,3 @@ class Winograd:
             (*unrolled, lane), _ = nest.place(stage, loop)
             nest.unroll(*unrolled)
             nest.sch.vectorize(lane)
-
-
-def is_winograd(variant: str) -> bool:
-    return variant.startswith("winograd")

@@ -1,0 +1,100 @@
+"""A 1x1 convolution and the depthwise one after it, with the tensor between them in cache.
+
+    parallel for each strip of output lines and panel of channels:
+        expanded[the lines it reads][w][panel] = expansion(left . weight)     # in register tiles
+        for each line of the strip: the window's loop nest, over `expanded`
+
+Neighbouring strips both compute the lines between them.
+"""
+
+from functools import partial
+
+import numpy as np
+from tvm import te, tirx
+
+from tunemill.backends.cpu import tiles
+from tunemill.backends.cpu.implementation import Choice, Knobs
+from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, unique
+from tunemill.backends.cpu.passes.prefetch import prefetch_weights
+from tunemill.backends.cpu.window import CpuWindow
+from tunemill.kernels.expansion import Expansion
+from tunemill.kernels.variant import Variant
+
+
+class CpuExpansion(CpuWindow):
+    KERNEL = Expansion
+    kernel: Expansion
+
+    def variants(self) -> tuple[Variant, ...]:
+        widths = tiles.width_choices(self.kernel.image[1], self.kernel.shape[3], self.cpu)
+        return tuple(Variant(panel=width) for width in widths)
+
+    def pack(self, index: int, array: np.ndarray) -> np.ndarray:
+        if index != 1:
+            return array
+        return tiles.pack_panels(array.reshape(self.kernel.operands[1].shape), self.variant.panel)
+
+    def tensors(self) -> list[te.Tensor]:
+        (batch, _, _, channels), (height, breadth) = self.kernel.shape, self.kernel.image
+        pixels, right, window = self.kernel.operands
+        width, depth = self.variant.panel, right.shape[1]
+        left, taps = pixels.placeholder("left"), window.placeholder("taps")
+        weight = te.placeholder((1, ceil_div(channels, width), depth, width), "float32", "weight")
+        operands = self.kernel.expansion.placeholders("expansion")
+        k = te.reduce_axis((0, depth), "k")
+
+        def multiply(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
+            value = pixels.read(left, 0, (n * height + h) * breadth + w, k.var)
+            return te.sum(value * weight(0, c // width, k.var, c % width), k)
+
+        def activate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
+            position = (0, (n * height + h) * breadth + w, c)
+            return self.kernel.expansion.evaluate(operands, position, dot(n, h, w, c))
+
+        dot = te.compute((batch, *self.kernel.image, channels), multiply, "dot")
+        expanded = te.compute(dot.shape, activate, "expanded")
+        rest = self.slide(expanded, self.kernel.image, partial(window.read, taps))
+        return [left, weight, taps, *operands, *rest]
+
+    def knobs(self) -> Knobs:
+        (batch, lines, _, channels), (height, breadth) = self.kernel.shape, self.kernel.image
+        sliding, width = self.kernel.sliding, self.variant.panel
+        panels = batch * ceil_div(channels, width)
+
+        def cost(strip: int) -> float:
+            """The lines that the busiest thread expands, with a penalty for filling the cache."""
+            read = sliding.tap(0, strip - 1, sliding.kernel[0] - 1) + 1
+            rounds = ceil_div(panels * ceil_div(lines, strip), self.cpu.threads)
+            evicted = 4 * read * breadth * width / (self.cpu.l2_bytes // 4)
+            return rounds * min(read, height) * (1 + 0.1 * evicted)
+
+        strips = sorted(unique(*(ceil_div(lines, count) for count in range(1, 33))), key=cost)
+        return super().knobs() | {
+            "rows": tiles.row_choices(breadth, channels, width, self.cpu)[:3],
+            "strip": tuple(strips[:4]),
+        }
+
+    def schedule(self, nest: Nest, choice: Choice) -> None:
+        sliding, width = self.kernel.sliding, self.variant.panel
+        n, h, w, c = nest.loops("out")
+        strip, line = nest.split(h, choice["strip"])
+        panel, column = nest.split(c, min(width, self.kernel.shape[3]))
+        nest.sch.reorder(strip, panel, line, w, column)
+        job = nest.parallel(n, strip, panel, enabled=self.kernel.flops > 8 * PARALLEL_WORK)
+        self.schedule_line(nest, w, column, choice)
+
+        if sliding.tap(0, 0, sliding.kernel[0] - 1) + 1 >= sliding.stride[0]:
+            (_, line, w, column), _ = nest.place("expanded", job)
+        else:
+            # The window skips lines, and TVM 0.27 schedules no reduction that has gaps. So the
+            # whole image is expanded first.
+            n, line, w, c = nest.loops("expanded")
+            panel, column = nest.split(c, min(width, self.kernel.shape[3]))
+            nest.sch.reorder(panel, line, w, column)
+            nest.parallel(n, panel, enabled=self.kernel.flops > 8 * PARALLEL_WORK)
+        tile, row = nest.split(w, min(choice["rows"], nest.extent(w)))
+        if not self.kernel.expansion.costly:
+            nest.unroll(row)
+        nest.vectorize(column, unroll=True)
+        (k,) = nest.accumulate("dot", tile, unroll=4)
+        prefetch_weights(nest, line, k, self.kernel.operands[1].shape[1] * width)

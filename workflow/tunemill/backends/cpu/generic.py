@@ -1,0 +1,22 @@
+"""Operators outside our families. They have one schedule, and no knobs."""
+
+from tvm import s_tir, tirx
+
+from tunemill.backends.cpu.blocks import schedule_blocks
+from tunemill.backends.cpu.build import OWN_KERNEL
+from tunemill.backends.cpu.implementation import Choice, CpuImplementation
+from tunemill.backends.cpu.nest import Nest
+from tunemill.kernels.generic import Generic
+
+
+class CpuGeneric(CpuImplementation):
+    KERNEL = Generic
+    kernel: Generic
+
+    def function(self) -> tirx.PrimFunc:
+        return self.kernel.function.with_attr(OWN_KERNEL, self.kernel.FAMILY)
+
+    def schedule(self, nest: Nest, choice: Choice) -> None:
+        body = self.kernel.function.body
+        if isinstance(body, s_tir.SBlockRealize) and body.block.name_hint == "root":
+            schedule_blocks(nest)

@@ -1,0 +1,60 @@
+"""What our implementations for processors share: tensor expressions, knobs and a schedule."""
+
+from abc import abstractmethod
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tunemill.arithmetic.formula import expand_with_lets
+from tunemill.backends.cpu.blocks import schedule_blocks
+from tunemill.backends.cpu.build import OWN_KERNEL
+from tunemill.backends.cpu.nest import Nest
+from tunemill.backends.cpu.nonfinite import with_direct_kernel
+from tunemill.backends.implementation import Implementation
+from tunemill.targets.target import Cpu
+
+Knobs = dict[str, tuple[Any, ...]]
+"""The values that each schedule decision may take. The first is the default."""
+
+Choice = dict[str, Any]
+
+
+class CpuImplementation(Implementation):
+    @property
+    def cpu(self) -> Cpu:
+        assert self.target.cpu is not None
+        return self.target.cpu
+
+    def is_mine(self) -> bool:
+        return not self.target.is_gpu and super().is_mine()
+
+    def tensors(self) -> list[te.Tensor]:
+        """The inputs, then the output, which is named `out`. Or override `function` instead."""
+        raise NotImplementedError
+
+    def function(self) -> tirx.PrimFunc:
+        return _function_of(self.tensors()).with_attr(OWN_KERNEL, self.kernel.FAMILY)
+
+    def knobs(self) -> Knobs:
+        return {}
+
+    @abstractmethod
+    def schedule(self, nest: Nest, choice: Choice) -> None: ...
+
+    def direct_tensors(self) -> list[te.Tensor] | None:
+        """If `tensors` spreads an infinity or a NaN to other outputs: a way that does not."""
+        return None
+
+    def with_nonfinite_fallback(self, scheduled: tirx.PrimFunc) -> tirx.PrimFunc:
+        """The scheduled kernel as a bundle holds it, which is right for infinities and NaN too."""
+        if (tensors := self.direct_tensors()) is None:
+            return scheduled
+        nest = Nest(s_tir.Schedule(_function_of(tensors)), self.cpu)
+        schedule_blocks(nest)
+        nest.finish()
+        return with_direct_kernel(scheduled, nest.sch.mod["main"])
+
+
+def _function_of(tensors: list[te.Tensor]) -> tirx.PrimFunc:
+    function = te.create_prim_func(tensors)
+    return function.with_body(expand_with_lets(function.body))

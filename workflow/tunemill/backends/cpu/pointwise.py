@@ -1,0 +1,75 @@
+"""Elementwise kernels, concatenation and padding.
+
+parallel for the outer axes:
+    the last axis, in vectors
+"""
+
+import math
+
+from tvm import te, tirx
+
+from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
+from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest
+from tunemill.kernels.pointwise import Pointwise
+
+_LONGEST_RUN = 4096
+"""A longer last axis is shared between threads."""
+
+
+class CpuPointwise(CpuImplementation):
+    KERNEL = Pointwise
+    kernel: Pointwise
+
+    def tensors(self) -> list[te.Tensor]:
+        parts = [access.placeholder(f"part{i}") for i, access in enumerate(self.kernel.operands)]
+        operands = self.kernel.epilogue.placeholders()
+
+        def compute(*position: tirx.Expr) -> tirx.Expr:
+            return self.kernel.epilogue.evaluate(operands, position, self._join(parts, position))
+
+        return [*parts, *operands, te.compute(self.kernel.shape, compute, "out")]
+
+    def _join(self, parts: list[te.Tensor], position: tuple[tirx.Expr, ...]) -> tirx.Expr | None:
+        kernel = self.kernel
+
+        def inner(number: int) -> list[tirx.Expr]:
+            return [at - start for at, start in zip(position, kernel.corners[number], strict=True)]
+
+        def reached(number: int) -> list[tirx.Expr]:
+            corner = kernel.corners[number]
+            return [at >= start for at, start in zip(position, corner, strict=True) if start]
+
+        def search(first: int, end: int) -> tirx.Expr:
+            """A binary search: TVM's time is more than quadratic in the depth of the branches."""
+            if end - first == 1:
+                return kernel.operands[first].read(parts[first], *inner(first))
+            middle = (first + end) // 2
+            later, earlier = search(middle, end), search(first, middle)
+            return tirx.if_then_else(tirx.all(*reached(middle)), later, earlier)
+
+        if not parts:
+            return None
+        if kernel.fill is None:
+            return search(0, len(parts))
+        inside = [at < size for at, size in zip(inner(0), kernel.operands[0].shape, strict=True)]
+        fill = tirx.const(float(kernel.fill), parts[0].dtype)
+        return tirx.if_then_else(tirx.all(*reached(0), *inside), search(0, 1), fill)
+
+    def knobs(self) -> Knobs:
+        size = math.prod(self.kernel.shape)
+        if size < PARALLEL_WORK // 8:
+            return {}
+        return {"parallel": (True, False) if size > PARALLEL_WORK else (False, True)}
+
+    def schedule(self, nest: Nest, choice: Choice) -> None:
+        kernel = self.kernel
+        *outer, last = nest.loops("out")
+        if not outer or kernel.shape[-1] > _LONGEST_RUN:
+            run, last = nest.split(last, min(kernel.shape[-1], _LONGEST_RUN // 4))
+            outer.append(run)
+        nest.parallel(*outer, enabled=choice.get("parallel", False))
+        # A vector must not straddle two parts.
+        edges = [corner[-1] for corner in kernel.corners]
+        if kernel.fill is not None and kernel.operands[0].shape[-1] != kernel.shape[-1]:
+            edges.append(kernel.operands[0].shape[-1])
+        nest.vectorize(last, width=math.gcd(nest.lanes, *edges))

@@ -1,0 +1,172 @@
+"""Products, a register tile at a time.
+
+parallel for each group, block of rows, panel of weights:
+    for each tile of rows in the block:       # meanwhile the next panel is prefetched
+        for k:
+            acc[rows][width] += left[rows][k] * panel[k][width]     # in registers
+        out[rows][width] = epilogue(acc)
+
+With `slice`, a loop over parts of k goes outside the tiles, so that a deep panel is used a piece
+at a time from the first-level cache.
+"""
+
+from collections.abc import Callable, Sequence
+from math import gcd, prod
+from typing import ClassVar
+
+import numpy as np
+from tvm import te, tirx
+
+from tunemill.backends.cpu import tiles
+from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
+from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, unique
+from tunemill.backends.cpu.nonfinite import unless_filler
+from tunemill.backends.cpu.passes.prefetch import prefetch_weights
+from tunemill.kernels.product import Product
+from tunemill.kernels.variant import Variant
+
+_FEW_TILES = 3
+
+LeftReader = Callable[[tirx.Expr, tirx.Expr, Sequence[tirx.Expr]], tirx.Expr]
+"""Reads the left side at a group, a row and the reduction's coordinates."""
+
+
+class CpuProduct(CpuImplementation):
+    KERNEL: ClassVar[type[Product]] = Product
+    kernel: Product
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Groups, rows, depth and columns. Knobs and schedule count depth in 32-bit words."""
+        return self.kernel.sizes
+
+    @property
+    def run(self) -> int:
+        """The length of the innermost reduction loop."""
+        modes = self.kernel.operands[0].axes[2]
+        return modes[-1][0] if modes else 1
+
+    def variants(self) -> tuple[Variant, ...]:
+        _, rows, _, columns = self.sizes
+        return tuple(Variant(panel=width) for width in tiles.width_choices(rows, columns, self.cpu))
+
+    def pack(self, index: int, array: np.ndarray) -> np.ndarray:
+        right = self.kernel.operands[1]
+        if index != 1 or not right.constant:
+            return array
+        return tiles.pack_panels(array.reshape(right.shape), self.variant.panel)
+
+    def direct_tensors(self) -> list[te.Tensor] | None:
+        return self.tensors(skips_filler=True) if self.kernel.diagonal > 1 else None
+
+    def tensors(self, skips_filler: bool = False) -> list[te.Tensor]:
+        access = self.kernel.operands[0]
+        left = access.placeholder("left")
+        modes = access.axes[2] or ((1, 0),)
+
+        def read(group: tirx.Expr, row: tirx.Expr, ks: Sequence[tirx.Expr]) -> tirx.Expr:
+            steps = (k * stride for k, (_, stride) in zip(ks, modes, strict=True))
+            return left(sum(steps, access.index(group, row)))
+
+        depths = [size for size, _ in modes]
+        return [left, *self.multiply(read, depths, skips_filler)]
+
+    def multiply(self, read: LeftReader, depths: list[int], skips_filler: bool) -> list[te.Tensor]:
+        """The right side, the epilogue's operands and the output."""
+        groups, rows, _, columns = self.sizes
+        width = self.variant.panel
+        right, panels = self._panels(width)
+        ks = [te.reduce_axis((0, depth), f"k{index}") for index, depth in enumerate(depths)]
+        k = sum(axis.var * prod(depths[index + 1 :]) for index, axis in enumerate(ks))
+
+        def accumulate(g: tirx.Expr, i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            left = read(g, i, [axis.var for axis in ks])
+            weight = panels(g, j // width, k, j % width)
+            return te.sum((unless_filler(weight, left) if skips_filler else left) * weight, axis=ks)
+
+        acc = te.compute((groups, rows, columns), accumulate, "acc")
+        operands = self.kernel.epilogue.placeholders()
+
+        def finish(a: tirx.Expr, b: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            result = acc(b, a, j) if self.kernel.interleaved else acc(a, b, j)
+            return self.kernel.epilogue.evaluate(operands, (a, b, j), result)
+
+        return [right, *operands, te.compute(self.kernel.shape, finish, "out")]
+
+    def _panels(self, width: int) -> tuple[te.Tensor, te.Tensor]:
+        """The right side as it is passed, and in panels. Weights come packed already."""
+        access = self.kernel.operands[1]
+        groups, depth, columns = access.shape
+        shape = (groups, ceil_div(columns, width), depth, width)
+        if access.constant:
+            weight = te.placeholder(shape, "float32", "weight")
+            return weight, weight
+        right = access.placeholder("right")
+
+        def gather(g: tirx.Expr, p: tirx.Expr, k: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            column = p * width + j
+            return tirx.if_then_else(column < columns, access.read(right, g, k, column), 0.0)
+
+        return right, te.compute(shape, gather, "panels")
+
+    def knobs(self) -> Knobs:
+        groups, rows, depth, columns = self.sizes
+        cpu, width = self.cpu, self.variant.panel
+        heights = tiles.row_choices(rows, columns, width, cpu)
+        count = ceil_div(rows, heights[0])
+        left_bytes = 4 * min(rows * depth, self.kernel.operands[0].size)
+        cached = cpu.l2_bytes // 2  # how much of the left side should stay in a core's cache
+        # Threads split whichever side is larger, so that each streams only its part of it.
+        by_rows = (
+            left_bytes > 4 * depth * columns or groups * ceil_div(columns, width) < cpu.threads
+        )
+        wanted = ceil_div(left_bytes, cached // 8 if by_rows else cached)
+        default = ceil_div(wanted, cpu.threads) * cpu.threads if by_rows or wanted > 1 else 1
+        blocks = [default, 1, *(cpu.threads * 2**power for power in range(7)), rows]
+        knobs: Knobs = {
+            "rows": heights,
+            "blocks": unique(*(number if number < count else rows for number in blocks)),
+        }
+        # With few tiles, an unrolled step would issue more prefetches than a core keeps in flight.
+        streams = self.kernel.operands[1].constant and not by_rows and count <= _FEW_TILES
+        unrolled = (1, 4, 8) if streams else (4, 8, 1)
+        knobs["unroll"] = unique(*(gcd(steps, self.run) for steps in unrolled))
+        knobs["slice"] = (0,)
+        steps = max(n for n in range(1, cpu.l1_bytes // (4 * width) + 1) if self.run % n == 0)
+        if steps >= 32 and depth >= 2 * steps and count > 2:
+            deep = 4 * depth * width > cached // 2
+            knobs["slice"] = (steps, 0) if deep else (0, steps)
+        if self.kernel.operands[1].constant:
+            knobs["prefetch"] = (False, True) if by_rows else (True, False)
+        return knobs
+
+    def schedule(self, nest: Nest, choice: Choice) -> None:
+        _, rows, depth, columns = self.sizes
+        width = self.variant.panel
+        a, b, j = nest.loops("out")
+        g, i = (b, a) if self.kernel.interleaved else (a, b)
+        per_block = ceil_div(ceil_div(rows, choice["rows"]), choice["blocks"])
+        block, tile, row = nest.split(i, per_block, choice["rows"])
+        panel, column = nest.split(j, min(width, columns))
+        nest.sch.reorder(g, block, panel, tile, row, column)
+        job = nest.parallel(g, block, panel, enabled=self.kernel.flops > 8 * PARALLEL_WORK)
+        nest.vectorize(column, unroll=True)
+        if not self.kernel.epilogue.costly and not choice["slice"]:
+            nest.unroll(row)
+        if steps := choice["slice"]:
+            (_, i, j), (*outer, k) = nest.place("acc", job)
+            tile, row = nest.split(i, choice["rows"])
+            part, k = nest.split(k, steps)
+            nest.sch.reorder(*outer, part, tile, k, row, j)
+            nest.unroll(row)
+            nest.vectorize(j, unroll=True)
+            nest.initialize_before(nest.block("acc"), [*outer, part][0])
+            k = nest.unroll_by(k, choice["unroll"])
+        else:
+            *_, k = nest.accumulate("acc", tile, choice["unroll"])
+        if choice.get("prefetch"):
+            prefetch_weights(nest, tile, k, (steps or depth) * width)
+        if not self.kernel.operands[1].constant:
+            *outer, lane = nest.loops("panels")
+            nest.parallel(*outer, enabled=depth * columns > PARALLEL_WORK)
+            nest.vectorize(lane)

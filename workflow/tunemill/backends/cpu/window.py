@@ -1,0 +1,98 @@
+"""Depthwise convolution and pooling: channels are independent, so they are the vector axis.
+
+parallel for each output row:
+    for each tile of pixels and of channels:
+        for kh:
+            strip[pixels + kw - 1][channels] = one padded input row       # in registers
+            acc[pixels][channels] += strip[pixels + kw] * weight[kh][kw]  # kw unrolled
+        out[pixels][channels] = epilogue(acc)
+"""
+
+import math
+from functools import partial
+from typing import ClassVar
+
+from tvm import te, tirx
+from tvm.s_tir.schedule import LoopRV
+
+from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
+from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div
+from tunemill.importer.legalize import extreme_reducer
+from tunemill.kernels.sliding import Reader
+from tunemill.kernels.window import Window
+
+_WIDEST_UNROLLED = 15
+
+
+class CpuWindow(CpuImplementation):
+    KERNEL: ClassVar[type[Window]] = Window
+    kernel: Window
+
+    def tensors(self) -> list[te.Tensor]:
+        accesses = self.kernel.operands
+        inputs = [access.placeholder(f"input{i}") for i, access in enumerate(accesses)]
+        image, *weight = (partial(a.read, t) for a, t in zip(accesses, inputs, strict=True))
+        return [*inputs, *self.slide(image, accesses[0].shape[1:3], *weight)]
+
+    def slide(
+        self, image: Reader, size: tuple[int, ...], weight: Reader | None = None
+    ) -> list[te.Tensor]:
+        """The epilogue's operands and the output."""
+        sliding, shape, epilogue = self.kernel.sliding, self.kernel.shape, self.kernel.epilogue
+        fill = 0.0 if self.kernel.reduction == "sum" else -math.inf
+        padded = te.compute(
+            (shape[0], *sliding.reach, shape[3]),
+            lambda *position: sliding.read_padded(image, size, position, fill),
+            "padded",
+        )
+        kh = te.reduce_axis((0, sliding.kernel[0]), "kh")
+        kw = te.reduce_axis((0, sliding.kernel[1]), "kw")
+
+        def accumulate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
+            value = padded(n, sliding.tap(0, h, kh.var), sliding.tap(1, w, kw.var), c)
+            if weight:
+                value = value * weight(kh.var, kw.var, c)
+            reduce = te.sum if self.kernel.reduction == "sum" else extreme_reducer(largest=True)
+            return reduce(value, axis=[kh, kw])
+
+        acc = te.compute(shape, accumulate, "acc")
+        operands = epilogue.placeholders()
+        out = te.compute(shape, lambda *at: epilogue.evaluate(operands, at, acc(*at)), "out")
+        return [*operands, out]
+
+    def knobs(self) -> Knobs:
+        _, _, width, channels = self.kernel.shape
+        most = min(self.cpu.vector_registers // 2, width)
+        # Tiles that divide the row come first, and of those the ones nearest to a quarter of
+        # the registers: enough independent sums, and room left for the strip.
+        ideal = self.cpu.vector_registers / 4
+        sizes = sorted(
+            range(min(3, most), most + 1),
+            key=lambda size: ceil_div(width, size) * size / width + 0.02 * abs(size - ideal),
+        )
+        return {
+            "pixels": tuple(sizes[:4]),
+            "channels_first": (False, True)[: 1 + (channels > self.cpu.lanes)],
+        }
+
+    def schedule(self, nest: Nest, choice: Choice) -> None:
+        n, h, w, c = nest.loops("out")
+        nest.parallel(n, h, enabled=self.kernel.flops > 4 * PARALLEL_WORK)
+        self.schedule_line(nest, w, c, choice)
+
+    def schedule_line(self, nest: Nest, w: LoopRV, c: LoopRV, choice: Choice) -> None:
+        sch = nest.sch
+        tile, pixel = nest.split(w, choice["pixels"])
+        vector, lane = nest.split(c, min(nest.lanes, nest.extent(c)))
+        outer = (vector, tile) if choice["channels_first"] else (tile, vector)
+        sch.reorder(*outer, pixel, lane)
+        sch.vectorize(lane)
+        if not self.kernel.epilogue.costly:
+            nest.unroll(pixel)
+        kh, kw = nest.accumulate("acc", outer[-1])
+        narrow = self.kernel.sliding.kernel[1] <= _WIDEST_UNROLLED
+        if narrow:
+            nest.unroll(kw)
+        (*strip, lane), _ = nest.place("padded", kh if narrow else kw)
+        nest.unroll(*strip)
+        sch.vectorize(lane)

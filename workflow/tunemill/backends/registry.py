@@ -1,0 +1,62 @@
+"""Every implementation, and the choice among them for a kernel and a target."""
+
+from itertools import chain
+
+from tunemill.backends.cpu.attention import CpuAttention
+from tunemill.backends.cpu.convolution import DirectConvolution
+from tunemill.backends.cpu.expansion import CpuExpansion
+from tunemill.backends.cpu.generic import CpuGeneric
+from tunemill.backends.cpu.nest import unique
+from tunemill.backends.cpu.pointwise import CpuPointwise
+from tunemill.backends.cpu.product import CpuProduct
+from tunemill.backends.cpu.rows import CpuRows
+from tunemill.backends.cpu.window import CpuWindow
+from tunemill.backends.cpu.winograd import WinogradConvolution
+from tunemill.backends.implementation import Implementation
+from tunemill.backends.stock import StockOnCpu, StockOnGpu
+from tunemill.errors import ModelError
+from tunemill.kernels.kernel import Kernel
+from tunemill.kernels.variant import Variant
+from tunemill.targets.target import Target
+
+IMPLEMENTATIONS: list[type[Implementation]] = [
+    CpuProduct,
+    DirectConvolution,
+    WinogradConvolution,
+    CpuWindow,
+    CpuExpansion,
+    CpuAttention,
+    CpuRows,
+    CpuPointwise,
+    CpuGeneric,
+    StockOnCpu,
+    StockOnGpu,
+]
+"""For each method, the first one that calls a kernel its own is taken."""
+
+FAMILIES = {each.KERNEL.FAMILY: each.KERNEL for each in IMPLEMENTATIONS}
+
+_MOST_VARIANTS = 6
+
+
+def implementation_for(kernel: Kernel, target: Target, variant: Variant) -> Implementation:
+    for each in IMPLEMENTATIONS:
+        if variant.method == each.METHOD and (found := each(kernel, target, variant)).is_mine():
+            return found
+    missing = f"{variant.method} {kernel.precision} implementation of {kernel.title}"
+    raise ModelError("fail_build", f"there is no {missing} for target {target.name}")
+
+
+def variants_of(kernel: Kernel, target: Target) -> tuple[str, ...]:
+    """The names of a kernel's variants, the most promising first."""
+    direct = implementation_for(kernel, target, Variant()).variants()
+    methods: dict[str, tuple[Variant, ...]] = {}
+    for each in IMPLEMENTATIONS:
+        if each.METHOD != "direct" and (other := each(kernel, target, Variant())).is_mine():
+            methods.setdefault(each.METHOD, other.variants())
+    if not methods:
+        return tuple(map(str, direct))
+    rivals = [*direct[:2], *chain(*methods.values())]
+    rivals.sort(key=lambda variant: implementation_for(kernel, target, variant).cycles())
+    # The cost is rough, so the best direct variant is always measured too.
+    return unique(*map(str, [*rivals[: _MOST_VARIANTS - 1], direct[0]]))
