@@ -1,4 +1,5 @@
 include: "workflow/Snakefile"
 
 
-workflow.default_target = "all"  # an included file cannot set it
+if workflow.modifier.is_main_snakefile():
+    workflow.default_target = "all"  # an included file cannot set it

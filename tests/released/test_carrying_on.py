@@ -15,10 +15,8 @@ from tunemill.database.database import Database
 from tunemill.database.journal import Journal
 from tunemill.database.merge import merge
 from tunemill.kernels.variant import Variant
-from tunemill.pipeline import stale
-from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
-from tunemill.pipeline.tuning_steps import plan_step
+from tunemill.pipeline.stages import job_of
 from tunemill.report.compare import compare_runs
 from tunemill.report.tables import read_table
 from tunemill.support import machine
@@ -38,7 +36,7 @@ def project(copy, monkeypatch):
 
 def plan(project, space="auto"):
     run = Run.read(project.layout(space).run)
-    plan_step(run).work(None)
+    job_of(run, "plan").work(run.layout.plans)
     return Plan.read(run.layout.plan(project.target_name))
 
 
@@ -71,14 +69,15 @@ def test_nothing_is_tuned_again_and_no_trial_is_lost(project, space, lost):
 
 
 def test_an_upgrade_that_touches_the_schedules_makes_the_plan_stale(project, monkeypatch):
-    run, job = Run.read(project.layout().run), Job("plan")
-    assert stale.why_stale(run, job)
+    run = Run.read(project.layout().run)
+    job = job_of(run, "plan")
+    assert job.why_stale()
     subprocess.run(
         [sys.executable, "-m", "tunemill", "stage", "plan", "--run", run.layout.run], check=True
     )
-    assert stale.why_stale(run, job) is None
-    monkeypatch.setattr(stale, "schedules_digest", lambda: "another")
-    assert stale.stale_jobs(run)[job] == "the design spaces may have changed"
+    assert job.why_stale() is None
+    monkeypatch.setattr("tunemill.pipeline.stages.tuning.schedules_digest", lambda: "another")
+    assert job.why_stale()
 
 
 def test_a_new_variant_is_planned_from_the_stored_task_lists(project, monkeypatch):

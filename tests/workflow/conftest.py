@@ -1,12 +1,18 @@
 """A user's project folder, driven through the installed commands."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet
 import pytest
+import safetensors.numpy
 import yaml
+from filelock import FileLock
 
 from tunemill.outcome import Outcome
 
@@ -77,6 +83,14 @@ class Hangs(Small):
         time.sleep(3600)
 '''
 
+# Stands where qsub does: it notes what the job asked for, starts it, and prints an id.
+SUBMIT = """\
+#!/bin/sh
+echo "$1 $2 $3 $4" >> submitted.txt
+sh "$5" >> jobs.log 2>&1 &
+echo $!
+"""
+
 
 class Project:
     """Holds model.py and a config. No command needs an activated environment."""
@@ -89,7 +103,7 @@ class Project:
         self.config = {}
         self.configure(
             results=self.results.name,
-            lock_dir=str(folder.parent),
+            lock_dir="locks",
             models=[self.model("Small")],
             tuning={"trials_per_task": 3},
             benchmark={"against": ["eager"], "warmup": 1, "repeat": 6},
@@ -123,12 +137,45 @@ class Project:
 
     def jobs_run_by(self, *arguments, passes=True):
         """Run Snakemake, and name the jobs that ran, as in `compile small`."""
-        before = self._job_dates()
+        before = self.job_dates()
         self.snakemake(*arguments, passes=passes)
-        ran = (path for path, date in self._job_dates().items() if before.get(path) != date)
+        ran = (path for path, date in self.job_dates().items() if before.get(path) != date)
         return {self._job_name(path) for path in ran}
 
-    def _job_dates(self):
+    def jobs_listed_by(self, *arguments):
+        """The jobs of a dry run, by their messages."""
+        output = self.snakemake("--dry-run", *arguments)
+        return set(re.findall(r"^Job \d+: (.*)", output, re.MULTILINE))
+
+    def bundle(self, model):
+        """As Snakemake knows it."""
+        return f"{self.results.name}/bundles/host/{model}"
+
+    def pinned_profile(self, name):
+        """A copy of the packaged profile, with its lines for partitions no longer commented out."""
+        self.tunemill("init", "--profiles")
+        path = self.folder / "profiles" / name / "config.yaml"
+        text = re.sub(r"# (\w+: (tuning|evaluation))$", r"\1", path.read_text(), flags=re.M)
+        path.write_text(text)
+        return f"--profile={path.parent}", "--seconds-between-status-checks=1"
+
+    @staticmethod
+    def save_weights(file, seed):
+        """For `Small`."""
+        draw = np.random.default_rng(seed).standard_normal
+        weights = {"layer.weight": draw((128, 64), "float32"), "layer.bias": draw(128, "float32")}
+        safetensors.numpy.save_file(weights, file)
+
+    def assert_bundle_computes(self):
+        import tunemill
+
+        weights = safetensors.numpy.load_file(self.folder / self.config["models"][0]["weights"])
+        x = np.random.default_rng(5).standard_normal((24, 64), "float32")
+        expected = np.maximum(x @ weights["layer.weight"].T + weights["layer.bias"], 0)
+        model = tunemill.load(self.folder / self.bundle("small"))
+        np.testing.assert_allclose(model(x), expected, rtol=1e-4, atol=1e-4)
+
+    def job_dates(self):
         paths = (self.results / "outcomes").rglob("*.json")
         return {
             path: Outcome.read(path).finished_at for path in paths if "winners" not in path.parts
@@ -168,3 +215,45 @@ def new_project(tmp_path_factory):
 @pytest.fixture
 def project(new_project):
     return new_project()
+
+
+@pytest.fixture(scope="session")
+def first_run(tmp_path_factory):
+    """A project after one whole run on a cluster. All of pytest's workers share it, and only read.
+
+    The model's files lie outside it, so that its results are also up to date in a copy.
+    """
+    shared = tmp_path_factory.getbasetemp()
+    shared = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "first run"
+    shared.mkdir(exist_ok=True)
+    with FileLock(shared / "lock"):
+        project = Project(shared / "a földer")
+        small = {"model": f"path:{shared}/model.py,class:Small", "name": "small"}
+        project.configure(models=[small | {"weights": f"{shared}/small.safetensors"}])
+        if not (shared / "done").exists():
+            (shared / "model.py").write_text(MODEL_SOURCE)
+            project.save_weights(shared / "small.safetensors", seed=1)
+            (project.folder / "submit").write_text(SUBMIT)
+            submit = "sh submit {rule} {threads} {resources.placement} {resources.queue}"
+            profile = project.pinned_profile("cluster-generic")
+            project.tunemill("run", *profile, "--cluster-generic-submit-cmd", submit)
+            (shared / "done").touch()
+    return project
+
+
+@pytest.fixture(scope="session")
+def new_finished(first_run, new_project):
+    def copy():
+        project = new_project()
+        for name in (first_run.results.name, ".snakemake"):
+            shutil.copytree(first_run.folder / name, project.folder / name)
+        project.configure(**first_run.config)
+        return project
+
+    return copy
+
+
+@pytest.fixture
+def finished(new_finished):
+    """A project whose results are up to date, for one test to change."""
+    return new_finished()

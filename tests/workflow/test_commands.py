@@ -11,7 +11,7 @@ def test_starting_the_command_or_reading_the_workflow_loads_nothing_heavy():
     script = """
 import sys, tunemill.cli
 assert not {"numpy", "pyarrow", "torch", "tvm"} & sys.modules.keys()
-import tunemill.pipeline.launch, tunemill.pipeline.steps
+import tunemill.pipeline.launch
 assert not {"numpy", "torch", "tvm"} & sys.modules.keys()  # or tuning could not size BLAS's pool
 from tunemill.support.quick_import import import_tvm_without_torch
 import_tvm_without_torch()

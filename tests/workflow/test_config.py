@@ -11,9 +11,8 @@ from tunemill.config import reference
 from tunemill.config.load import check_config, load_config
 from tunemill.errors import TunemillError
 from tunemill.paths import DEFAULT_CONFIG
-from tunemill.pipeline.jobs import Job
 from tunemill.pipeline.run import Run
-from tunemill.pipeline.stale import limits_of
+from tunemill.pipeline.stages import Export
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """\
@@ -156,7 +155,7 @@ def test_a_run_reads_back_as_it_was_written(tmp_path, monkeypatch):
     run.write(tmp_path / "run.json")
     read = Run.read(tmp_path / "run.json")
     assert read == run
-    assert limits_of(read, Job("export")) == limits_of(run, Job("export"))
+    assert Export(read).limits() == Export(run).limits()
 
 
 def test_the_reference_and_the_schema_follow_the_typed_models():

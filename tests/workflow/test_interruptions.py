@@ -13,8 +13,6 @@ import time
 
 import pytest
 
-pytestmark = pytest.mark.slow
-
 
 def wait_until(condition, process):
     """Whether the condition came true while the process was running."""
@@ -41,6 +39,22 @@ def trial_lines(project):
     return [line for lines in project.journaled_trials().values() for line in lines]
 
 
+def test_a_larger_budget_adds_trials_and_a_kill_loses_none(finished):
+    finished.configure(mode="tune", tuning={"trials_per_task": 12})
+    first = trial_lines(finished)
+    with running(finished.snakemake_command()) as run:
+        assert wait_until(lambda: len(trial_lines(finished)) > len(first), run)
+        os.killpg(run.pid, signal.SIGSTOP)
+        assert "another run is using my résults" in finished.snakemake(passes=False)
+    paid_for = trial_lines(finished)
+
+    assert finished.jobs_run_by() == {"tune", "merge", "verdict"}
+    lines = trial_lines(finished)
+    assert lines[: len(paid_for)] == paid_for and paid_for[: len(first)] == first
+    assert len({json.loads(line)[0]["trial"]["code"] for line in lines}) == len(lines) == 12
+
+
+@pytest.mark.slow
 def test_twenty_kills_lose_no_trial_and_repeat_none(project):
     project.configure(models=[project.model("Larger")], tuning={"trials_per_task": 40})
     chance = random.Random(0)
@@ -81,6 +95,7 @@ def rpc_program(name, port, *arguments):
     return [sys.executable, "-m", f"tvm.exec.rpc_{name}", *address, *arguments]
 
 
+@pytest.mark.slow
 def test_rpc_device_is_tuned_and_timed_across_a_restart_of_its_server(project):
     port = free_port()
     device = {"host": "127.0.0.1", "port": port, "key": "board"}
@@ -112,6 +127,7 @@ def test_rpc_device_is_tuned_and_timed_across_a_restart_of_its_server(project):
     assert {trial["status"] for trial in project.table("trials")} == {"ok"}
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_take_turns_at_tuning(new_project, tmp_path):
     projects = [new_project(), new_project()]
     with contextlib.ExitStack() as stack:

@@ -1,7 +1,6 @@
 """Tuning on a cluster, and evaluating somewhere else."""
 
 import json
-import re
 import shutil
 import subprocess
 
@@ -9,49 +8,18 @@ import pytest
 
 from tunemill.database.store import MANIFEST_FILE
 
-# Stands where qsub does: it notes what the job asked for, starts it, and prints an id.
-SUBMIT = """\
-#!/bin/sh
-echo "$1 $2 $3 $4" >> submitted.txt
-sh "$5" >> jobs.log 2>&1 &
-echo $!
-"""
-POLL_OFTEN = ("--seconds-between-status-checks", "1")
-
-
-def pinned_profile(project, name):
-    """A copy of the packaged profile, with its lines for partitions no longer commented out."""
-    project.tunemill("init", "--profiles")
-    path = project.folder / "profiles" / name / "config.yaml"
-    path.write_text(re.sub(r"# (\w+: (tuning|evaluation))$", r"\1", path.read_text(), flags=re.M))
-    return f"--profile={path.parent}"
-
-
-@pytest.fixture(scope="module")
-def tuned(new_project):
-    project = new_project()
-    (project.folder / "submit").write_text(SUBMIT)
-    project.tunemill(
-        "run",
-        pinned_profile(project, "cluster-generic"),
-        "--cluster-generic-submit-cmd",
-        "sh submit {rule} {threads} {resources.placement} {resources.queue}",
-        *POLL_OFTEN,
-    )
-    return project
-
 
 @pytest.fixture
-def elsewhere(tuned, project):
-    """A new folder that holds the config, the model's source and a copy of the database."""
-    shutil.copytree(tuned.results / "database", project.results / "database")
-    project.configure(mode="eval")
+def elsewhere(first_run, project):
+    """A new folder that holds the config and a copy of the database."""
+    shutil.copytree(first_run.results / "database", project.results / "database")
+    project.configure(models=first_run.config["models"], mode="eval")
     return project
 
 
-def test_workflow_completes_through_cluster_generic(tuned):
-    assert tuned.tvm_rows()["small"]["status"] == "pass"
-    assert (tuned.folder / "submitted.txt").read_text().splitlines()[-4:] == [
+def test_workflow_completes_through_cluster_generic(first_run):
+    assert first_run.tvm_rows()["small"]["status"] == "pass"
+    assert (first_run.folder / "submitted.txt").read_text().splitlines()[-4:] == [
         "extract 1 shared workq",
         "tune 2 excl tuning",
         "compile 1 shared workq",
@@ -59,17 +27,17 @@ def test_workflow_completes_through_cluster_generic(tuned):
     ]
 
 
-def test_eval_uses_the_database_tunes_nothing_and_reports_both_machines(tuned, elsewhere):
+def test_eval_uses_the_database_tunes_nothing_and_reports_both_machines(first_run, elsewhere):
     for folder in ("benchmarks", "outcomes/benchmark"):
-        shutil.copytree(tuned.results / folder, elsewhere.results / folder)
+        shutil.copytree(first_run.results / folder, elsewhere.results / folder)
     elsewhere.configure(machine="laptop", targets=[{"threads": 1}])
     assert not elsewhere.jobs_run_by() & {"plan", "tune", "merge"}
 
     rows = {row["machine"]: row for row in elsewhere.table("results") if row["runner"] == "tvm"}
-    assert set(rows) == {"laptop", tuned.tvm_rows()["small"]["machine"]}
+    assert set(rows) == {"laptop", first_run.tvm_rows()["small"]["machine"]}
     assert (rows["laptop"]["status"], rows["laptop"]["threads"]) == ("pass", 1)
     assert all(kernel["tuned"] for kernel in elsewhere.table("kernels"))
-    assert elsewhere.table("trials") == tuned.table("trials")
+    assert elsewhere.table("trials") == first_run.table("trials")
     assert not (elsewhere.results / "tuning").exists()
 
 
@@ -93,11 +61,10 @@ def test_eval_names_an_empty_or_missing_database(elsewhere):
 def test_workflow_completes_on_slurm_with_timing_in_its_own_partitions(project):
     project.tunemill(
         "run",
-        pinned_profile(project, "slurm"),
+        *project.pinned_profile("slurm"),
         "--slurm-no-account",
         "--slurm-status-command=squeue",
         "--slurm-init-seconds-before-status-checks=2",
-        *POLL_OFTEN,
     )
     assert project.tvm_rows()["small"]["status"] == "pass"
     assert len(project.table("trials")) == 3

@@ -3,20 +3,18 @@ import pytest
 from tunemill.config.load import check_config
 from tunemill.errors import TunemillError
 from tunemill.outcome import Failure, Outcome
-from tunemill.pipeline.jobs import for_each_pair
-from tunemill.pipeline.report_steps import verdict_step
 from tunemill.pipeline.run import Run
+from tunemill.pipeline.stages import job_of
 
 
 def give_verdict(folder, status, **settings):
     (folder / "net.pt2").touch()
     settings |= {"models": [str(folder / "net.pt2")], "results": str(folder / "results")}
     run = Run.start(check_config(settings))
-    (job,) = for_each_pair(run, "benchmark", run.machine)
+    job = job_of(run, "benchmark", model="net", target="host")
     failure = Failure(stage="benchmark", status=status, reason="why", log="log")
-    job.outcome(run).parent.mkdir(parents=True)
-    Outcome(key="", failure=failure).write(job.outcome(run))
-    verdict_step(run).work(folder)
+    Outcome(key="", failure=failure).write(job.outcome_file)
+    job_of(run, "verdict").work()
 
 
 @pytest.mark.parametrize(

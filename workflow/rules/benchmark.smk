@@ -1,16 +1,23 @@
 rule benchmark_model:
     input:
+        run=settings_for("benchmark"),
+        exported=rules.export.output,
         bundle=rules.compile.output,
         untuned=rules.compile_untuned.output if RUN.builds_untuned else [],
-        merged=merged,
+        database=database,
     output:
-        LAYOUT.outcome("benchmark", RUN.machine, "{target}", "{model}"),
+        measurements=directory(LAYOUT.benchmark(RUN.machine, "{target}", "{model}")),
+        outcome=LAYOUT.outcome("benchmark", RUN.machine, "{target}", "{model}"),
     log:
         LAYOUT.log("benchmark", RUN.machine, "{target}", "{model}"),
+    benchmark:
+        LAYOUT.usage("benchmark", RUN.machine, "{target}", "{model}")
     conda:
         "../../envs/evaluate.yaml"
-    threads: timing_threads
+    threads: LAUNCH.timing_threads
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Checking and timing {wildcards.model} on {wildcards.target}"
     shell:
-        "tunemill stage benchmark {wildcards.model:q} {wildcards.target:q}"
+        "{params.tunemill} stage benchmark {wildcards.model:q} {wildcards.target:q} --run {input.run:q}"

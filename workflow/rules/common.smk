@@ -1,12 +1,9 @@
 from tunemill.pipeline import launch
-from tunemill.pipeline.jobs import Job, for_each_pair, jobs
-from tunemill.pipeline.tuning_steps import planned_batches
+from tunemill.pipeline.stages.tuning import MakePlan
 
-RUN = launch.start_run(workflow)
+LAUNCH = launch.start(workflow, config)
+RUN = LAUNCH.configured
 LAYOUT = RUN.layout
-ONE_CORE = launch.one_core(workflow)
-
-shell.prefix(launch.shell_prefix(workflow, RUN))
 
 
 wildcard_constraints:
@@ -15,27 +12,46 @@ wildcard_constraints:
     batch="[0-9a-f]+",
 
 
-def outcomes(some_jobs):
-    return [job.outcome(RUN) for job in some_jobs]
+def settings_for(stage):
+    return lambda wildcards: LAUNCH.settings_for(stage, wildcards)
 
 
-def timing_threads(wildcards):
-    return launch.timing_threads(workflow, RUN, wildcards.target)
+def for_each_pair(patterns):
+    return lambda wildcards: sorted(
+        {
+            str(pattern).format(model=model, target=target)
+            for model, target in LAUNCH.run.pairs
+            for pattern in patterns
+        }
+    )
+
+
+def model_files(wildcards):
+    files = RUN.models[wildcards.model].entry.files
+    return LAUNCH.users_files(files, LAYOUT.outcome("export", wildcards.model))
+
+
+def strategy_files(wildcards):
+    outcome = LAYOUT.outcome("tune", wildcards.target, wildcards.batch)
+    return LAUNCH.users_files(RUN.config.tuning.files, outcome)
 
 
 def batches(wildcards):
-    return [checkpoints.plan.get().output[0], *outcomes(planned_batches(RUN))]
+    plans = checkpoints.plan.get().output
+    return [*plans, *(job.outcome_file for job in MakePlan(LAUNCH.run).batches())]
 
 
-def merged(wildcards):
-    """An input for jobs that a merge may leave standing: Snakemake judges only these afresh.
+def database(wildcards):
+    """A merge is no reason to compile or time a model again, but a change of its `winners` is.
 
-    A new merge is itself no reason to run. It rewrites a model's `winners` only if they changed.
+    Only a job that asks for the checkpoint here is judged again once the merge has run.
     """
-    return ancient(checkpoints.merge.get().output[0]) if RUN.tunes else []
+    merged = checkpoints.merge.get().output if RUN.tunes else []
+    return [ancient(str(path)) for path in [*merged, LAYOUT.database(wildcards.target)]]
 
 
 def winners(wildcards):
-    if not merged(wildcards):
+    if not RUN.tunes:
         return []
-    return LAYOUT.outcome("winners", wildcards.target, wildcards.model)
+    checkpoints.merge.get()
+    return LAYOUT.winners(wildcards.target, wildcards.model)

@@ -1,32 +1,48 @@
 rule compile:
     input:
-        tasks=rules.extract.output,
-        merged=merged,
+        run=settings_for("compile"),
+        imported=rules.import_model.output,
+        lowered=rules.extract.output,
+        target=rules.resolve.output,
+        database=database,
         winners=winners,
     output:
-        LAYOUT.outcome("compile", "{target}", "{model}"),
+        bundle=directory(LAYOUT.bundle("{target}", "{model}")),
+        outcome=LAYOUT.outcome("compile", "{target}", "{model}"),
     log:
         LAYOUT.log("compile", "{target}", "{model}"),
+    benchmark:
+        LAYOUT.usage("compile", "{target}", "{model}")
     conda:
         "../../envs/tune.yaml"
-    threads: ONE_CORE
+    threads: LAUNCH.one_core
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Compiling {wildcards.model} for {wildcards.target}"
     shell:
-        "tunemill stage compile {wildcards.model:q} {wildcards.target:q}"
+        "{params.tunemill} stage compile {wildcards.model:q} {wildcards.target:q} --run {input.run:q}"
 
 
 rule compile_untuned:
     input:
-        tasks=rules.extract.output,
+        run=settings_for("untuned"),
+        imported=rules.import_model.output,
+        lowered=rules.extract.output,
+        target=rules.resolve.output,
     output:
-        LAYOUT.outcome("untuned", "{target}", "{model}"),
+        bundle=directory(LAYOUT.untuned_bundle("{target}", "{model}")),
+        outcome=LAYOUT.outcome("untuned", "{target}", "{model}"),
     log:
         LAYOUT.log("untuned", "{target}", "{model}"),
+    benchmark:
+        LAYOUT.usage("untuned", "{target}", "{model}")
     conda:
         "../../envs/tune.yaml"
-    threads: ONE_CORE
+    threads: LAUNCH.one_core
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Compiling {wildcards.model} for {wildcards.target} from default schedules"
     shell:
-        "tunemill stage compile {wildcards.model:q} {wildcards.target:q} --untuned"
+        "{params.tunemill} stage compile {wildcards.model:q} {wildcards.target:q} --untuned --run {input.run:q}"

@@ -1,12 +1,20 @@
 rule export:
+    input:
+        run=settings_for("export"),
+        files=model_files,
     output:
-        LAYOUT.outcome("export", "{model}"),
+        exported=directory(LAYOUT.export("{model}")),
+        outcome=LAYOUT.outcome("export", "{model}"),
     log:
         LAYOUT.log("export", "{model}"),
+    benchmark:
+        LAYOUT.usage("export", "{model}")
     conda:
         "../../envs/export.yaml"
-    threads: ONE_CORE
+    threads: LAUNCH.one_core
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Exporting {wildcards.model}"
     shell:
-        "tunemill stage export {wildcards.model:q}"
+        "{params.tunemill} stage export {wildcards.model:q} --run {input.run:q}"

@@ -1,16 +1,26 @@
 rule write_report:
     input:
-        benchmarks=outcomes(for_each_pair(RUN, "benchmark", RUN.machine)),
+        run=settings_for("report"),
+        measurements=for_each_pair(rules.benchmark_model.output),
         # Trials that changed no winner still belong in the tables.
-        trials=[LAYOUT.outcome("merge")] if RUN.tunes else [],
+        databases=rules.merge.output if RUN.tunes else [],
     output:
-        LAYOUT.outcome("report"),
+        page=report(LAYOUT.report / "index.html", category="tunemill", labels={"File": "The report"}),
+        summary=report(LAYOUT.report / "summary.md", category="tunemill", labels={"File": "Summary"}),
+        csv=report(LAYOUT.report / "results.csv", category="tunemill", labels={"File": "Results as CSV"}),
+        tables=[LAYOUT.report / f"{name}.parquet" for name in ("results", "samples", "kernels", "trials")],
+        manifest=LAYOUT.report / "manifest.json",
+        outcome=LAYOUT.outcome("report"),
     log:
         LAYOUT.log("report"),
+    benchmark:
+        LAYOUT.usage("report")
     localrule: True
     conda:
         "../../envs/evaluate.yaml"
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Writing the report"
     shell:
-        "tunemill stage report"
+        "{params.tunemill} stage report --run {input.run:q}"

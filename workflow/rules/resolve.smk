@@ -1,14 +1,22 @@
 # It asks for what the timing jobs ask for, so that on a cluster it sees their kind of node.
 rule resolve:
+    input:
+        run=settings_for("resolve"),
+        database=[] if RUN.tunes else ancient(LAYOUT.database("{target}")),
     output:
-        LAYOUT.outcome("resolve", "{target}"),
+        target=LAYOUT.target("{target}"),
+        outcome=LAYOUT.outcome("resolve", "{target}"),
     log:
         LAYOUT.log("resolve", "{target}"),
+    benchmark:
+        LAYOUT.usage("resolve", "{target}")
     priority: 1
     conda:
         "../../envs/tune.yaml"
-    threads: timing_threads
+    threads: LAUNCH.timing_threads
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Resolving target {wildcards.target}"
     shell:
-        "tunemill stage resolve {wildcards.target:q}"
+        "{params.tunemill} stage resolve {wildcards.target:q} --run {input.run:q}"

@@ -1,49 +1,70 @@
-# Journals and the database are no rule's output: Snakemake deletes those when a job starts.
+# Snakemake deletes a job's outputs when it starts or fails. So that no trial is lost, the journals
+# are no rule's output, and merged.json stands for the database that it lies in.
 
 
 checkpoint plan:
     input:
-        tasks=outcomes(for_each_pair(RUN, "extract")),
+        run=settings_for("plan"),
+        tasks=for_each_pair(rules.extract.output),
+        targets=for_each_pair(rules.resolve.output),
     output:
-        LAYOUT.outcome("plan"),
+        plans=directory(LAYOUT.plans),
+        outcome=LAYOUT.outcome("plan"),
     log:
         LAYOUT.log("plan"),
+    benchmark:
+        LAYOUT.usage("plan")
     localrule: True
     conda:
         "../../envs/tune.yaml"
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Planning the tuning"
     shell:
-        "tunemill stage plan"
+        "{params.tunemill} stage plan --run {input.run:q}"
 
 
 rule tune:
     input:
-        plan=rules.plan.output,
+        run=settings_for("tune"),
+        plans=rules.plan.output,
+        target=rules.resolve.output,
+        strategy=strategy_files,
     output:
-        LAYOUT.outcome("tune", "{target}", "{batch}"),
+        outcome=LAYOUT.outcome("tune", "{target}", "{batch}"),
     log:
         LAYOUT.log("tune", "{target}", "{batch}"),
+    benchmark:
+        LAYOUT.usage("tune", "{target}", "{batch}")
     conda:
         "../../envs/tune.yaml"
-    threads: timing_threads
+    threads: LAUNCH.timing_threads
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Tuning batch {wildcards.batch} for {wildcards.target}"
     shell:
-        "tunemill stage tune {wildcards.batch} {wildcards.target:q}"
+        "{params.tunemill} stage tune {wildcards.batch} {wildcards.target:q} --run {input.run:q}"
 
 
 checkpoint merge:
     input:
-        batches,
+        run=settings_for("merge"),
+        batches=batches,
     output:
-        LAYOUT.outcome("merge"),
+        databases=[LAYOUT.merged(target.name) for target in RUN.config.targets],
+        outcome=LAYOUT.outcome("merge"),
     log:
         LAYOUT.log("merge"),
+    benchmark:
+        LAYOUT.usage("merge")
     localrule: True
     conda:
         "../../envs/tune.yaml"
+    params:
+        tunemill=LAUNCH.command,
     message:
         "Merging the trials into the database"
     shell:
-        "tunemill stage merge"
+        "{params.tunemill} stage merge --run {input.run:q}"

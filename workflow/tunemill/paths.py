@@ -46,14 +46,25 @@ class Layout:
     def tasks(self, target: str, model: str) -> Path:
         return self.root / "tasks" / target / f"{model}.json"
 
+    @property
+    def plans(self) -> Path:
+        return self.root / "plans"
+
     def plan(self, target: str) -> Path:
-        return self.root / "plans" / f"{target}.json"
+        return self.plans / f"{target}.json"
 
     def tuning(self, target: str) -> Path:
         return self.root / "tuning" / target
 
     def database(self, target: str) -> Path:
         return self.root / "database" / target
+
+    def merged(self, target: str) -> Path:
+        return self.database(target) / "merged.json"
+
+    def winners(self, target: str, model: str) -> Path:
+        """A model's outcome of tuning, which the merge writes."""
+        return self.outcome("winners", target, model)
 
     def bundle(self, target: str, model: str) -> Path:
         return self.root / "bundles" / target / model
@@ -69,6 +80,9 @@ class Layout:
 
     def outcome(self, stage: str, *names: str) -> Path:
         return self.root / "outcomes" / f"{Path(stage, *names)}.json"
+
+    def usage(self, stage: str, *names: str) -> Path:
+        return self.root / "usage" / f"{Path(stage, *names)}.tsv"
 
     def log(self, stage: str, *names: str) -> Path:
         return self.root / "logs" / f"{Path(stage, *names)}.log"

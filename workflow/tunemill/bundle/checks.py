@@ -44,12 +44,17 @@ def mark_never_checked(bundle: Path) -> None:
 
 
 def record_check(bundle: Path, machine: str, check: Check) -> None:
+    machines = (read_checks(bundle) or {}) | {machine: check}
+    Checks(manifest=checksum(bundle / MANIFEST_FILE), machines=machines).write(bundle / CHECKS_FILE)
+
+
+def read_checks(bundle: Path) -> dict[str, Check] | None:
+    """By machine. None if the file is missing, damaged or another build's."""
     try:
-        earlier = _read(bundle)
-    except TunemillError:  # missing or damaged
-        earlier = {}
-    checks = Checks(manifest=checksum(bundle / MANIFEST_FILE), machines=earlier | {machine: check})
-    checks.write(bundle / CHECKS_FILE)
+        checks = Checks.read(bundle / CHECKS_FILE)
+        return checks.machines if checks.manifest == checksum(bundle / MANIFEST_FILE) else None
+    except (TunemillError, FileNotFoundError):
+        return None
 
 
 def why_not_passed(bundle: Path) -> str | None:

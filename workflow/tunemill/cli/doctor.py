@@ -112,9 +112,11 @@ def _models(config: "Config") -> str:
 
 def _database(config: "Config", target: str) -> str:
     from tunemill.pipeline.run import Run
-    from tunemill.pipeline.tuning_steps import resolve
+    from tunemill.pipeline.stages.resolve import Resolve
 
-    return f"tuned on {resolve(Run.start(config), target).processor}, and usable here"
+    return (
+        f"tuned on {Resolve(Run.start(config), target=target).resolve().processor}, and usable here"
+    )
 
 
 def _resolved(config: "TargetConfig") -> "Target":

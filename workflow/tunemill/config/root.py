@@ -18,6 +18,8 @@ from tunemill.config.tuning import TuningConfig
 from tunemill.support.machine_lock import DEFAULT_LOCK_FOLDER
 
 MAX_TARGETS = 64
+UNSAFE_IN_PATHS = frozenset('{}$`"\\')
+"""Snakemake formats paths, and leaves them in double quotes in a cluster job's script."""
 
 
 class Config(Section):
@@ -80,8 +82,7 @@ class Config(Section):
         if not isinstance(given, str | Path):
             return given
         text = str(given)
-        # Snakemake formats paths, and leaves them in double quotes in a cluster job's script.
-        if not text.strip() or not text.isprintable() or set(text) & set('{}$`"\\'):
+        if not text.strip() or not text.isprintable() or set(text) & UNSAFE_IN_PATHS:
             raise ValueError(
                 f"{text[:80]!r} cannot be the results folder; give a path without braces, control "
                 "characters, $, backticks, backslashes or double quotes"

@@ -1,19 +1,25 @@
-"""What the Snakefile does before its rules. All use of Snakemake's own state (9.27) is here."""
+"""What the Snakefile needs besides its rules. All use of Snakemake's `workflow` object is here."""
 
 import fcntl
 import math
 import os
 import shlex
 import sys
-from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from tunemill.config.load import load_config
+from snakemake.io import ancient
+
+from tunemill.config.load import check_config, load_config
+from tunemill.config.root import UNSAFE_IN_PATHS, Config
 from tunemill.errors import TunemillError
-from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE, Layout
-from tunemill.pipeline.run import Run
-from tunemill.pipeline.stale import stale_jobs
+from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE
+from tunemill.pipeline.run import Run, digest
+from tunemill.pipeline.scope import narrow
+from tunemill.pipeline.stages import job_of
 from tunemill.support.text import one_line
 
 STATE = Path(".snakemake")
@@ -21,97 +27,154 @@ STATE = Path(".snakemake")
 # What a job that times asks of a cluster, unless the target or the profile says otherwise.
 _CLUSTER_TIMING_THREADS = 2
 
+_launches: dict[tuple[Any, Path], "Launch"] = {}
+"""Snakemake reads a module's Snakefile again for each `use rule`."""
 
-def start_run(workflow: Any) -> Run:
-    """Read the config and tell Snakemake what is stale. Any fault ends the run with one line."""
+
+def start(workflow: Any, module_config: Mapping[str, Any]) -> "Launch":
+    with _one_line_errors():
+        config = _read_config(workflow, module_config)
+        run_file = STATE / "tunemill" / digest(os.path.relpath(config.results)) / "run.json"
+        if not workflow.is_main_process:  # a cluster job must not see a config edited since
+            return Launch(workflow, Run.read(run_file), run_file)
+        if (workflow, run_file) not in _launches:
+            _launches[workflow, run_file] = Launch(workflow, Run.start(config), run_file)
+        if _launches[workflow, run_file].configured.config != config:
+            raise TunemillError(f"two modules write to {config.results}; give each its own results")
+    return _launches[workflow, run_file]
+
+
+def _read_config(workflow: Any, module_config: Mapping[str, Any]) -> Config:
+    if not workflow.modifier.is_main_snakefile():
+        config = check_config(dict(module_config))
+        paths, results = workflow.modifier.path_modifier, f"{config.results}/"
+        if paths.replace_prefix(results, "output") != results:
+            raise TunemillError("a module's prefix cannot move the results; set `results` instead")
+        return config
     # No `configfile:` directive: it would merge the default config into the user's.
-    files = workflow.overwrite_configfiles or [
-        CONFIG_FILE if CONFIG_FILE.exists() else DEFAULT_CONFIG
-    ]
+    default = CONFIG_FILE if CONFIG_FILE.exists() else DEFAULT_CONFIG
+    files = map(Path, workflow.overwrite_configfiles or [default])
+    return load_config(*files, overrides=dict(workflow.config_settings.config))
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
     try:
-        config = load_config(*map(Path, files), overrides=dict(workflow.config_settings.config))
-        if not workflow.is_main_process:
-            return Run.read(Layout(config.results).run)
-        run = Run.start(config)
+        yield
     except (TunemillError, OSError) as error:
         sys.exit(f"tunemill: {one_line(str(error), 2000)}")
-    _clear_dead_locks(run)
-    _force_stale(workflow, run)
-    return run
 
 
-def shell_prefix(workflow: Any, run: Run) -> str:
-    """Defines the `tunemill` that rules call, which needs no activated environment. As `params`,
-    these paths would make every job stale when the project or its environment moves."""
-    option = shlex.quote(f"--run={run.layout.run}")
-    prefix = f'set -euo pipefail; tunemill() {{ {_command(workflow)} "$@" {option}; }}; '
-    return prefix.replace("{", "{{").replace("}", "}}")  # Snakemake formats it
+class Launch:
+    """One start of Snakemake. Its targets are known only once it calls the input functions."""
+
+    def __init__(self, workflow: Any, configured: Run, run_file: Path) -> None:
+        self._workflow, self._run_file = workflow, run_file
+        self.configured = configured
+        self._stale: dict[str, bool] = {}
+        self._reports_failures = False
+
+    @cached_property
+    def run(self) -> Run:
+        """The models and targets that were asked for."""
+        workflow, asked = self._workflow, self._workflow.dag_settings
+        if not workflow.is_main_process:
+            return self.configured
+        asked.force_incomplete = True  # as --rerun-incomplete does
+        also = (name for name in {*asked.forcerun, *asked.until} if not self._has_wildcards(name))
+        return narrow(self.configured, [*asked.targets, *also] if asked.targets else [])
+
+    def settings_for(self, stage: str, wildcards: Any) -> Any:
+        """Every job's input: the run's settings, which each start of Snakemake writes anew.
+
+        The file is `ancient` for a job that is up to date, so Snakemake reruns only the others.
+        """
+        if self._workflow.is_main_process:
+            with _one_line_errors():
+                if self._is_stale(stage, dict(wildcards.items())):
+                    return self._run_file
+        return ancient(str(self._run_file))
+
+    def _is_stale(self, stage: str, names: dict[str, str]) -> bool:
+        # Snakemake asks for a job's inputs before it asks for those of the jobs that it reads from.
+        first_to_report = stage == "benchmark" and not self._reports_failures
+        self._reports_failures |= first_to_report
+        run = self.run.model_copy(update={"reports_failures": self._reports_failures})
+        if first_to_report or not self._stale:
+            self._write(run)
+        job = job_of(run, stage, **names)
+        if str(job) not in self._stale:
+            if reason := job.why_stale():
+                print(f"Stale: {job}: {reason}", file=sys.stderr)
+                if job.outcome_file.stat().st_mtime >= self._run_file.stat().st_mtime:
+                    os.utime(job.outcome_file, (1, 1))  # from a machine whose clock is ahead
+            self._stale[str(job)] = bool(reason) or not job.outcome_file.exists()
+        return self._stale[str(job)]
+
+    def _write(self, run: Run) -> None:
+        if _lock_results(run.layout.root, self._run_file.absolute()):
+            run.write(self._run_file)
+        elif self._workflow.executor_plugin is not None and not self._workflow.dryrun:
+            raise TunemillError(f"another run is using {run.layout.root}; wait for it to end")
+
+    def users_files(self, files: tuple[Path, ...], outcome: Path) -> list[Any]:
+        """Inputs that count by their contents, so one with only a newer date is `ancient`."""
+        finished = outcome.stat().st_mtime if outcome.exists() else math.inf
+        started, inputs = self.configured.started_at.timestamp(), []
+        for file in filter(Path.is_file, files):
+            name = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+            changed = file.stat().st_mtime
+            # Snakemake fails on a date in the future, and does not quote these characters.
+            if changed <= started and name.isprintable() and UNSAFE_IN_PATHS.isdisjoint(name):
+                inputs.append(ancient(name) if changed > finished else name)
+        return inputs
+
+    def command(self, wildcards: Any, input: Any) -> str:
+        """`tunemill`, without an activated environment. Snakemake does not track a parameter that
+        takes `input`, so moving the project or its environment makes no job stale."""
+        methods = {method.name for method in self._workflow.deployment_settings.deployment_method}
+        if "CONDA" not in methods:
+            return f"{shlex.quote(sys.executable)} -P -m tunemill"
+        # The environments hold dependencies only. This folder adds the package and nothing else.
+        link = STATE / "tunemill" / "path" / "tunemill"
+        if link.resolve() != PACKAGE.resolve():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(PACKAGE)
+        return f"PYTHONPATH={shlex.quote(str(link.parent.absolute()))} python -P -m tunemill"
+
+    @property
+    def one_core(self) -> int:
+        """The share of `--cores` that stands for a real core, so that each job gets one."""
+        cores = self._workflow.resource_settings.cores or 1
+        return 1 if self._on_cluster else math.ceil(cores / len(os.sched_getaffinity(0)))
+
+    def timing_threads(self, wildcards: Any) -> int:
+        """All of `--cores`, so that no job starts beside it. On a cluster, the target's."""
+        if self._on_cluster:
+            return self.configured.targets[wildcards.target].threads or _CLUSTER_TIMING_THREADS
+        return int(self._workflow.resource_settings.cores or 1)
+
+    @property
+    def _on_cluster(self) -> bool:
+        workflow = self._workflow
+        return workflow.resource_settings.nodes is not None or not workflow.is_main_process
+
+    def _has_wildcards(self, name: str) -> bool:
+        return self._workflow.is_rule(name) and self._workflow.get_rule(name).has_wildcards()
 
 
-def _command(workflow: Any) -> str:
-    methods = {method.name for method in workflow.deployment_settings.deployment_method}
-    if "CONDA" not in methods:
-        return f"{shlex.quote(sys.executable)} -P -m tunemill"
-    # The environments hold dependencies only. This folder shows them the package and nothing else.
-    link = STATE / "tunemill" / "path" / "tunemill"
-    if link.resolve() != PACKAGE.resolve():
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(PACKAGE)
-    return f"PYTHONPATH={shlex.quote(str(link.parent.absolute()))} python -P -m tunemill"
-
-
-def one_core(workflow: Any) -> int:
-    """The share of `--cores` that stands for a real core, so that jobs do not outnumber them."""
-    if _on_cluster(workflow):
-        return 1
-    return math.ceil((workflow.resource_settings.cores or 1) / len(os.sched_getaffinity(0)))
-
-
-def timing_threads(workflow: Any, run: Run, target: str) -> int:
-    """Here the whole budget, so that nothing starts beside the job. On a cluster, the target's."""
-    if _on_cluster(workflow):
-        return run.targets[target].threads or _CLUSTER_TIMING_THREADS
-    return int(workflow.resource_settings.cores or 1)
-
-
-def _on_cluster(workflow: Any) -> bool:
-    return workflow.resource_settings.nodes is not None or not workflow.is_main_process
-
-
-def _force_stale(workflow: Any, run: Run) -> None:
-    """Do what `--rerun-incomplete` does, and `--forcerun` for each stale job.
-
-    A Snakefile cannot set either, as Snakemake reads them after it, so the DAG's setup is wrapped.
-    """
-    prepare_dag = workflow._prepare_dag
-
-    def prepare_and_force(*args: Any, **kwargs: Any) -> None:
-        workflow.dag_settings.force_incomplete = True
-        prepare_dag(*args, **kwargs)
-        stale = stale_jobs(run)
-        workflow.dag.forcefiles.update(str(job.outcome(run)) for job in stale)
-        reasons = Counter((job.stage, reason) for job, reason in stale.items())
-        for (stage, reason), count in reasons.items():
-            print(f"Stale: {stage} ({count}): {reason}", file=sys.stderr)
-
-    workflow._prepare_dag = prepare_and_force
-
-
-def _clear_dead_locks(run: Run) -> None:
-    """Spare the user `--unlock` after a run was killed.
-
-    Every run holds a shared lock that the kernel drops when it dies. If nobody holds it, then
-    Snakemake's own lock files on these results are a dead run's.
-    """
-    (STATE / "tunemill").mkdir(parents=True, exist_ok=True)
-    alive = os.open(STATE / "tunemill" / "alive.lock", os.O_RDWR | os.O_CREAT)
+@cache
+def _lock_results(results: Path, run_file: Path) -> bool:
+    """Takes a lock that the kernel drops when this process dies. With it, Snakemake's own locks on
+    these results can only be a dead run's, and removing them spares the user `--unlock`."""
+    run_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = os.open(run_file.with_suffix(".lock"), os.O_RDWR | os.O_CREAT)
     try:
-        fcntl.flock(alive, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        pass  # another run is alive, and Snakemake decides whether the two collide
-    else:
-        for lock in (STATE / "locks").glob("*.lock"):
-            if str(run.layout.root / "outcomes") in lock.read_text():
-                lock.unlink()
-    fcntl.flock(alive, fcntl.LOCK_SH)
+        return False
+    for file in (STATE / "locks").glob("*.lock"):
+        if any(name in file.read_text() for name in (f"{results}/outcomes", run_file.parent.name)):
+            file.unlink()
+    return True

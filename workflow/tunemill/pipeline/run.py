@@ -1,11 +1,14 @@
 """A run: the config, and the facts that it is judged by, fixed at the moment it starts."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable
-from functools import cached_property
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic import Field
 
 from tunemill.config.base import suggest
 from tunemill.config.benchmark import PEER_PACKAGES
@@ -37,7 +40,7 @@ class Run(Record):
     """Jobs read this and not the config, so that an edit cannot reach a run that is under way."""
 
     FORMAT = "tunemill-run"
-    VERSION = 2
+    VERSION = 3
 
     config: Config
     models: dict[str, Model]
@@ -47,6 +50,11 @@ class Run(Record):
     versions: dict[str, str | None]
     databases: dict[str, str]
     """In `eval` mode, a digest of each target's database."""
+    only_targets: tuple[str, ...] = ()
+    """The config's targets that the run needs. Empty for all."""
+    reports_failures: bool = True
+    """False if bundles are asked for without their benchmarks. A missing one then fails the run."""
+    started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
     @classmethod
     def start(cls, config: Config) -> Self:
@@ -68,13 +76,19 @@ class Run(Record):
             databases=databases,
         )
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
         return Layout(self.config.results)
 
-    @cached_property
+    @property
     def targets(self) -> dict[str, TargetConfig]:
-        return {target.name: target for target in self.config.targets}
+        kept = self.only_targets
+        return {each.name: each for each in self.config.targets if not kept or each.name in kept}
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """Each model with each target."""
+        return list(itertools.product(self.models, self.targets))
 
     @property
     def tunes(self) -> bool:

@@ -10,7 +10,7 @@ from tunemill.database.database import Database
 from tunemill.database.history import History, Limits, digest, setup_key
 from tunemill.database.journal import Journal
 from tunemill.errors import TunemillError
-from tunemill.kernels.tasks import Task, TaskList, schedules_digest
+from tunemill.kernels.tasks import Task, TaskList
 from tunemill.support.records import Record, Value
 from tunemill.targets.target import Target
 from tunemill.tune.additions import Addition, Progress
@@ -63,8 +63,6 @@ class Plan(Record):
     """Only the work that is still to do."""
     models: dict[str, tuple[str, ...]]
     """Each model's task ids."""
-    schedules: str = ""
-    """The digest of the code whose design spaces it planned for."""
 
     def batch(self, batch_id: str) -> Batch:
         for batch in self.batches:
@@ -91,7 +89,7 @@ def make_plan(
         for name in sorted(task_lists)
     }
     if settings.trials == 0:
-        return Plan(batches=(), models=models, schedules=schedules_digest())
+        return Plan(batches=(), models=models)
     known = Database(database)
     limits = Limits.of(settings)
     histories, progress = {}, {}
@@ -116,7 +114,7 @@ def make_plan(
         )
         for index, group in enumerate(groups)
     )
-    return Plan(batches=batches, models=models, schedules=schedules_digest())
+    return Plan(batches=batches, models=models)
 
 
 def _shared_tasks(task_lists: Mapping[str, TaskList]) -> dict[str, PlannedTask]:

@@ -1,0 +1,169 @@
+"""The stages that build a model's bundle and time it."""
+
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tunemill.benchmark.measurement import read_measurements
+from tunemill.bundle.checks import Check, check_of, mark_never_checked, read_checks, record_check
+from tunemill.bundle.files import CHECKS_FILE
+from tunemill.database.database import Database
+from tunemill.errors import ModelError
+from tunemill.outcome import Outcome, is_made
+from tunemill.pipeline.job import Job
+from tunemill.pipeline.stages.models import Extract
+from tunemill.support import machine
+from tunemill.support.machine_lock import busy_machine
+from tunemill.support.quick_import import import_tvm_without_torch
+
+
+class Compile(Job):
+    """Build a model's bundle from the database."""
+
+    STAGE = "compile"
+    ARGUMENTS = ("model", "target")
+    VERSION = 3
+    FAILS_AS = "fail_build"
+
+    @property
+    def bundle(self) -> Path:
+        return self.layout.bundle(self.target, self.model)
+
+    @property
+    def database(self) -> Path | None:
+        return self.layout.database(self.target) if self.run.uses_database else None
+
+    def settings(self) -> Any:
+        return [self.run.config.benchmark.executor, self.database is not None]
+
+    def artifacts(self) -> tuple[Path, ...]:
+        return (self.bundle,)
+
+    def upstream(self) -> tuple[Path, ...]:
+        extracted = Extract(self.run, self.model, self.target).outcome_file
+        if self.run.tunes and self.database:
+            return extracted, self.layout.winners(self.target, self.model)
+        return (extracted,)
+
+    def other_reason_to_rerun(self, outcome: Outcome) -> str | None:
+        if outcome.failure:
+            return None if self.run.reports_failures else "it left no bundle"
+        return f"its {CHECKS_FILE} is gone or damaged" if read_checks(self.bundle) is None else None
+
+    @busy_machine()
+    def work(self, out: Path) -> None:
+        import_tvm_without_torch()
+        from tunemill.compile.stage import compile_bundle
+
+        out.mkdir()
+        imported = self.layout.imported(self.model)
+        lowered = self.layout.lowered(self.target, self.model)
+        executor = self.run.config.benchmark.executor
+        compile_bundle(imported, lowered, self.resolved_target(), self.database, out, executor)
+        mark_never_checked(out)
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        """Benchmarks write to the bundle's checks, which must not make it stale."""
+        files = {name: f for name, f in outcome.files.items() if Path(name).name != CHECKS_FILE}
+        return outcome.model_copy(update={"files": files})
+
+
+class CompileUntuned(Compile):
+    STAGE = "untuned"
+
+    @property
+    def bundle(self) -> Path:
+        return self.layout.untuned_bundle(self.target, self.model)
+
+    @property
+    def database(self) -> None:
+        return None
+
+
+class Benchmark(Job):
+    """Check a bundle's answers, then time it beside its peers."""
+
+    STAGE = "benchmark"
+    ARGUMENTS = ("model", "target")
+    FAILS_AS = "fail_run"
+
+    @property
+    def folder(self) -> Path:
+        return self.layout.benchmark(self.machine, self.target, self.model)
+
+    def settings(self) -> Any:
+        """Nothing here names a folder or a machine, so that other machines' keys can be checked."""
+        run = self.run
+        settings = run.config.benchmark.model_dump(mode="json")
+        return [settings, run.models[self.model].fingerprint, run.targets[self.target].target]
+
+    def artifacts(self) -> tuple[Path, ...]:
+        return (self.folder,)
+
+    def upstream(self) -> tuple[Path, ...]:
+        return (Compile(self.run, self.model, self.target).outcome_file,)
+
+    def other_reason_to_rerun(self, outcome: Outcome) -> str | None:
+        if outcome.peers and outcome.peers != self._peers():
+            return "a peer was installed or upgraded"
+        if any(self.machine not in (read_checks(each) or ()) for each in self._bundles().values()):
+            return "the bundle lacks this machine's check"
+        return None
+
+    def work(self, out: Path) -> None:
+        target, bundles = self.resolved_target(), self._bundles()
+        machine.set_threads(target.threads)
+        from tunemill.benchmark.stage import benchmark
+
+        out.mkdir()
+        benchmark(
+            self.layout.export(self.model),
+            bundles["tvm"],
+            bundles.get("tvm_untuned"),
+            target,
+            self.run.config.benchmark,
+            self.run.targets[self.target].rpc,
+            out,
+        )
+
+    def check(self) -> None:
+        if (tuned := self._worst_check("tvm")).status != "pass":
+            raise ModelError(tuned.status, str(tuned.reason))
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        with FileLock(self.layout.scratch / "checks.lock"):  # other machines write to them too
+            for runner, bundle in self._bundles().items():
+                result = self._worst_check(runner) if is_made(self.folder) else check_of(outcome)
+                record_check(bundle, self.machine, result)
+        return outcome.model_copy(update={"peers": self._peers(), "records": self.records()})
+
+    def records(self) -> str:
+        """A digest of the tuning records that this folder's bundle is built from."""
+        if not self.run.uses_database:
+            return ""
+        task_ids = Extract(self.run, self.model, self.target).task_ids()
+        database = Database(self.layout.database(self.target))
+        return database.fingerprint(task_ids, self.resolved_target())
+
+    def _bundles(self) -> dict[str, Path]:
+        bundles = {"tvm": self.layout.bundle(self.target, self.model)}
+        if self.run.builds_untuned:
+            bundles["tvm_untuned"] = self.layout.untuned_bundle(self.target, self.model)
+        return {runner: bundle for runner, bundle in bundles.items() if is_made(bundle)}
+
+    def _peers(self) -> dict[str, str | None]:
+        """The peers that are packages of their own. A new torch exports the model again anyway."""
+        versions = self.run.versions
+        return {
+            each: versions[each] for each in self.run.config.benchmark.against if each in versions
+        }
+
+    def _worst_check(self, runner: str) -> Check:
+        """Of a dynamic model's samples, a wrong one counts before any other that did not pass."""
+        rows = (row for each in read_measurements(self.folder) for row in each.rows)
+        worst = max(
+            (row for row in rows if row.runner == runner),
+            key=lambda row: (row.status == "fail_accuracy", row.status != "pass"),
+        )
+        return Check(status=worst.status, reason=worst.reason)

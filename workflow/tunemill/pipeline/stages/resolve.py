@@ -1,0 +1,53 @@
+"""The stage that describes a target."""
+
+from pathlib import Path
+from typing import Any
+
+from tunemill.database.database import Database
+from tunemill.pipeline.job import Job
+from tunemill.support.machine_lock import busy_machine
+from tunemill.support.quick_import import import_tvm_without_torch
+from tunemill.targets.instructions import check_runs_here
+from tunemill.targets.target import Target
+
+
+class Resolve(Job):
+    """Describe a target, on the machine that will time it."""
+
+    STAGE = "resolve"
+    ARGUMENTS = ("target",)
+
+    def settings(self) -> Any:
+        """The tracker's address changes no result, so it is left out."""
+        run, config = self.run, self.run.targets[self.target]
+        described = [config.target, config.threads, config.rpc and config.rpc.key]
+        place = [run.hardware, run.config.machine, run.versions["apache-tvm"]]
+        return [described, place, run.databases.get(self.target)]
+
+    def artifacts(self) -> tuple[Path, ...]:
+        return (self.layout.target(self.target),)
+
+    @busy_machine()
+    def work(self, out: Path) -> None:
+        resolved = self.resolve()
+        if rpc := self.run.targets[self.target].rpc:
+            from tunemill.timing.rpc import connect
+
+            connect(rpc)  # so that a missing tracker shows before any model is exported
+        resolved.write(out)
+
+    def resolve(self) -> Target:
+        """In `eval` mode it is the target that was tuned for: any other would have other tasks."""
+        import_tvm_without_torch()
+        from tunemill.targets.resolve import resolve_target, threads_for
+
+        config = self.run.targets[self.target]
+        if self.run.tunes:
+            return resolve_target(config)
+        database = Database(self.layout.database(self.target))
+        database.check_usable()
+        tuned = database.tuned_target().model_copy(update={"name": self.target})
+        if config.rpc is None:
+            check_runs_here(tuned)
+        threads = threads_for(config) if config.rpc is None else config.threads or tuned.threads
+        return tuned.model_copy(update={"threads": threads})

@@ -1,0 +1,190 @@
+"""The stages that all models share: plan, tune and merge."""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from tunemill.database.database import Database
+from tunemill.errors import TunemillError
+from tunemill.kernels.tasks import TaskList, TaskUse, schedules_digest
+from tunemill.outcome import Failure, Outcome
+from tunemill.pipeline.job import Job
+from tunemill.pipeline.stages.models import Extract
+from tunemill.support import machine
+from tunemill.support.machine_lock import busy_machine, quiet_machine
+from tunemill.support.quick_import import import_tvm_without_torch
+from tunemill.support.records import Record
+from tunemill.targets.instructions import why_not_here
+from tunemill.targets.target import Target
+from tunemill.tune.plan import Plan, make_plan
+
+
+class MakePlan(Job):
+    """Share out the budget, and put the tasks that need trials into batches."""
+
+    STAGE = "plan"
+
+    def settings(self) -> Any:
+        run = self.run
+        tuning = run.config.tuning.model_dump(mode="json")
+        return [tuning, sorted(run.models), sorted(run.targets), schedules_digest()]
+
+    def artifacts(self) -> tuple[Path, ...]:
+        return (self.layout.plans,)
+
+    def other_reason_to_rerun(self, outcome: Outcome) -> str | None:
+        """Only the plan finds out which trials are missing, so it is redone for a stale merge."""
+        merge, tune = Merge(self.run), Tune(self.run)
+        if (reason := merge.why_stale()) or not merge.outcome_file.exists():
+            return reason
+        winners = (Outcome.read(self.layout.winners(t, model)) for model, t in self.run.pairs)
+        return next(filter(None, map(tune.why_retry, winners)), None)
+
+    @busy_machine()
+    def work(self, out: Path) -> None:
+        run, layout = self.run, self.layout
+        # Were the run killed after this job, an old merge would pass for the merge of this plan.
+        Merge(run).outcome_file.unlink(missing_ok=True)
+        if layout.outcomes(Tune.STAGE).exists():
+            shutil.rmtree(layout.outcomes(Tune.STAGE))
+        import_tvm_without_torch()
+        for target in run.targets:
+            resolved = Target.read(layout.target(target))
+            task_lists = {
+                model: _with_todays_variants(TaskList.read(layout.tasks(target, model)), resolved)
+                for model in run.models
+                if not Extract(run, model, target).failure()
+            }
+            folders = layout.tuning(target), layout.database(target)
+            plan = make_plan(task_lists, resolved, run.config.tuning, *folders)
+            plan.write(out / layout.plan(target).name)
+
+    def batches(self) -> list[Job]:
+        return [
+            Tune(self.run, target=target, batch=batch.id)
+            for target in self.run.targets
+            for batch in Plan.read(self.layout.plan(target)).batches
+        ]
+
+
+def _with_todays_variants(extracted: TaskList, target: Target) -> TaskList:
+    """The list may be an earlier release's."""
+    from tunemill.backends.registry import variants_of
+    from tunemill.backends.spaces import kernel_of
+
+    uses = []
+    for use in extracted.tasks:
+        variants = variants_of(kernel_of(use.task), target)
+        task = use.task.model_copy(update={"variants": variants})
+        uses.append(TaskUse(task=task, calls=use.calls))
+    return TaskList(tasks=tuple(uses))
+
+
+class Tune(Job):
+    """Tune one batch of tasks."""
+
+    STAGE = "tune"
+    ARGUMENTS = ("batch", "target")
+    FAILS_AS = "fail_tune"
+    ECHO = True
+
+    def work(self) -> None:
+        target, rpc = self.resolved_target(), self.run.targets[self.target].rpc
+        batch = Plan.read(self.layout.plan(self.target)).batch(self.batch)
+        if rpc is None and (obstacle := why_not_here(target)):
+            raise TunemillError(
+                f"target {self.target} {obstacle}, so it cannot be tuned here; give it an `rpc` "
+                "device, or set tuning.trials to 0 to only build it"
+            )
+        if rpc is None and target.cpu and target.processor != machine.processor_name():
+            raise TunemillError(
+                f"target {self.target} was resolved on {target.processor}, and this job runs on "
+                f"{machine.processor_name()}; tune on like nodes, or pass --forcerun resolve"
+            )
+        machine.set_threads(target.threads)
+        machine.keep_blas_serial()
+        times_here = rpc is None or rpc.is_loopback
+        with quiet_machine() if times_here else busy_machine():
+            started = time.monotonic()
+            import_tvm_without_torch()
+            from tunemill.tune.stage import tune
+
+            folders = self.layout.tuning(self.target), self.layout.database(self.target)
+            tune(batch, target, self.run.config.tuning, rpc, *folders, started=started)
+
+
+class Merged(Record):
+    """The file that stands for a database in the workflow.
+
+    Snakemake deletes a job's outputs when it starts or fails, and the database's other files may
+    hold trials that no journal here has.
+    """
+
+    FORMAT = "tunemill-merged"
+
+    winners: dict[str, str]
+    """For each model, a digest of the records that its bundle is built from."""
+
+
+class Merge(Job):
+    """Merge the trials into each target's database."""
+
+    STAGE = "merge"
+
+    def written_in_place(self) -> tuple[Path, ...]:
+        layout, targets = self.layout, self.run.targets
+        folders = *map(layout.database, targets), *map(layout.tuning, targets)
+        return *folders, *(layout.winners(target, model) for model, target in self.run.pairs)
+
+    @busy_machine()
+    def work(self) -> None:
+        from tunemill.database.merge import merge
+
+        for name in (target.name for target in self.run.config.targets):
+            winners = {}
+            if name in self.run.targets:
+                target = Target.read(self.layout.target(name))
+                merge(self.layout.tuning(name), target, self.layout.database(name))
+                winners = self._write_winners(target)
+            Merged(winners=winners).write(self.layout.merged(name))
+
+    def _write_winners(self, target: Target) -> dict[str, str]:
+        """Writes each model's outcome of tuning. One that is unchanged keeps its date, so that the
+        model is not compiled again."""
+        database = Database(self.layout.database(target.name))
+        plan = Plan.read(self.layout.plan(target.name))
+        jobs: dict[str, Job] = {
+            task: Tune(self.run, target=target.name, batch=batch.id)
+            for batch in plan.batches
+            for task in batch.task_ids
+        }
+        failures = {job: job.failure() for job in set(jobs.values())}
+
+        def failure_of(task: str) -> Failure | None:
+            job, verdict = jobs.get(task, self), database.verdict(task, target)
+            if failures.get(job) or verdict is None or not verdict.failure:
+                return failures.get(job)
+            log = str(job.log_file.relative_to(self.layout.root))
+            reason = f"task {task}: {verdict.failure}"
+            return Failure(stage=Tune.STAGE, status="fail_tune", reason=reason, log=log)
+
+        digests = {}
+        for model in self.run.models:
+            task_ids = plan.models.get(model, ()) if self.run.uses_database else ()
+            failure = Extract(self.run, model, target.name).failure()
+            failure = failure or next(filter(None, map(failure_of, task_ids)), None)
+            digests[model] = database.fingerprint(task_ids, target)
+            limits = Tune(self.run).limits() if failure else ""
+            outcome = Outcome(key=digests[model], failure=failure, limits=limits)
+            if not _says_the_same(self.layout.winners(target.name, model), outcome):
+                outcome.write(self.layout.winners(target.name, model))
+        return digests
+
+
+def _says_the_same(path: Path, outcome: Outcome) -> bool:
+    try:
+        earlier = Outcome.read(path)
+    except TunemillError:
+        return False
+    return earlier.model_copy(update={"finished_at": outcome.finished_at}) == outcome
