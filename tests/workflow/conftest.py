@@ -103,7 +103,7 @@ class Project:
         self.config = {}
         self.configure(
             results=self.results.name,
-            lock_dir="locks",
+            lock_dir=".",
             models=[self.model("Small")],
             tuning={"trials_per_task": 3},
             benchmark={"against": ["eager"], "warmup": 1, "repeat": 6},

@@ -5,10 +5,19 @@ rule write_report:
         # Trials that changed no winner still belong in the tables.
         databases=rules.merge.output if RUN.tunes else [],
     output:
-        page=report(LAYOUT.report / "index.html", category="tunemill", labels={"File": "The report"}),
-        summary=report(LAYOUT.report / "summary.md", category="tunemill", labels={"File": "Summary"}),
-        csv=report(LAYOUT.report / "results.csv", category="tunemill", labels={"File": "Results as CSV"}),
-        tables=[LAYOUT.report / f"{name}.parquet" for name in ("results", "samples", "kernels", "trials")],
+        page=report(
+            LAYOUT.report / "index.html", category="tunemill", labels={"File": "The report"}
+        ),
+        summary=report(
+            LAYOUT.report / "summary.md", category="tunemill", labels={"File": "Summary"}
+        ),
+        csv=report(
+            LAYOUT.report / "results.csv", category="tunemill", labels={"File": "Results as CSV"}
+        ),
+        tables=[
+            LAYOUT.report / f"{name}.parquet"
+            for name in ("results", "samples", "kernels", "trials")
+        ],
         manifest=LAYOUT.report / "manifest.json",
         outcome=LAYOUT.outcome("report"),
     log:

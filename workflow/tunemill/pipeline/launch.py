@@ -27,7 +27,7 @@ STATE = Path(".snakemake")
 # What a job that times asks of a cluster, unless the target or the profile says otherwise.
 _CLUSTER_TIMING_THREADS = 2
 
-_launches: dict[tuple[Any, Path], "Launch"] = {}
+_launches: dict[tuple[int, Path], "Launch"] = {}
 """Snakemake reads a module's Snakefile again for each `use rule`."""
 
 
@@ -37,11 +37,11 @@ def start(workflow: Any, module_config: Mapping[str, Any]) -> "Launch":
         run_file = STATE / "tunemill" / digest(os.path.relpath(config.results)) / "run.json"
         if not workflow.is_main_process:  # a cluster job must not see a config edited since
             return Launch(workflow, Run.read(run_file), run_file)
-        if (workflow, run_file) not in _launches:
-            _launches[workflow, run_file] = Launch(workflow, Run.start(config), run_file)
-        if _launches[workflow, run_file].configured.config != config:
+        if (id(workflow), run_file) not in _launches:
+            _launches[id(workflow), run_file] = Launch(workflow, Run.start(config), run_file)
+        if _launches[id(workflow), run_file].configured.config != config:
             raise TunemillError(f"two modules write to {config.results}; give each its own results")
-    return _launches[workflow, run_file]
+    return _launches[id(workflow), run_file]
 
 
 def _read_config(workflow: Any, module_config: Mapping[str, Any]) -> Config:
