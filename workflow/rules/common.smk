@@ -33,7 +33,7 @@ def model_files(wildcards):
 
 def strategy_files(wildcards):
     outcome = LAYOUT.outcome("tune", wildcards.target, wildcards.batch)
-    return LAUNCH.users_files(getattr(RUN.config.tuning, "files", ()), outcome)
+    return LAUNCH.users_files(RUN.config.tuning.files, outcome)
 
 
 def batches(wildcards):
