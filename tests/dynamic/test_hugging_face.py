@@ -3,7 +3,7 @@
 import torch
 
 import tunemill
-from tunemill.accuracy import gate
+from tunemill.benchmark.check import check
 from tunemill.bundle.nesting import Tree
 from tunemill.bundle.structure import Parameter, Signature, TensorInfo
 from tunemill.compile.stage import extract_and_compile
@@ -39,7 +39,7 @@ def test_the_masks_follow_the_tokens_and_differ_within_a_batch(host_target, tmp_
     extract_and_compile(imported, host_target, None, "auto", bundle)
 
     model, whole = tunemill.load(bundle), Exported(exported)
-    assert gate.check(model.run, whole, "auto").status == "pass"
+    assert check(model.run, whole, "auto").status == "pass"
     position = [info.name for info in model.signature.inputs].index("attention_mask")
     masks = [case.inputs[position] for case in whole.cases()]
     assert any(len(mask.unique(dim=0)) > 1 for mask in masks)

@@ -9,7 +9,7 @@ import torch
 import yaml
 from torch import nn
 
-from tunemill.accuracy.gate import check
+from tunemill.benchmark.check import check
 from tunemill.errors import ModelError, TunemillError
 from tunemill.runtime.tensors import to_torch
 

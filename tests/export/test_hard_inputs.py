@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tunemill.accuracy.gate import check
+from tunemill.benchmark.check import check
 from tunemill.export.exported import INFO_FILE, Exported
 from tunemill.runtime.tensors import to_torch
 

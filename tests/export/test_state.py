@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 
-from tunemill.accuracy.gate import check
+from tunemill.benchmark.check import check
 from tunemill.errors import ModelError
 from tunemill.importer.graph import trace
 from tunemill.runtime.tensors import to_torch

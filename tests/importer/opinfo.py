@@ -22,7 +22,7 @@ import tunemill
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.target import TargetConfig
 from tunemill.errors import ModelError
-from tunemill.importer.check import HALVES, difference, widened
+from tunemill.importer.check import HALVES, difference
 from tunemill.importer.converters import CONVERTERS
 from tunemill.importer.stage import import_module
 from tunemill.runtime.tensors import to_torch
@@ -150,7 +150,9 @@ def _judge_together(samples, target):
     for index, sample in enumerate(samples):
         problem = _first_difference(actual[index], expected[index])
         if problem and any(each.dtype in HALVES for each in sample.inputs):
-            finer = sample.float()(*map(widened, sample.inputs))
+            # Some of PyTorch's operators round every partial sum to half precision. An answer
+            # that differs from theirs is right if it is the one that PyTorch gives in float32.
+            finer = sample.float()(*(x.float() if x.dtype in HALVES else x for x in sample.inputs))
             rounded = [fine.to(own.dtype) for fine, own in zip(finer, expected[index], strict=True)]
             problem = problem if _first_difference(actual[index], rounded) else None
         left = [each for each in program.fallbacks if each.module.endswith(f"samples.{index}")]

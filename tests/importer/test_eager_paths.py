@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tunemill.accuracy.gate import check
+from tunemill.benchmark.check import check
 from tunemill.benchmark.runners import eager
 from tunemill.benchmark.runners.base import Job
 from tunemill.bundle.program import PROGRAM_FILE, Program

@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tunemill.accuracy.cases import Case
 from tunemill.accuracy.gate import blind_spot, compare
-from tunemill.export.exported import Case
 
 METRICS = ["auto", "allclose", "cosine"]
 

@@ -1,20 +1,18 @@
 """The accuracy gate: are a compiled model's answers PyTorch's?"""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
-import safetensors.numpy
 
-from tunemill.bundle.dimensions import describe_sizes
-from tunemill.export.exported import Case, CaseSet, Exported
-from tunemill.runtime.tensors import to_numpy
+from tunemill.accuracy.cases import Case, CaseSet
+from tunemill.accuracy.numbers import as_array, describe, difference, largest, unmasked
 
 Metric = Literal["auto", "allclose", "cosine"]
-Outcome = Literal["pass", "unchecked", "fail_accuracy"]
+GateStatus = Literal["pass", "unchecked", "fail_accuracy"]
+"""From best to worst."""
 
 ALLCLOSE_TOLERANCE = 1e-4
 MIN_COSINE = 0.99
@@ -30,16 +28,12 @@ SCALE_FRACTIONS = {
 ROUNDING_FACTOR = 4
 """It also passes an error against float64 of up to this many times PyTorch's own."""
 MAX_ROUNDING = 0.05
-"""Unless PyTorch's own is such a part of the scale that a wrong answer could hide in it."""
-MASK_MAGNITUDE = 9e3
-"""Models mark masked scores with -1e4, -1e9 or the dtype's lowest value."""
-
-_SEVERITY = ("pass", "unchecked", "fail_accuracy")
+"""If PyTorch's own error is above this part of the scale, such an output is only `unchecked`."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    status: Outcome
+    status: GateStatus
     reason: str | None = None
     max_error: float | None = None
     """The largest absolute difference between numbers that are finite in both."""
@@ -49,46 +43,6 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.status == "pass"
-
-
-def check(
-    run: Callable[[tuple[Any, ...]], Sequence[Any]],
-    exported: Exported,
-    metric: Metric = "auto",
-    save_to: Path | None = None,
-) -> Verdict:
-    """Judge `run`, from flat NumPy inputs to flat outputs. Failing tensors go to `save_to`."""
-    if not exported.info.repeatable:
-        return Verdict(
-            "unchecked",
-            "PyTorch itself answers differently from call to call; "
-            "remove randomness and state from the model's evaluation mode",
-        )
-    checks, signature = exported.case_set(), exported.info.signature
-    outputs = [tensor.name for tensor in signature.outputs]
-    verdicts: list[Verdict] = []
-    for number, (which, case) in enumerate(checks.described().items()):
-        actual = run(tuple(array.copy() for array in case.inputs))
-        if signature.dimensions:
-            which = f"at {describe_sizes(signature.sizes_of([x.shape for x in case.inputs]))}"
-        names = [f"{name} {which}" for name in outputs]
-        verdict = compare(actual, case.outputs, case.exact, metric, names, case.skipped_outputs)
-        # Hard inputs are chosen by the rule of `auto`, and a fixed tolerance does not fit their
-        # scale. Their errors would also drown those of the ordinary inputs in the figures.
-        if number >= len(checks.cases) and (
-            verdict.passed or compare(actual, case.outputs, skipped=case.skipped_outputs).passed
-        ):
-            continue
-        verdicts.append(verdict)
-        if save_to is not None and verdict.status == "fail_accuracy":
-            _save_failure(save_to, case, actual)
-            save_to = None  # only the first failure, which is the one that the reason names
-    verdict = _worst(verdicts)
-    if verdict.passed:
-        reason = blind_spot(checks.cases, metric) or dead_output(checks, outputs, metric)
-        if reason:
-            return Verdict("unchecked", reason, verdict.max_error, verdict.cosine)
-    return verdict
 
 
 def compare(
@@ -107,19 +61,31 @@ def compare(
         if index in skipped:
             continue
         name = names[index] if names else f"output {index}"
-        precise = _array(exact[index]) if exact else None
-        pair = _array(actual[index]), _array(expected[index])
+        precise = as_array(exact[index]) if exact else None
+        pair = as_array(actual[index]), as_array(expected[index])
         verdicts.append(_compare_output(name, *pair, precise, metric))
-    return _worst(verdicts)
+    return worst(verdicts)
+
+
+def worst(verdicts: Sequence[Verdict]) -> Verdict:
+    """The first of the worst status, with the worst figures of all."""
+    if not verdicts:
+        return Verdict("pass")
+    first = max(verdicts, key=lambda verdict: get_args(GateStatus).index(verdict.status))
+    errors = [verdict.max_error for verdict in verdicts if verdict.max_error is not None]
+    cosines = [verdict.cosine for verdict in verdicts if verdict.cosine is not None]
+    return Verdict(
+        first.status, first.reason, max(errors, default=None), min(cosines, default=None)
+    )
 
 
 def blind_spot(cases: Sequence[Case], metric: Metric = "auto") -> str | None:
     """Why passing on these cases would prove nothing: a plainly wrong answer passes too."""
     fix = "use pretrained weights, or example inputs that move the output"
-    outputs = [[_array(output) for output in case.outputs] for case in cases]
+    outputs = [[as_array(output) for output in case.outputs] for case in cases]
     if not any(np.isfinite(output).any() for case in outputs for output in case):
         return f"PyTorch's outputs hold no finite number; {fix}"
-    # Related inputs often give outputs within a cosine of 0.99, and yet lively ones.
+    # Outputs that do depend on the input are often within a cosine of 0.99 of each other.
     metric = "auto" if metric == "cosine" else metric
 
     def passes(answer: Sequence[Any], case: Case) -> bool:
@@ -133,18 +99,18 @@ def blind_spot(cases: Sequence[Case], metric: Metric = "auto") -> str | None:
     return None
 
 
-def dead_output(checks: CaseSet, names: Sequence[str], metric: Metric = "auto") -> str | None:
+def dead_output(case_set: CaseSet, names: Sequence[str], metric: Metric = "auto") -> str | None:
     """The blind spot of any one output that is computed from the inputs."""
-    if checks.steady_outputs is None:
+    if case_set.steady_outputs is None:
         return None
     for index, name in enumerate(names):
-        if index in checks.steady_outputs:
+        if index in case_set.steady_outputs:
             continue
         alone = [
             Case((), (case.outputs[index],), case.exact and (case.exact[index],))
-            for case in checks.cases
+            for case in case_set.cases
         ]
-        hard = (case for case in checks.hard.values() if _is_evidence(case, index))
+        hard = (case for case in case_set.hard.values() if _is_evidence(case, index))
         alone += [Case((), (case.outputs[index],)) for case in hard]
         if blind_spot(alone, metric):
             return (
@@ -156,72 +122,64 @@ def dead_output(checks: CaseSet, names: Sequence[str], metric: Metric = "auto") 
 
 
 def _is_evidence(case: Case, index: int) -> bool:
-    """NaN gets through even a product with zero, to the output or to an `argmax` before it."""
-    output = _array(case.outputs[index])
+    """Whether a hard case can show that an output depends on the input. One with NaN cannot:
+    NaN survives even a product with zero, and reaches the output or an `argmax` before it."""
+    output = as_array(case.outputs[index])
     if index in case.skipped_outputs or not np.isfinite(output).all():
         return False
-    return output.dtype.kind not in "iu" or not any(np.isnan(_array(x)).any() for x in case.inputs)
+    return output.dtype.kind not in "iu" or not any(
+        np.isnan(as_array(x)).any() for x in case.inputs
+    )
 
 
 def _compare_output(
     name: str, actual: np.ndarray, expected: np.ndarray, exact: np.ndarray | None, metric: Metric
 ) -> Verdict:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
-        return Verdict("fail_accuracy", f"{name} is {found}, where PyTorch's is {wanted}")
+        fault = f"is {describe(actual)}, where PyTorch's is {describe(expected)}"
+        return Verdict("fail_accuracy", f"{name} {fault}")
     got, want = _widened(actual), _widened(expected)
     finite = np.isfinite(got) & np.isfinite(want)
-    odd_ones_match = np.array_equal(got[~finite], want[~finite], equal_nan=True)
-    got, want = got[finite], want[finite]
-    ordinary = _unmasked(want)
-    error = _largest(got - want)
-    cosine = _cosine(got[ordinary], want[ordinary])
+    ordinary = finite.copy()
+    ordinary[finite] = unmasked(want[finite])
+    error, cosine = largest(got[finite] - want[finite]), _cosine(got[ordinary], want[ordinary])
 
-    def verdict(status: Outcome, fault: str) -> Verdict:
-        return Verdict(status, None if status == "pass" else f"{name} {fault}", error, cosine)
+    def verdict(is_wrong: Any, fault: str, status: GateStatus = "fail_accuracy") -> Verdict:
+        if is_wrong:
+            return Verdict(status, f"{name} {fault}", error, cosine)
+        return Verdict("pass", None, error, cosine)
 
-    def verdict_if(passed: Any, fault: str) -> Verdict:
-        return verdict("pass" if passed else "fail_accuracy", fault)
-
-    if not odd_ones_match:
-        return verdict("fail_accuracy", "differs from PyTorch's in where it is NaN or infinite")
+    if difference(got[~finite], want[~finite], absolute=0):
+        return verdict(True, "differs from PyTorch's in where it is NaN or infinite")
     fraction = SCALE_FRACTIONS.get(expected.dtype.name)
     if fraction is None:
         wrong = np.count_nonzero(actual != expected)
-        return verdict_if(wrong == 0, f"differs from PyTorch's in {wrong} of {actual.size} values")
+        return verdict(wrong, f"differs from PyTorch's in {wrong} of {actual.size} values")
+    off = f"is off by up to {error:.3g}"
     if metric == "allclose":
-        close = np.allclose(got, want, rtol=ALLCLOSE_TOLERANCE, atol=ALLCLOSE_TOLERANCE)
-        return verdict_if(close, f"is off by up to {error:.3g}, beyond allclose's 1e-4")
-    if not np.allclose(got[~ordinary], want[~ordinary], rtol=fraction):
-        return verdict("fail_accuracy", f"is off by up to {error:.3g} in its masked values")
+        is_off = difference(got, want, ALLCLOSE_TOLERANCE, ALLCLOSE_TOLERANCE)
+        return verdict(is_off, f"{off}, beyond allclose's 1e-4")
+    if difference(got[~ordinary], want[~ordinary], absolute=0, relative=fraction):
+        return verdict(True, f"{off} in its masked values")
     if metric == "cosine":
-        return verdict_if(cosine >= MIN_COSINE, f"has a cosine of {cosine:.4f} with PyTorch's")
+        return verdict(not cosine >= MIN_COSINE, f"has a cosine of {cosine:.4f} with PyTorch's")
 
     got, want = got[ordinary], want[ordinary]
-    scale = _largest(want)
-    fault = f"is off by up to {error:.3g}, where PyTorch's values reach {scale:.3g}"
-    close = _largest(got - want) <= fraction * scale
-    if close or exact is None:
-        return verdict_if(close, fault)
-    truth = _widened(exact)[finite][ordinary]
-    rounding = _largest(want - truth)
-    explained = _largest(got - truth) <= ROUNDING_FACTOR * rounding
-    if explained and rounding > MAX_ROUNDING * scale:
-        return verdict("unchecked", f"{fault}, but PyTorch's own rounding error is {rounding:.3g}")
-    return verdict_if(explained, fault)
-
-
-def _unmasked(values: np.ndarray) -> np.ndarray:
-    """Leaves out mask values, beside which any error in the real numbers would look small."""
-    magnitudes = np.abs(values)
-    small = magnitudes < MASK_MAGNITUDE
-    largest_small = _largest(magnitudes[small])
-    stand_apart = 0 < 10 * largest_small < magnitudes[~small].min(initial=np.inf)
-    return small if stand_apart else np.ones_like(small)
+    scale = largest(want)
+    fault = f"{off}, where PyTorch's values reach {scale:.3g}"
+    is_off = difference(got, want, fraction * scale)
+    if not is_off or exact is None:
+        return verdict(is_off, fault)
+    truth = _widened(exact)[ordinary]
+    rounding = largest(want - truth)
+    if not largest(got - truth) <= ROUNDING_FACTOR * rounding:
+        return verdict(True, fault)
+    fault += f", but PyTorch's own rounding error is {rounding:.3g}"
+    return verdict(rounding > MAX_ROUNDING * scale, fault, "unchecked")
 
 
 def _cosine(first: np.ndarray, second: np.ndarray) -> float:
-    scales = _largest(first), _largest(second)
+    scales = largest(first), largest(second)
     if 0 in scales:
         return float(scales[0] == scales[1])
     first, second = first / scales[0], second / scales[1]
@@ -229,36 +187,5 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
     return min(float(cosine), 1.0)
 
 
-def _largest(values: np.ndarray) -> float:
-    return float(np.abs(values).max(initial=0))
-
-
 def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64).reshape(-1)
-
-
-def _array(tensor: Any) -> np.ndarray:
-    return np.asarray(tensor) if isinstance(tensor, np.ndarray | np.generic) else to_numpy(tensor)
-
-
-def _worst(verdicts: Sequence[Verdict]) -> Verdict:
-    if not verdicts:
-        return Verdict("pass")
-    worst = max(verdicts, key=lambda verdict: _SEVERITY.index(verdict.status))
-    errors = [verdict.max_error for verdict in verdicts if verdict.max_error is not None]
-    cosines = [verdict.cosine for verdict in verdicts if verdict.cosine is not None]
-    return Verdict(
-        worst.status, worst.reason, max(errors, default=None), min(cosines, default=None)
-    )
-
-
-def _save_failure(file: Path, case: Case, actual: Sequence[Any]) -> None:
-    tensors = {}
-    for role, group in {"input": case.inputs, "expected": case.outputs, "actual": actual}.items():
-        for index, tensor in enumerate(group):
-            array = _array(tensor)
-            if np.iscomplexobj(array):
-                array = np.stack([array.real, array.imag], axis=-1)
-            tensors[f"{role}.{index}"] = np.array(array, order="C")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(tensors, file)

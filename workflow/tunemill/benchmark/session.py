@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.accuracy import gate
+from tunemill.benchmark.check import check
 from tunemill.benchmark.kernels.in_model import Profiler
 from tunemill.benchmark.measurement import KernelTime, RunnerResult
 from tunemill.benchmark.runners.base import Engine, Job, Settings
@@ -145,11 +146,11 @@ class RunnerSession:
             return failed(runner, error, "fail_build")
         tensors = out / f"{runner}-{name.replace(' ', '-')}.safetensors"
         try:
-            verdict = gate.check(engine.run, exported, metric, save_to=tensors)
+            verdict = check(engine.run, exported, metric, save_to=tensors)
             if self.job.bundle and self.job.whole_export and verdict.status in TIMED_STATUSES:
                 # A bundle that is wrong at any size is wrong, whatever it answers at this one.
                 whole = Exported(self.job.whole_export)
-                elsewhere = gate.check(engine.run, whole, metric, save_to=tensors)
+                elsewhere = check(engine.run, whole, metric, save_to=tensors)
                 verdict = elsewhere if elsewhere.status == "fail_accuracy" else verdict
         except Exception as error:
             return failed(runner, error, "fail_run")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tunemill.accuracy.cases import Case
 from tunemill.bundle.dimensions import (
     MAX_EXACT_SIZES,
     PIECE_GROWTH,
@@ -18,7 +19,6 @@ from tunemill.bundle.dimensions import (
 from tunemill.bundle.structure import Signature
 from tunemill.errors import TunemillError
 from tunemill.export import references
-from tunemill.export.exported import Case
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import redrawn
 from tunemill.support.text import one_line

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tunemill.accuracy import gate
-from tunemill.export.exported import Case
+from tunemill.accuracy.cases import Case
 from tunemill.models.calls import FlatModule
 from tunemill.models.variations import is_integer
 

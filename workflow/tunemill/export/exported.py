@@ -1,18 +1,19 @@
 """The export stage's folder. Only the methods that return torch objects import torch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from tunemill.accuracy.cases import Case, CaseSet
+from tunemill.accuracy.numbers import as_array
 from tunemill.bundle.dimensions import describe_sizes, sample_sizes
 from tunemill.bundle.structure import Signature, TensorInfo
 from tunemill.bundle.weights import map_weights, save_weights
 from tunemill.models.entry import ModelEntry
 from tunemill.models.programs import load_program, undefined_operators
-from tunemill.runtime.tensors import to_numpy, to_torch
 from tunemill.support.records import Record
 
 if TYPE_CHECKING:
@@ -25,38 +26,6 @@ STATE_FILE = "state.pt"
 CASES_FOLDER = "cases"
 SAMPLES_FOLDER = "samples"
 SHAPES_SHOWN = 3
-
-
-@dataclass(frozen=True)
-class Case:
-    """Flat inputs, and PyTorch's flat answers to them."""
-
-    inputs: tuple[Any, ...]
-    outputs: tuple[Any, ...]
-    exact: tuple[Any, ...] | None = None
-    """The outputs in float64, if the model runs in it."""
-    skipped_outputs: tuple[int, ...] = ()
-    """The outputs that have no one right answer on a hard input."""
-
-    def converted(self, convert: Callable[[Any], Any]) -> "Case":
-        exact = tuple(map(convert, self.exact)) if self.exact else None
-        inputs, outputs = tuple(map(convert, self.inputs)), tuple(map(convert, self.outputs))
-        return Case(inputs, outputs, exact, self.skipped_outputs)
-
-
-@dataclass(frozen=True)
-class CaseSet:
-    """All that a model is checked on at one shape."""
-
-    cases: Sequence[Case]
-    hard: Mapping[str, Case] = field(default_factory=dict)
-    steady_outputs: tuple[int, ...] | None = None
-
-    def described(self) -> dict[str, Case]:
-        """By the words that name each case in a reason."""
-        count = len(self.cases)
-        plain = {f"on input {at} of {count}": case for at, case in enumerate(self.cases, start=1)}
-        return plain | {f"on the input with {name}": case for name, case in self.hard.items()}
 
 
 class ExportInfo(Record):
@@ -155,6 +124,8 @@ class Exported:
 
     def cases(self) -> list[Case]:
         """The cases as torch tensors."""
+        from tunemill.runtime.tensors import to_torch
+
         return [case.converted(to_torch) for case in self.arrays()]
 
 
@@ -189,7 +160,7 @@ def save_cases(out: Path, info: ExportInfo, case_set: CaseSet) -> None:
     """Writes the cases, and then `info` with their description."""
     for index, case in enumerate([*case_set.cases, *case_set.hard.values()]):
         tensors = (*case.inputs, *case.outputs, *(case.exact or ()))
-        save_weights(out / CASES_FOLDER, str(index), [to_numpy(tensor) for tensor in tensors])
+        save_weights(out / CASES_FOLDER, str(index), [as_array(tensor) for tensor in tensors])
     description = {
         "cases": len(case_set.cases),
         "hard_cases": tuple(case_set.hard),

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from tunemill.accuracy import gate
+from tunemill.accuracy.cases import Case
+from tunemill.accuracy.numbers import MASK_MAGNITUDE
 from tunemill.export import references
 from tunemill.export.conditioning import (
     Hardness,
@@ -17,7 +18,6 @@ from tunemill.export.conditioning import (
     PerturbedRounding,
     unstable_outputs,
 )
-from tunemill.export.exported import Case
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import is_integer
 from tunemill.support.text import one_line
@@ -181,7 +181,7 @@ def _is_mask(tensor: Tensor) -> bool:
     marks = tensor[tensor != 0]
     if not tensor.is_floating_point():
         return bool((marks == 1).all())
-    return len(marks) > 0 and bool((marks == 1).all() or (marks < -gate.MASK_MAGNITUDE).all())
+    return len(marks) > 0 and bool((marks == 1).all() or (marks < -MASK_MAGNITUDE).all())
 
 
 def _is_causal(mask: Tensor) -> bool:

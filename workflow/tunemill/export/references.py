@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tunemill.accuracy import gate
+from tunemill.accuracy.cases import Case, CaseSet
 from tunemill.errors import TunemillError
 from tunemill.export.dependence import steady_outputs
-from tunemill.export.exported import Case, CaseSet
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import candidates, is_continuous
 

@@ -12,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from tunemill.accuracy import gate
+from tunemill.accuracy.cases import Case, CaseSet
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError, Status, TunemillError
 from tunemill.export import check_sizes, dynamic, hard_inputs, references, state, tracing
@@ -19,8 +20,6 @@ from tunemill.export.dependence import steady_outputs
 from tunemill.export.exported import (
     PROGRAM_FILE,
     STATE_FILE,
-    Case,
-    CaseSet,
     ExportInfo,
     save_cases,
     save_samples,

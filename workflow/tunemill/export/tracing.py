@@ -15,9 +15,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from tunemill.accuracy import gate
+from tunemill.accuracy.cases import Case
 from tunemill.bundle.structure import Signature
 from tunemill.export import dynamic, fast_paths, references
-from tunemill.export.exported import Case
 from tunemill.models.calls import FlatModule, Tensors
 
 _MODE_QUERIES = ("is_compiling", "is_dynamo_compiling", "is_exporting")

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import tvm
 from torch.fx import Node
@@ -17,7 +18,8 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 from tvm import relax, tirx
 
-from tunemill.accuracy.gate import MASK_MAGNITUDE, ROUNDING_FACTOR
+from tunemill.accuracy import numbers
+from tunemill.accuracy.gate import ROUNDING_FACTOR
 from tunemill.arithmetic.means import with_wide_means
 from tunemill.arithmetic.passes import STOCK_PIPELINE
 from tunemill.errors import ModelError
@@ -30,7 +32,7 @@ from tunemill.support.text import one_line
 
 QUICK_OPERATORS = 60
 QUICK_WORK = 5e8
-"""Multiplications, of which unscheduled kernels do about this many in a second."""
+"""The quick check's budget of multiplications: about a second of unscheduled kernels."""
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 """Rounding and the order of a sum stay well below these, and a wrong formula does not."""
@@ -125,7 +127,7 @@ def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fa
 def _is_rounding(
     node: Node, item: int | None, values: Values, output: torch.Tensor, slack: float
 ) -> bool:
-    """Whether the output is PyTorch's answer in a wider type, to within PyTorch's own rounding.
+    """Whether the output matches PyTorch's answer in a wider type, within PyTorch's own rounding.
     Where terms cancel, as in a norm of equal numbers, both answers are only rounding."""
     answer = values[node] if item is None else values[node][item]
     if answer.dtype not in _WIDER or output.shape != answer.shape:
@@ -144,12 +146,6 @@ def _is_rounding(
     return not difference(output, finer, slack + rounding * (answer.dtype not in HALVES))
 
 
-def widened(value: Any) -> Any:
-    """Some of PyTorch's operators round every partial sum to half precision. An answer that
-    differs from theirs is right if it is the one that PyTorch gives in float32."""
-    return value.float() if getattr(value, "dtype", None) in HALVES else value
-
-
 def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     module = legalize(module)
     for name, function in module.functions_items():
@@ -163,39 +159,24 @@ def run_unscheduled(module: tvm.IRModule, arguments: Sequence[torch.Tensor]) -> 
 
 def difference(actual: torch.Tensor, expected: torch.Tensor, slack: float = 0.0) -> str | None:
     """Each element is judged against its own size and the tensor's scale."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        got, wanted = (f"{each.dtype} {tuple(each.shape)}" for each in (actual, expected))
-        return f"it is {got} and should be {wanted}"
-    if expected.dtype in _TOLERANCES:
-        tolerance = _TOLERANCES[expected.dtype]
+    tolerance, allowed = _TOLERANCES.get(expected.dtype, 0), None
+    if tolerance:
         allowed = tolerance * (_scale(expected) + slack) + torch.finfo(expected.dtype).tiny
-        agrees = actual.double().isclose(expected.double(), tolerance, allowed, equal_nan=True)
-    else:
-        agrees = actual == expected
-    if agrees.all():
-        return None
-    place = tuple((~agrees).nonzero()[0].tolist())
-    return (
-        f"{int((~agrees).sum())} of {agrees.numel()} elements differ, the first at {list(place)}, "
-        f"which is {actual[place].item():.6g} and should be {expected[place].item():.6g}"
-    )
+    return numbers.difference(to_numpy(actual), to_numpy(expected), allowed, tolerance)
 
 
 def _scale(tensor: torch.Tensor) -> float:
-    """The size of its ordinary numbers: not of masks, and not of channels that have decayed."""
-    values = tensor[tensor.isfinite() & (tensor != 0)].double()
-    large = values.abs() >= MASK_MAGNITUDE
-    if large.any() and not large.all():
-        masks, others = values[large], values[~large]
-        # Unlike the results of sums, masks have one sign.
-        if masks.sign().unique().numel() == 1 and masks.abs().min() > 10 * others.abs().max():
-            values = others
-    sizes = values.abs()
+    """The mean size of its numbers, without mask values and without negligible ones."""
+    values = to_numpy(tensor[tensor.isfinite() & (tensor != 0)].double())
+    ordinary = numbers.unmasked(values)
+    # Mask values all have one sign. Large values of both signs are real results.
+    is_masked = len(np.unique(np.sign(values[~ordinary]))) == 1
+    sizes = np.abs(values[ordinary] if is_masked else values)
     return float(sizes[sizes >= _NEGLIGIBLE * sizes.max()].mean()) if len(sizes) else 0.0
 
 
 def _cancellation(node: Node, values: Values, answer: torch.Tensor) -> float:
-    """A sum of many terms may be far smaller than they are, and then so is its precision."""
+    """Extra scale for a sum, whose rounding error follows its terms and not its small result."""
     operands = [values[read] for read in node.all_input_nodes]
     sums = operands and operands[0].is_floating_point() and operands[0].numel() > answer.numel()
     if not sums:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from tunemill.accuracy.cases import Case
 from tunemill.bundle.program import Fallback, Program, Subgraph
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
 from tunemill.export import fast_paths, tracing
-from tunemill.export.exported import Case
 from tunemill.importer.graph import AtenGraph, trace
 from tunemill.importer.importer import import_graph
 from tunemill.importer.partition import views_behind
