@@ -2,10 +2,9 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import time
-from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,12 +13,12 @@ import safetensors.numpy
 from tunemill.benchmark import statistics
 from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job, require
-from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.weights import save_weights
 from tunemill.compile.manifest import write_bundle
 from tunemill.errors import ModelError
 from tunemill.runtime.weights import read_weights
+from tunemill.support.processes import Worker
 
 
 @pytest.fixture
@@ -111,33 +110,27 @@ def test_the_metric_decides_and_a_crashing_peer_costs_only_its_row(measure, buil
 def test_a_hanging_runner_times_out_and_is_ended(built, order, tmp_path):
     order("hang")
     before = set(psutil.Process().children())
-    with closing(RunnerProcess(job_for("eager", built, tmp_path), step_seconds=1)) as worker:
-        worker.send(RunnerSession.prepare, "auto", tmp_path)
-        with pytest.raises(ModelError, match="runner_minutes") as caught:
-            worker.receive()
+    with pytest.raises(ModelError, match="runner_minutes") as caught:
+        RunnerProcess(job_for("eager", built, tmp_path)).call(0.2, "prepare", "auto", tmp_path)
     assert caught.value.status == "timeout"
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_waiting_runner_is_frozen_and_dies_with_its_parent(built, tmp_path):
-    program = """
-import sys, time
-from tunemill.benchmark.process import RunnerProcess
-from tunemill.benchmark.runners.base import Job
-worker = RunnerProcess(Job.model_validate_json(sys.argv[1]), 300)
-worker.send(repr)
-print(worker.receive(), flush=True)
-time.sleep(300)
-"""
-    command = [sys.executable, "-c", program, job_for("tvm", built, tmp_path).model_dump_json()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
-        try:
-            assert b"RunnerSession" in parent.stdout.readline()
-            [runner] = psutil.Process(parent.pid).children()
-            wait_for(lambda: runner.status() == psutil.STATUS_STOPPED)
-            assert runner.environ()["OMP_NUM_THREADS"] == str(built.target.threads)
-        finally:
-            parent.kill()
+def test_a_bundles_process_needs_no_torch_waits_frozen_and_dies_with_its_parent(built, tmp_path):
+    def benchmark_job(connection):
+        runner = RunnerProcess(job_for("tvm", built, tmp_path))
+        connection.send(runner.call(300, "prepare", "auto", tmp_path))
+        time.sleep(300)
+
+    parent = Worker(benchmark_job)
+    try:
+        assert parent.receive().status == "pass"
+        [runner] = psutil.Process(parent.process.pid).children()
+        wait_for(lambda: runner.status() == psutil.STATUS_STOPPED)
+        assert runner.environ()["OMP_NUM_THREADS"] == str(built.target.threads)
+        assert "libtorch" not in Path(f"/proc/{runner.pid}/maps").read_text()
+    finally:
+        parent.stop()
     wait_for(lambda: not runner.is_running() or runner.status() == psutil.STATUS_ZOMBIE)
 
 

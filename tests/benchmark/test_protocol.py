@@ -52,37 +52,36 @@ def test_one_block_gives_a_ratio_without_an_interval():
 
 @pytest.mark.parametrize("repeat", [1, 7, 24, 25, 1000])
 def test_repeat_is_the_number_of_timed_calls(repeat):
-    schedule = plan_rounds({"tvm": 1, "eager": 900}, BenchmarkConfig(repeat=repeat))
-    blocks = rotate(schedule, lambda runner, count: [1.0] * count)
-    assert [sum(map(len, each)) for each in blocks.values()] == [repeat, repeat]
-    assert all(block for each in blocks.values() for block in each)
+    rounds = plan_rounds({"tvm": 1, "eager": 900}, BenchmarkConfig(repeat=repeat))
+    for runner in ("tvm", "eager"):
+        counts = [calls[runner] for calls in rounds]
+        assert (sum(counts), min(counts) > 0) == (repeat, True)
 
 
 def test_seconds_are_shared_equally_and_blocks_stay_bounded():
     latency_ms = {"tvm": 5, "eager": 20, "tiny": 0.001}
-    schedule = plan_rounds(latency_ms, BenchmarkConfig(seconds=30, blocks=20))
-    assert schedule.rounds == 20
+    rounds = plan_rounds(latency_ms, BenchmarkConfig(seconds=30, blocks=20))
+    assert len(rounds) == 20
     for runner in ("tvm", "eager"):
-        assert sum(schedule.calls[runner]) * latency_ms[runner] == pytest.approx(10_000, rel=0.05)
-    assert set(schedule.calls["tiny"]) == {MOST_CALLS_PER_BLOCK}
+        total_ms = sum(calls[runner] for calls in rounds) * latency_ms[runner]
+        assert total_ms == pytest.approx(10_000, rel=0.05)
+    assert {calls["tiny"] for calls in rounds} == {MOST_CALLS_PER_BLOCK}
 
 
 def test_a_slow_model_still_gets_enough_blocks_for_an_interval():
-    assert plan_rounds({"tvm": 9000}, BenchmarkConfig()).calls == {"tvm": [1] * 6}
+    assert plan_rounds({"tvm": 9000}, BenchmarkConfig()) == [{"tvm": 1}] * 6
 
 
 def test_every_runner_takes_every_position_equally_often():
     turns = []
-    schedule = plan_rounds(dict.fromkeys("abc", 1), BenchmarkConfig(repeat=12))
-    rotate(schedule, lambda runner, count: turns.append(runner) or [1.0])
+    rotate("abc", 12, lambda runner, index: turns.append(runner) or 1.0)
     positions = Counter((runner, turn % 3) for turn, runner in enumerate(turns))
     assert list(positions.values()) == [4] * 9
 
 
 def test_a_runner_that_fails_midway_leaves_no_samples():
     answers = {"tvm": iter([[1.0]] * 4), "eager": iter([[2.0], None])}
-    schedule = plan_rounds({"tvm": 1, "eager": 2}, BenchmarkConfig(repeat=4))
-    assert rotate(schedule, lambda runner, count: next(answers[runner])) == {"tvm": [[1.0]] * 4}
+    assert rotate(answers, 4, lambda runner, index: next(answers[runner])) == {"tvm": [[1.0]] * 4}
 
 
 @pytest.mark.parametrize("executor", ["graph", "relay"])

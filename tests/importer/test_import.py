@@ -127,7 +127,7 @@ def test_the_check_forgives_pytorchs_own_rounding_in_half_precision(imported):
     torch.manual_seed(0)
     x, weight = (torch.randn(2, 2, *sizes).bfloat16() * 5 for sizes in ((4, 4, 4), (4, 5, 6)))
     inputs = x, weight, torch.full((4,), 1e-4).bfloat16()
-    if not check.difference(convolve(*map(check.widened, inputs)).bfloat16(), convolve(*inputs)):
+    if not check.difference(convolve(*(x.float() for x in inputs)).bfloat16(), convolve(*inputs)):
         pytest.skip("on this processor PyTorch sums in float32")
     _, program = imported(convolve, *inputs, check=True)
     assert program.fallbacks == []

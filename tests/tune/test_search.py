@@ -20,6 +20,7 @@ from tunemill.config.target import TargetConfig
 from tunemill.database.database import Database
 from tunemill.database.merge import merge_in
 from tunemill.errors import ModelError, TunemillError
+from tunemill.support.processes import Worker
 from tunemill.targets.resolve import resolve_target
 from tunemill.targets.tvm_target import tvm_target
 from tunemill.timing.peak import measure_peak
@@ -27,7 +28,6 @@ from tunemill.tune.builder import Builder
 from tunemill.tune.results import TaskResult
 from tunemill.tune.timer import Timing
 from tunemill.tune.worker_pool import WorkerPool
-from tunemill.tune.workers import Worker
 
 
 def choices(trials):

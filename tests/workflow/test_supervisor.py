@@ -64,8 +64,17 @@ def test_a_hang_ends_with_all_its_processes(tmp_path):
         subprocess.run(f"sleep 3600 & echo $! > {tmp_path}/orphan", shell=True)
         time.sleep(3600)
 
-    assert supervise(work, tmp_path / "log", minutes=0.03).fault.status == "timeout"
+    assert supervise(work, tmp_path / "log", minutes=0.015).fault.status == "timeout"
     assert not psutil.pid_exists(int((tmp_path / "orphan").read_text()))
+
+
+def test_a_crash_is_noticed_while_a_grandchild_holds_the_pipe(tmp_path):
+    def work():
+        if os.fork() == 0:
+            time.sleep(3600)
+        os._exit(3)
+
+    assert "exited with code 3" in supervise(work, tmp_path / "log").fault.reason
 
 
 def test_a_memory_overrun_is_stopped(tmp_path):
@@ -83,13 +92,13 @@ def test_waiting_for_the_machine_is_not_a_hang(tmp_path):
     def time_something():
         with quiet_machine():
             timing.set()
-            time.sleep(4)
+            time.sleep(2)
 
     context = multiprocessing.get_context("fork")
     timing = context.Event()
     other = context.Process(target=time_something)
     other.start()
     timing.wait()
-    ending = supervise(busy_machine()(lambda: None), tmp_path / "log", minutes=0.03)
+    ending = supervise(busy_machine()(lambda: None), tmp_path / "log", minutes=0.015)
     other.join()
     assert ending.fault is None

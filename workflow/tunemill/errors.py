@@ -29,6 +29,10 @@ class ModelError(TunemillError):
         super().__init__(reason)
         self.status: Status = status
 
+    def __reduce__(self) -> tuple[type, tuple[Status, str]]:
+        """So that a child process can send it to its parent."""
+        return ModelError, (self.status, str(self))
+
 
 class AccuracyWarning(UserWarning):
     """The bundle that is being loaded has not passed the accuracy gate."""

@@ -1,4 +1,4 @@
-"""The facts that a timing cannot be read without."""
+"""The processor, the system and the library versions that a measurement was taken with."""
 
 import platform
 
@@ -25,7 +25,7 @@ def describe(target: Target, runners: tuple[str, ...], remote: bool) -> dict[str
 
 
 def differences_from_tuning(target: Target) -> list[str]:
-    """In `mode: eval` the target is the tuning machine's, and this machine may be unlike it."""
+    """Notes for `mode: eval`, where this machine may differ from the one that tuned."""
     notes = []
     here = machine.processor_name()
     if target.cpu and target.processor != here:

@@ -83,7 +83,7 @@ class Measurement(Record):
     revision: str | None = None
     """The commit of a hub model."""
     rows: tuple[RunnerResult, ...]
-    """The tuned model's comes first."""
+    """The tuned model's row comes first."""
     kernels: tuple[KernelTime, ...]
     peak_gflops: float | None
     environment: dict[str, str]
@@ -94,7 +94,7 @@ class Measurement(Record):
 
 
 def read_measurements(folder: Path) -> list[Measurement]:
-    """The one of a static model, or one for each sample of a dynamic model."""
+    """One measurement for a static model, or one for each sample of a dynamic model."""
     samples = sorted(
         folder.glob(f"[0-9]*/{MEASUREMENT_FILE}"), key=lambda file: int(file.parent.name)
     )

@@ -1,93 +1,78 @@
-"""A session in a process of its own, which is frozen whenever it is not being asked something.
-
-Idle thread pools spin, so runtimes that share a process, or merely a moment, slow each other.
-"""
+"""Where a runner's session lives: in a process of its own, or in this one."""
 
 import os
 import signal
-import subprocess
 import sys
-import time
 import warnings
-from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
-from tunemill.benchmark.runners import find_runner
 from tunemill.benchmark.runners.base import Job
-from tunemill.benchmark.session import RunnerSession, failed
+from tunemill.benchmark.session import RunnerSession, as_model_error
 from tunemill.errors import AccuracyWarning, ModelError
 from tunemill.support.machine import thread_environment
-from tunemill.support.processes import describe_exit, die_with_parent
+from tunemill.support.processes import Worker, WorkerError, serve
 
 
-class RunnerProcess:
-    """A worker in a bench. A crash or a hang of the child is a `ModelError` too."""
+class RunnerProcess(Worker):
+    """A new Python process, which is frozen between requests: idle thread pools spin, and would
+    slow the runner whose turn it is. Every fault, a crash or a hang too, is a `ModelError`."""
 
-    def __init__(self, job: Job, step_seconds: float) -> None:
-        self._step_seconds = step_seconds
-        self._deadline = 0.0
-        self._connection, childs_end = Pipe()
-        # -P keeps a user's file named like a library, in the working folder, from being imported.
-        command = [sys.executable, "-P", "-m", __name__, str(childs_end.fileno())]
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            pass_fds=[childs_end.fileno()],
-            env=os.environ | thread_environment(job.target.threads),
-        )
-        childs_end.close()
-        self._connection.send(job)
+    def __init__(self, job: Job) -> None:
+        def start_python(connection: Connection) -> None:
+            pipe = connection.fileno()
+            os.set_inheritable(pipe, True)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            # -P: a file in the working folder must not hide a library. -u: a kill loses no output.
+            command = [sys.executable, "-P", "-u", "-m", __name__, str(pipe)]
+            os.execve(sys.executable, command, os.environ | thread_environment(job.target.threads))
 
-    def send(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._process.send_signal(signal.SIGCONT)
-        self._deadline = time.monotonic() + self._step_seconds
-        try:
-            self._connection.send((function, arguments))
-        except OSError:
-            raise self._death() from None
+        super().__init__(start_python)
+        self.connection.send(job)
+
+    def send(self, timeout: float | None, method: str, *arguments: Any) -> None:
+        self._signal(signal.SIGCONT)
+        super().send(timeout, method, *arguments)
 
     def receive(self) -> Any:
-        if not self._connection.poll(max(self._deadline - time.monotonic(), 0)):
-            self.close()
-            raise ModelError(
-                "timeout",
-                f"no answer in {self._step_seconds / 60:g} minutes; raise benchmark.runner_minutes",
-            )
         try:
-            failure, answer = self._connection.recv()
-        except (EOFError, ConnectionError):
-            raise self._death() from None
-        self._process.send_signal(signal.SIGSTOP)
-        if failure is not None:
-            raise ModelError(failure.status, failure.reason)
-        return answer
+            return super().receive()
+        except WorkerError as error:
+            if error.exit_code is not None:
+                raise ModelError("fail_run", f"the process that ran it {error}") from None
+            late = f"no answer in {(self.timeout or 0) / 60:g} minutes"
+            raise ModelError("timeout", f"{late}; raise benchmark.runner_minutes") from None
+        finally:
+            self._signal(signal.SIGSTOP)
 
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
-
-    def _death(self) -> ModelError:
-        ending = describe_exit(self._process.wait())
-        return ModelError("fail_run", f"the process that ran it {ending}")
+    def _signal(self, number: int) -> None:
+        if self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, number)
 
 
-def _serve(connection: Connection) -> None:
-    die_with_parent()
-    # This process is the check that the warning would ask for.
-    warnings.simplefilter("ignore", AccuracyWarning)
-    job: Job = connection.recv()
-    session = RunnerSession(job, lambda job: find_runner(job.runner)(job))
-    while True:
-        function, arguments = connection.recv()
+class InProcess:
+    """The same interface without a process or a time limit, for a session with no thread pool."""
+
+    def __init__(self, session: RunnerSession) -> None:
+        self._session = session
+
+    def send(self, timeout: float | None, method: str, *arguments: Any) -> None:
+        self._request = method, arguments
+
+    def receive(self) -> Any:
+        method, arguments = self._request
         try:
-            failure, answer = None, function(session, *arguments)
+            return getattr(self._session, method)(*arguments)
         except Exception as error:
-            failure, answer = failed(job.runner, error, "fail_run"), None
-        sys.stdout.flush()
-        connection.send((failure, answer))
+            raise as_model_error(error) from error
+
+    def stop(self) -> None:
+        del self._session
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    # The warning says that a bundle is unchecked, and this process is about to check it.
+    warnings.simplefilter("ignore", AccuracyWarning)
+    parent = Connection(int(sys.argv[1]))
+    session = RunnerSession(parent.recv())
+    serve(parent, lambda: session, as_model_error)

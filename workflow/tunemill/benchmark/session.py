@@ -8,36 +8,43 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tunemill.accuracy import gate
+from tunemill.accuracy.gate import Metric
 from tunemill.benchmark.check import check
 from tunemill.benchmark.kernels.in_model import Profiler
 from tunemill.benchmark.measurement import KernelTime, RunnerResult
+from tunemill.benchmark.runners import settings_of
 from tunemill.benchmark.runners.base import Engine, Job, Settings
 from tunemill.benchmark.share import tvm_share
 from tunemill.errors import ModelError, Status, TunemillError
 from tunemill.export.exported import Exported
 from tunemill.support.text import one_line
+from tunemill.timing.rotation import rotate
+
+if TYPE_CHECKING:
+    from tunemill.timing.device import RemoteDevice
 
 TIMED_STATUSES: tuple[Status, ...] = ("pass", "unchecked")
 
 _CHOICE_ROUNDS = 4
 _CHOICE_BLOCK_MS = 60
-# A call this long makes its own cache warm, so an untimed one before it would only cost time.
+# A call this long warms its own caches, so an untimed one before it would only cost time.
 _LONG_CALL_MS = 500
 _REWARM_MS = 5
+# The peak is measured several times in a benchmark, so each measurement can be short.
+_PEAK_CALLS = 8
 
 
-@dataclass
-class _Candidate:
+@dataclass(eq=False)
+class _CheckedSetting:
     engine: Engine
     call: Callable[[], Any]
     result: RunnerResult
     latency_ms: float = 0.0
 
     def block(self, count: int) -> list[float]:
-        """Timed calls, after untimed ones that bring back the caches and the thread pool."""
+        """Timed calls, after untimed ones that warm the caches and wake the thread pool."""
         if self.latency_ms < _LONG_CALL_MS:
             self.engine.time(self.call, self.calls_in(_REWARM_MS))
         return self.engine.time(self.call, count)
@@ -50,59 +57,57 @@ class _Candidate:
 
 
 class RunnerSession:
-    def __init__(self, job: Job, find_settings: Callable[[Job], Settings]) -> None:
-        self.job = job
-        self._find_settings = find_settings
-        self._candidates: list[_Candidate] = []
+    """Modules that import TVM are imported only where needed, since most runners never do."""
+
+    def __init__(self, job: Job, remote: "RemoteDevice | None" = None) -> None:
+        self.job, self._remote = job, remote
+        self._settings: list[_CheckedSetting] = []
         self._peaks: list[float] = []
 
-    def prepare(self, metric: gate.Metric, out: Path) -> RunnerResult:
-        """Build and check every setting. The result is a right one's, else the first failure."""
+    def prepare(self, metric: Metric, out: Path) -> RunnerResult:
+        """Build and check every setting. Returns the result of a right one, else of the first."""
         try:
-            settings = self._find_settings(self.job)
+            settings = self._find_settings()
         except Exception as error:
-            return failed(self.job.runner, error, "fail_build")
-        exported = Exported(self.job.export)
-        results = [
-            self._check(name, build, exported, metric, out) for name, build in settings.items()
-        ]
+            return self._failed(error, "fail_build")
+        results = [self._check(name, build, metric, out) for name, build in settings.items()]
         gc.collect()
-        return self._candidates[0].result if self._candidates else results[0]
+        return self._settings[0].result if self._settings else results[0]
 
     def warm_up(self, calls: int) -> tuple[RunnerResult, float]:
         """Keep the fastest setting. Returns its result and a first estimate of its latency."""
-        for candidate in self._candidates:
+        for setting in self._settings:
             if calls:
-                candidate.engine.time(candidate.call, calls)
-            candidate.latency_ms = candidate.engine.time(candidate.call, 1)[0]
-        if len(self._candidates) > 1:
-            self._candidates = [self._fastest()]
+                setting.engine.time(setting.call, calls)
+            setting.latency_ms = setting.engine.time(setting.call, 1)[0]
+        if len(self._settings) > 1:
+            self._settings = [self._fastest()]
             gc.collect()
-        [chosen] = self._candidates
+        [chosen] = self._settings
         chosen.latency_ms = chosen.quick_median()
         return chosen.result, chosen.latency_ms
 
     def block(self, count: int) -> list[float]:
-        return self._candidates[0].block(count)
+        return self._settings[0].block(count)
 
-    # The rest of the requests are for a session that runs a bundle.
+    # The requests below are only for a session that runs a bundle.
 
     def sample_kernels(self, inferences: int) -> None:
-        # A GPU's launches return at once, so the hook would time nothing.
-        if not self.job.on_gpu:
+        if self._profiler:
             self._profiler.sample(inferences)
 
     def kernel_times(self) -> list[KernelTime]:
-        if not self.job.on_gpu and (times := self._profiler.times()) is not None:
+        if self._profiler and (times := self._profiler.times()) is not None:
             return times
-        from tunemill.benchmark.device import Device
-        from tunemill.benchmark.kernels.alone import time_bundle
+        from tunemill.benchmark.kernels.alone import bundle_kernels, time_alone
+        from tunemill.timing.device import Device
 
-        return time_bundle(self.bundle, Device(self.job.target), self.shapes)
+        device = self._remote or Device(self.job.target)
+        kernels = bundle_kernels(self.job.bundle_folder, [x.shape for x in self.job.inputs])
+        return [time_alone(kernel, device) for kernel in kernels]
 
     def tvm_share(self) -> float:
-        inputs = Exported(self.job.export).arrays()[0].inputs
-        return tvm_share(self.bundle, inputs, self.job.target.threads)
+        return tvm_share(self.job.bundle_folder, self.job.inputs, self.job.target.threads)
 
     def wrong_operator(self) -> str | None:
         from tunemill.importer.stage import find_wrong_operator
@@ -110,75 +115,64 @@ class RunnerSession:
         return find_wrong_operator(self.job.whole_export or self.job.export)
 
     def peak_gflops(self) -> float | None:
-        """The highest of all calls so far: one alone may fall into a slow spell of the machine."""
+        """The highest so far, since one measurement may fall into a slow spell of the machine."""
         from tunemill.timing.peak import measure_peak
 
         if self.job.target.cpu:
-            self._peaks.append(measure_peak(self.job.target))
+            self._peaks.append(measure_peak(self.job.target, _PEAK_CALLS))
         return max(self._peaks, default=None)
 
-    @property
-    def bundle(self) -> Path:
-        assert self.job.bundle is not None
-        return self.job.bundle
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return Exported(self.job.export).info.signature.input_shapes({})
-
     @cached_property
-    def _profiler(self) -> Profiler:
-        inputs = Exported(self.job.export).arrays()[0].inputs
-        return Profiler(self.bundle, inputs, self.job.target.threads)
+    def _profiler(self) -> Profiler | None:
+        # A GPU's launches return at once, so the hook would time nothing.
+        if self._remote or self.job.on_gpu:
+            return None
+        return Profiler(self.job.bundle_folder, self.job.inputs, self.job.target.threads)
+
+    def _find_settings(self) -> Settings:
+        if self._remote is None:
+            return settings_of(self.job)
+        from tunemill.benchmark.runners import remote
+
+        return remote.settings(self.job, self._remote)
 
     def _check(
-        self,
-        name: str,
-        build: Callable[[], Engine],
-        exported: Exported,
-        metric: gate.Metric,
-        out: Path,
+        self, name: str, build: Callable[[], Engine], metric: Metric, out: Path
     ) -> RunnerResult:
-        runner = self.job.runner
+        job = self.job
         try:
             engine = build()
         except Exception as error:
-            return failed(runner, error, "fail_build")
-        tensors = out / f"{runner}-{name.replace(' ', '-')}.safetensors"
+            return self._failed(error, "fail_build")
+        tensors = out / f"{job.runner}-{name.replace(' ', '-')}.safetensors"
         try:
-            verdict = check(engine.run, exported, metric, save_to=tensors)
-            if self.job.bundle and self.job.whole_export and verdict.status in TIMED_STATUSES:
-                # A bundle that is wrong at any size is wrong, whatever it answers at this one.
-                whole = Exported(self.job.whole_export)
-                elsewhere = check(engine.run, whole, metric, save_to=tensors)
+            verdict = check(engine.run, job.exported, metric, save_to=tensors)
+            if job.bundle and job.whole_export and verdict.status in TIMED_STATUSES:
+                # A dynamic bundle fails at this size too if it is wrong at any other.
+                elsewhere = check(engine.run, Exported(job.whole_export), metric, save_to=tensors)
                 verdict = elsewhere if elsewhere.status == "fail_accuracy" else verdict
         except Exception as error:
-            return failed(runner, error, "fail_run")
-        result = RunnerResult(
-            runner=runner,
-            status=verdict.status,
-            reason=verdict.reason,
-            setting=name,
-            max_error=verdict.max_error,
-            cosine=verdict.cosine,
-        )
-        print(f"{runner}, {name}: {verdict.reason or verdict.status}", flush=True)
+            return self._failed(error, "fail_run")
+        result = RunnerResult(runner=job.runner, setting=name, **vars(verdict))
+        print(f"{job.runner}, {name}: {verdict.reason or verdict.status}", flush=True)
         if verdict.status in TIMED_STATUSES:
-            call = engine.bind(exported.arrays()[0].inputs)
-            self._candidates.append(_Candidate(engine, call, result))
+            self._settings.append(_CheckedSetting(engine, engine.bind(job.inputs), result))
         return result
 
-    def _fastest(self) -> _Candidate:
-        medians: list[list[float]] = [[] for _ in self._candidates]
-        for _ in range(_CHOICE_ROUNDS):
-            for candidate, found in zip(self._candidates, medians, strict=True):
-                _wait_for_idle_threads()
-                found.append(candidate.quick_median())
-        # Noise only adds time, so a setting's best block says most about it.
-        best = [min(found) for found in medians]
-        for candidate, latency in zip(self._candidates, best, strict=True):
-            print(f"{self.job.runner}, {candidate.result.setting}: {latency:.4g} ms", flush=True)
-        return self._candidates[best.index(min(best))]
+    def _failed(self, error: Exception, status: Status) -> RunnerResult:
+        fault = as_model_error(error, status)
+        return RunnerResult(runner=self.job.runner, status=fault.status, reason=str(fault))
+
+    def _fastest(self) -> _CheckedSetting:
+        def take_turn(setting: _CheckedSetting, _: int) -> float:
+            _wait_for_idle_threads()
+            return setting.quick_median()
+
+        # Noise only adds time, so settings are compared by their best blocks.
+        medians = rotate(self._settings, _CHOICE_ROUNDS, take_turn)
+        for setting, found in medians.items():
+            print(f"{self.job.runner}, {setting.result.setting}: {min(found):.4g} ms", flush=True)
+        return min(medians, key=lambda setting: min(medians[setting]))
 
 
 def _wait_for_idle_threads() -> None:
@@ -190,11 +184,11 @@ def _wait_for_idle_threads() -> None:
             return
 
 
-def failed(runner: str, error: Exception, status: Status) -> RunnerResult:
-    """The row for an exception. The traceback goes to the log."""
+def as_model_error(error: Exception, status: Status = "fail_run") -> ModelError:
+    """The status and the reason for a runner's row. The traceback goes to the log."""
     if isinstance(error, ModelError):
         status = error.status
     if status != "skipped":
         traceback.print_exception(error)
     reason = str(error) if isinstance(error, TunemillError) else f"{type(error).__name__}: {error}"
-    return RunnerResult(runner=runner, status=status, reason=one_line(reason))
+    return ModelError(status, one_line(reason))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tunemill.benchmark.kernels.listing import kernels_of_call
+from tunemill.benchmark.kernels.in_model import kernels_of_call
 from tunemill.benchmark.runners.base import private_copies
 from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
 from tunemill.bundle.program import Step

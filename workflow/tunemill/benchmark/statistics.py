@@ -49,7 +49,7 @@ def log_error(runners: Sequence[Blocks], powers: Sequence[float]) -> float:
     """
     resampled = np.array(powers) @ np.array([_resampled_log_medians(each) for each in runners])
     rounds = len(runners[0])
-    # The bootstrap takes the sample for the population, and is too narrow by Bessel's factor.
+    # Bessel's correction: the bootstrap treats the sample as the population, and is too narrow.
     return float(np.std(resampled)) * math.sqrt(rounds / max(rounds - 1, 1))
 
 

@@ -59,10 +59,10 @@ def kernels(
     as_json: JsonOption = False,
 ) -> None:
     """Time each kernel of a bundle, to see where the model's time goes."""
-    from tunemill.profiling.columns import Order
+    from tunemill.profiling.columns import sorter
     from tunemill.support.quick_import import import_tvm_without_torch
 
-    order = Order.parse(sort)
+    in_order = sorter(sort)
     dims = {name: sizes[0] for name, sizes in _sizes(dim, r"\d+", "--dim", "seq=128").items()}
     shapes = _sizes(shape, r"\d+(?:[x,]\d+)*", "--shape", "x=1x128")
     scalars = dict(map(_scalar, scalar or []))
@@ -87,7 +87,7 @@ def kernels(
         shapes=shapes,
         scalars=scalars,
     )
-    tables = [dataclasses.replace(table, rows=order.sort(table.rows)) for table in tables]
+    tables = [dataclasses.replace(table, rows=in_order(table.rows)) for table in tables]
     _print(tables, as_json)
     if left := tables[0].fallback_ops:
         print(f"{left} operator(s) run in PyTorch, and their time is in no row", file=sys.stderr)

@@ -47,8 +47,8 @@ def overhead(
     settings = BenchmarkConfig(against=_peers(runners), warmup=warmup, repeat=iterations)
     machine.set_threads(1)
     from tunemill.benchmark.runners.torchscript import trace
-    from tunemill.profiling.overhead.chain import build_chain
-    from tunemill.profiling.overhead.costs import measure_overhead
+    from tunemill.profiling.chain import build_chain
+    from tunemill.profiling.overhead import measure_overhead
     from tunemill.targets.resolve import resolve_target
 
     target = resolve_target(TargetConfig(threads=1))

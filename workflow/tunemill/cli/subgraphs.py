@@ -18,7 +18,7 @@ RUNNERS = ("interpreter", "nnc_static", "nnc_dynamic", "nvfuser", "inductor", "t
 
 
 class SubgraphsCommand(ListOptionsCommand):
-    """The log may follow a list of values."""
+    """Tells the log's path from the values of a list option that comes before it."""
 
     LISTS = ("--graphs", "--runners")
 
@@ -119,7 +119,7 @@ def _time(
 
 @contextlib.contextmanager
 def _output_discarded() -> Iterator[None]:
-    """Stages and their children write as if to a job's log. Here the rows carry the reasons."""
+    """Silences the stages and their child processes. The rows already say what went wrong."""
     streams = (sys.__stdout__, sys.__stderr__)
     with contextlib.ExitStack() as restore, open(os.devnull, "w") as sink:  # noqa: PTH123
         for stream in filter(None, streams):

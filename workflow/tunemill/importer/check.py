@@ -46,7 +46,7 @@ Values = Mapping[Node, Any]
 
 
 @dataclass(frozen=True)
-class Fault:
+class OperatorFault:
     node: Node
     problem: str
     builds: bool = True
@@ -57,7 +57,7 @@ class Fault:
 
 def first_fault(
     graph: AtenGraph, refused: Mapping[Node, str], inputs: Sequence[torch.Tensor], quick: bool
-) -> Fault | None:
+) -> OperatorFault | None:
     """The first operator that TVM gets wrong or cannot build."""
     converted = [node for node in graph.operations if node not in refused and not is_item(node)]
     suspects = _sample(graph, converted) if quick else converted
@@ -70,7 +70,7 @@ def first_fault(
 
 
 def of_its_kind(graph: AtenGraph, node: Node) -> list[Node]:
-    """The uses of its operator that differ from it only in sizes."""
+    """The uses of the node's operator that differ from the node only in sizes."""
     kind = _signature(graph, node, exact=False)
     uses = (each for each in graph.operations if each.target is node.target)
     return [each for each in uses if _signature(graph, each, exact=False) == kind]
@@ -78,7 +78,7 @@ def of_its_kind(graph: AtenGraph, node: Node) -> list[Node]:
 
 def _faults(
     graph: AtenGraph, nodes: Sequence[Node], inputs: Sequence[torch.Tensor]
-) -> Iterator[Fault]:
+) -> Iterator[OperatorFault]:
     remaining = set(nodes)
     batch: dict[Node, Values] = {}
     for node, values in graph.evaluate(inputs) if nodes else ():
@@ -92,7 +92,7 @@ def _faults(
             return
 
 
-def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fault]:
+def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[OperatorFault]:
     """Build the operators together, each with PyTorch's own operands as its inputs."""
     builder = Builder()
     arguments, expected = [], []
@@ -110,7 +110,7 @@ def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fa
     except TVM_ERRORS as error:
         if len(batch) == 1:
             cause = one_line(str(error), 200)
-            yield Fault(next(iter(batch)), f"does not build in TVM: {cause}", builds=False)
+            yield OperatorFault(next(iter(batch)), f"does not build in TVM: {cause}", builds=False)
             return
         for node, values in batch.items():
             yield from _faults_among(graph, {node: values})
@@ -121,7 +121,7 @@ def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[Fa
         slack = _cancellation(node, values, answer)
         problem = difference(output, answer, slack)
         if problem and not _is_rounding(node, item, values, output, slack):
-            yield Fault(node, f"gives wrong results in TVM: {problem}")
+            yield OperatorFault(node, f"gives wrong results in TVM: {problem}")
 
 
 def _is_rounding(

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import faulthandler
-import multiprocessing
 import os
 import signal
 import sys
@@ -11,20 +10,19 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
 from tunemill.errors import ModelError, NetworkError, Status, TunemillError, causes
 from tunemill.support.machine_lock import seconds_waited
-from tunemill.support.processes import adopt_orphans, describe_exit, die_with_parent
+from tunemill.support.processes import Worker, WorkerError, adopt_orphans
 from tunemill.support.text import one_line
 
 GIBIBYTE = 2**30
 
-# Rarely enough that watching does not disturb a measurement.
+# Time and memory are checked this rarely so that the checks do not disturb a measurement.
 _POLL_SECONDS = 0.5
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -33,12 +31,12 @@ _STOP_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 @dataclass(frozen=True)
 class Fault:
-    """What went wrong with the work. Without a status, it takes that of its stage."""
+    """What went wrong with the work. If `status` is None, the stage's failure status applies."""
 
     reason: str
     status: Status | None = None
     of_machine: bool = False
-    """Not the model's doing: no row is written, and the next run tries again."""
+    """The model is not to blame, so no row is written and the next run tries again."""
 
 
 @dataclass(frozen=True)
@@ -58,25 +56,20 @@ def supervise(
     """The child is a fork, so call this before importing torch or TVM. No process outlives it."""
     adopt_orphans()
     max_bytes = memory_gb * GIBIBYTE if memory_gb else 0.9 * psutil.virtual_memory().total
-    context = multiprocessing.get_context("fork")
-    messages, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(work, log, sender, os.getpid()))
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text("")
-    bystanders = set(psutil.Process().children(recursive=True))
-    started = _working_time()
-    peak_bytes = 0
-    child.start()
+    bystanders, started, peak_bytes = _descendants(), _working_time(), 0
+    child = Worker(lambda connection: _child(work, log, connection))
     with log.open(errors="replace") as written:
         try:
-            while not wait([messages, child.sentinel], _POLL_SECONDS) and child.is_alive():
+            while not child.connection.poll(_POLL_SECONDS) and child.process.is_alive():
                 if echo:
                     print(written.read(), end="", flush=True)
-                peak_bytes = max(peak_bytes, sum(map(_own_bytes, _descendants(bystanders))))
+                peak_bytes = max(peak_bytes, sum(map(_own_bytes, _descendants() - bystanders)))
                 if fault := _overrun(_working_time() - started, minutes, peak_bytes, max_bytes):
                     break
             else:
-                fault = messages.recv() if messages.poll() else _death(child)
+                fault = _answer(child)
         finally:
             _end(child, bystanders)
             if echo:
@@ -85,6 +78,7 @@ def supervise(
 
 
 def _working_time() -> float:
+    """A clock that stops while the child waits for the machine's lock."""
     return time.monotonic() - seconds_waited()
 
 
@@ -99,19 +93,19 @@ def _overrun(seconds: float, minutes: float | None, used: int, max_bytes: float)
     return None
 
 
-def _death(child: BaseProcess) -> Fault:
-    child.join()
-    code = child.exitcode or 0
-    if code >= 0:
-        return Fault(f"the process {describe_exit(code)} before it had finished")
-    if -code in _STOP_SIGNALS:
-        # If the whole job is being stopped, our turn comes next and the model is not to blame.
-        time.sleep(2)
-    return Fault(f"the process {describe_exit(code)}")
+def _answer(child: Worker) -> Fault | None:
+    try:
+        return child.receive()
+    except WorkerError as error:
+        code = error.exit_code or 0
+        if -code in _STOP_SIGNALS:
+            # If the whole job is being stopped, wait to be stopped too, and blame no model.
+            time.sleep(2)
+        return Fault(f"the process {error}" + (" before it had finished" if code >= 0 else ""))
 
 
-def _descendants(bystanders: set[psutil.Process]) -> set[psutil.Process]:
-    return set(psutil.Process().children(recursive=True)) - bystanders
+def _descendants() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))
 
 
 def _own_bytes(process: psutil.Process) -> int:
@@ -123,21 +117,17 @@ def _own_bytes(process: psutil.Process) -> int:
     return int(memory.rss - memory.shared)
 
 
-def _end(child: BaseProcess, bystanders: set[psutil.Process]) -> None:
-    """The child's orphans are ours to find, because this process is their subreaper."""
-    child.kill()
-    child.join()
-    orphans = _descendants(bystanders)
+def _end(child: Worker, bystanders: set[psutil.Process]) -> None:
+    """After `adopt_orphans`, the child's orphans are still this process's descendants."""
+    child.stop()
+    orphans = _descendants() - bystanders
     for orphan in orphans:
         with contextlib.suppress(psutil.NoSuchProcess):
             orphan.kill()
     psutil.wait_procs(orphans, timeout=5)
 
 
-def _child(work: Callable[[], None], log: Path, sender: Connection, supervisor: int) -> None:
-    die_with_parent()
-    if os.getppid() != supervisor:
-        return
+def _child(work: Callable[[], None], log: Path, connection: Connection) -> None:
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -153,22 +143,18 @@ def _child(work: Callable[[], None], log: Path, sender: Connection, supervisor: 
         if not (fault.of_machine and isinstance(error, TunemillError)):
             with contextlib.suppress(OSError):  # the disk may be what failed
                 traceback.print_exc()
-    sender.send(fault)
+    connection.send(fault)
 
 
 def _classify(error: BaseException) -> Fault:
     for cause in causes(error):
         if isinstance(cause, NetworkError):
             return Fault(one_line(str(cause)), of_machine=True)
-        if _is_disk_fault(cause):
+        # Native libraries and the linker give no error number, only its text.
+        if any(os.strerror(number) in str(cause) for number in _DISK_FAULTS):
             return Fault(f"{one_line(str(cause))}; make room and run again", of_machine=True)
     if isinstance(error, ModelError):
         return Fault(one_line(str(error)), error.status)
     if isinstance(error, TunemillError):
         return Fault(one_line(str(error)), of_machine=True)
     return Fault(one_line(f"{type(error).__name__}: {error}"))
-
-
-def _is_disk_fault(error: BaseException) -> bool:
-    """Native libraries and the linker pass on only the system's words for it."""
-    return any(os.strerror(number) in str(error) for number in _DISK_FAULTS)

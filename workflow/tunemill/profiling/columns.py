@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tunemill.config.base import suggest
@@ -31,20 +32,12 @@ _TEXT_COLUMNS = ("name", "arguments", "modules", "task")
 _DIRECTIONS = {"asc": False, "desc": True}
 
 
-@dataclass(frozen=True)
-class Order:
-    column: str
-    descending: bool
-
-    @classmethod
-    def parse(cls, text: str) -> "Order":
-        """`COLUMN`, `COLUMN:asc` or `COLUMN:desc`. Alone, numbers descend and text ascends."""
-        column, _, direction = text.partition(":")
-        if column not in COLUMNS:
-            raise TunemillError(f"there is no column {column!r}; {suggest(column, COLUMNS)}")
-        if direction and direction not in _DIRECTIONS:
-            raise TunemillError(f"{direction!r} is no direction; write {column}:asc or :desc")
-        return cls(column, _DIRECTIONS.get(direction, column not in _TEXT_COLUMNS))
-
-    def sort(self, rows: list[KernelRow]) -> list[KernelRow]:
-        return sorted(rows, key=operator.attrgetter(self.column), reverse=self.descending)
+def sorter(order: str) -> Callable[[list[KernelRow]], list[KernelRow]]:
+    """For `COLUMN`, `COLUMN:asc` or `COLUMN:desc`. By default, numbers descend and text ascends."""
+    column, _, direction = order.partition(":")
+    if column not in COLUMNS:
+        raise TunemillError(f"there is no column {column!r}; {suggest(column, COLUMNS)}")
+    if direction and direction not in _DIRECTIONS:
+        raise TunemillError(f"{direction!r} is no direction; write {column}:asc or :desc")
+    descends = _DIRECTIONS.get(direction, column not in _TEXT_COLUMNS)
+    return lambda rows: sorted(rows, key=operator.attrgetter(column), reverse=descends)

@@ -28,7 +28,7 @@ def write_scripts(
     taken: Counter[str] = Counter()
     paths = []
     for kernel in kernels:
-        # The prefix keeps a kernel called `copy` from hiding Python's own from its neighbours.
+        # Without the prefix, a script called copy.py would hide Python's module of that name.
         stem = "kernel_" + re.sub(r"\W", "_", kernel.facts.name)[:120]
         taken[stem] += 1
         paths.append(folder / (f"{stem}.py" if taken[stem] == 1 else f"{stem}-{taken[stem]}.py"))

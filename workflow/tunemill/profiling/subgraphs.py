@@ -3,17 +3,16 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from tunemill.benchmark import statistics
 from tunemill.benchmark.benchmark import Benchmark
-from tunemill.benchmark.measurement import RunnerResult
 from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job
-from tunemill.benchmark.session import failed
+from tunemill.benchmark.session import as_model_error
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.benchmark import BenchmarkConfig
@@ -32,13 +31,13 @@ class SubgraphRow:
     graph: int
     runner: str
     status: Status
-    median_us: float | None = None
-    gain: float | None = None
+    median_us: float | None
+    gain: float | None
     """How many times as fast as the baseline. Only between runners whose answers are right."""
-    gain_low: float | None = None
-    gain_high: float | None = None
-    reason: str | None = None
-    tuned_kernels: int | None = None
+    gain_low: float | None
+    gain_high: float | None
+    reason: str | None
+    tuned_kernels: int | None
     """For tvm: how many of its kernels had a record in the database."""
 
 
@@ -59,40 +58,30 @@ def time_subgraph(
 ) -> list[SubgraphRow]:
     """One row for the baseline and for each runner, whatever goes wrong with the graph."""
     runners = list(dict.fromkeys([BASELINE, *runners]))
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(Benchmark(settings)) as bench,
-        busy_machine(),
-    ):
-        folder = Path(scratch)
-        job = Job(
-            runner="",
-            export=folder / "export",
-            bundle=folder / "bundle",
-            target=target,
-            scratch=folder,
-        )
-        for runner in runners:
-            if reason := why_unavailable(runner):
-                bench.withdraw(runner, "skipped", reason)
+    bench, tuned = Benchmark(settings), {}
+    for runner in runners:
+        if reason := why_unavailable(runner):
+            bench.withdraw(runner, "skipped", reason)
 
-        def remaining() -> list[str]:
-            return [runner for runner in runners if runner not in bench.results]
+    def remaining() -> list[str]:
+        return [runner for runner in runners if runner not in bench.results]
 
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(bench), busy_machine():
+        job = Job.in_folder(Path(scratch), target)
         with _withdrawing(bench, remaining(), "fail_export"):
             export(entry, job.export)
-        tuned = {}
         if "tvm" in remaining():
             with _withdrawing(bench, ["tvm"], "fail_build"):
-                tuned["tvm"] = sum(kernel.tuned for kernel in _compile(job, database).kernels)
+                import_model(job.export, job.scratch)
+                extract_and_compile(job.scratch, target, database, "auto", job.bundle_folder)
+                kernels = KernelList.read(job.bundle_folder / KERNELS_FILE).kernels
+                tuned["tvm"] = sum(kernel.tuned for kernel in kernels)
         for runner in remaining():
-            own = job.model_copy(update={"runner": f"subgraph:{runner}"})
-            bench.workers[runner] = RunnerProcess(own, settings.runner_minutes * 60)
-        bench.check(folder)
+            bench.workers[runner] = RunnerProcess(job.changed(runner=f"subgraph:{runner}"))
+        bench.check(job.scratch)
         with quiet_machine():
             bench.time()
-    rows = (_row(int(entry.ref), runner, bench.results) for runner in runners)
-    return [replace(row, tuned_kernels=tuned.get(row.runner)) for row in rows]
+    return [_row(int(entry.ref), runner, bench, tuned.get(runner)) for runner in runners]
 
 
 @contextlib.contextmanager
@@ -100,29 +89,16 @@ def _withdrawing(bench: Benchmark, runners: list[str], status: Status) -> Iterat
     try:
         yield
     except Exception as error:  # one bad graph must not stop the rest
+        fault = as_model_error(error, status)
         for runner in runners:
-            failure = failed(runner, error, status)
-            bench.withdraw(runner, failure.status, str(failure.reason))
+            bench.withdraw(runner, fault.status, str(fault))
 
 
-def _compile(job: Job, database: Path | None) -> KernelList:
-    assert job.bundle is not None
-    imported = job.scratch / "import"
-    imported.mkdir()
-    job.bundle.mkdir()
-    import_model(job.export, imported)
-    extract_and_compile(imported, job.target, database, "auto", job.bundle)
-    return KernelList.read(job.bundle / KERNELS_FILE)
-
-
-def _row(graph: int, runner: str, results: dict[str, RunnerResult]) -> SubgraphRow:
-    result, baseline = results[runner], results[BASELINE]
-    if not result.blocks:
-        return SubgraphRow(graph, runner, result.status, reason=result.reason)
-    median_us = statistics.median(result.blocks) * 1000
-    if not result.status == baseline.status == "pass":
-        return SubgraphRow(graph, runner, result.status, median_us, reason=result.reason)
-    if runner == BASELINE:
-        return SubgraphRow(graph, runner, "pass", median_us, gain=1.0)
-    gain = statistics.ratio(baseline.blocks, result.blocks)
-    return SubgraphRow(graph, runner, "pass", median_us, gain.value, gain.low, gain.high)
+def _row(graph: int, runner: str, bench: Benchmark, tuned: int | None) -> SubgraphRow:
+    result, ratio = bench.results[runner], bench.ratio(BASELINE, runner)
+    median_us = statistics.median(result.blocks) * 1000 if result.blocks else None
+    interval = (ratio.low, ratio.high) if ratio and runner != BASELINE else (None, None)
+    gain = ratio.value if ratio else None
+    return SubgraphRow(
+        graph, runner, result.status, median_us, gain, *interval, result.reason, tuned
+    )

@@ -12,11 +12,10 @@ from tunemill.benchmark.kernels.alone import Kernel, Scalar
 from tunemill.bundle.kernels import Argument, CompiledKernel
 from tunemill.config.base import suggest
 from tunemill.errors import TunemillError
+from tunemill.support.rewriting import find, substitute
 
 Shapes = dict[str, Sequence[Any]]
 """The shapes of inputs, by name. An extent is a number, a name or a TVM expression."""
-
-_SEGMENT = "main"
 
 
 def entry_function(subject: tvm.IRModule | tirx.PrimFunc) -> relax.Function | tirx.PrimFunc:
@@ -52,9 +51,7 @@ def check_scalars(function: relax.Function | tirx.PrimFunc | None, given: Iterab
 
 
 def dimensions(shapes: Shapes) -> dict[str, tirx.Var]:
-    found: list[tirx.Var] = []
-    tvm_ffi.structural_walk(list(shapes.values()), (tirx.Var, found.append))
-    return {variable.name: variable for variable in found}
+    return {variable.name: variable for variable in find(list(shapes.values()), tirx.Var)}
 
 
 def solve(declared: Shapes, given: Mapping[str, Sequence[int]]) -> dict[str, int]:
@@ -87,7 +84,8 @@ def kernels_at(
     function = entry_function(subject)
     if isinstance(function, tirx.PrimFunc):
         name = str(function.attrs.get("global_symbol", "main"))
-        return [_kernel(name, function, _own_arguments(function, dims, scalars), calls=1)]
+        arguments = tuple(_argument(parameter, dims, scalars) for parameter in function.params)
+        return [_kernel(name, function, arguments, calls=1)]
 
     [entry] = [name for name, each in subject.functions_items() if each.same_as(function)]
     module = relax.transform.LegalizeOps()(subject)
@@ -120,18 +118,14 @@ def _kernel_calls(
             yield call.args[0].name_hint, (*inputs, *(_tensor(ty, dims) for ty in outputs))
 
 
-def _own_arguments(
-    function: tirx.PrimFunc, dims: Mapping[str, int], scalars: Mapping[str, Scalar]
-) -> tuple[Argument | Scalar, ...]:
-    arguments: list[Argument | Scalar] = []
-    for parameter in function.params:
-        if tirx.is_buffer_var(parameter):
-            shape = tuple(_evaluate(extent, dims) for extent in parameter.ty.shape)
-            arguments.append(Argument(shape=shape, dtype=str(parameter.ty.dtype.dtype)))
-        else:
-            value = dims.get(parameter.name, scalars.get(parameter.name, 1))
-            arguments.append(float(value) if "float" in str(parameter.ty.dtype) else int(value))
-    return tuple(arguments)
+def _argument(
+    parameter: tirx.Var, dims: Mapping[str, int], scalars: Mapping[str, Scalar]
+) -> Argument | Scalar:
+    if tirx.is_buffer_var(parameter):
+        shape = tuple(_evaluate(extent, dims) for extent in parameter.ty.shape)
+        return Argument(shape=shape, dtype=str(parameter.ty.dtype.dtype))
+    value = dims.get(parameter.name, scalars.get(parameter.name, 1))
+    return float(value) if "float" in str(parameter.ty.dtype) else int(value)
 
 
 def _operand(operand: Any, dims: Mapping[str, int]) -> Argument | Scalar:
@@ -146,21 +140,20 @@ def _tensor(ty: Any, dims: Mapping[str, int]) -> Argument:
 
 
 def _evaluate(expression: Any, dims: Mapping[str, int]) -> int:
-    analyzer = tvm.sym.Analyzer()
-    for name, variable in dimensions({"": [expression]}).items():
-        if name not in dims:
-            raise TunemillError(
-                f"{name} is known only when the module runs; give that kernel's PrimFunc instead"
-            )
-        analyzer.bind(variable, tirx.const(dims[name], variable.ty.dtype))
-    return int(analyzer.simplify(expression))
+    variables = find(expression, tirx.Var)
+    if unknown := [variable.name for variable in variables if variable.name not in dims]:
+        raise TunemillError(
+            f"{unknown[0]} is known only when the module runs; give that kernel's PrimFunc instead"
+        )
+    values = {variable: dims[variable.name] for variable in variables}
+    return int(tvm.sym.Analyzer().simplify(substitute(expression, values)))
 
 
 def _kernel(
     name: str, function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...], calls: int
 ) -> Kernel:
     facts = CompiledKernel(
-        segment=_SEGMENT,
+        segment="main",
         name=name,
         task="",
         family="",
@@ -175,7 +168,7 @@ def _kernel(
 
 
 def _flops(function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...]) -> int:
-    """TVM counts them only in loops of known length."""
+    """TVM counts operations only in loops of known length, so the lengths are filled in."""
     values: dict[tirx.Var, int] = {}
     for parameter, argument in zip(function.params, arguments, strict=True):
         if isinstance(argument, Argument):
@@ -184,11 +177,8 @@ def _flops(function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...]) ->
         elif isinstance(argument, int):
             values[parameter] = argument
 
-    def known(variable: tirx.Var) -> Any:
-        return tirx.const(values[variable], variable.ty.dtype) if variable in values else variable
-
     def bounded(loop: tirx.For) -> tirx.For:
-        extent = tvm.sym.Analyzer().simplify(tvm_ffi.structural_map(loop.extent, (tirx.Var, known)))
+        extent = tvm.sym.Analyzer().simplify(substitute(loop.extent, values))
         return tirx.For(loop.loop_var, loop.min, extent, loop.kind, loop.body, loop.thread_binding)
 
     body = tvm_ffi.structural_map(function.body, (tirx.For, bounded))

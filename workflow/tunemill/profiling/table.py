@@ -3,24 +3,15 @@
 import contextlib
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tvm
 from pydantic import ValidationError
 
-from tunemill.benchmark.device import Device, RemoteDevice
-from tunemill.benchmark.kernels.alone import (
-    SAFE_REALS,
-    Evaluator,
-    Kernel,
-    Scalar,
-    bundle_kernels,
-    time_alone,
-)
+from tunemill.benchmark.kernels.alone import Evaluator, Kernel, Scalar, bundle_kernels, time_alone
 from tunemill.benchmark.kernels.in_model import Profiler
 from tunemill.benchmark.measurement import KernelTime
 from tunemill.bundle.kernels import Argument
@@ -36,6 +27,8 @@ from tunemill.support.machine_lock import quiet_machine
 from tunemill.targets.instructions import check_runs_here
 from tunemill.targets.resolve import resolve_target
 from tunemill.targets.target import Target
+from tunemill.timing.device import Device, RemoteDevice
+from tunemill.timing.inputs import POSITIVE_REALS, random_array
 
 Sampler = Callable[[str, int], int]
 """Gives a dimension's value from its name and the sample's number."""
@@ -113,7 +106,7 @@ def time_kernels(
             times = _profile(bundle, manifest, point) if bundle and manifest and as_built else None
             in_model = times is not None
             if times is None:
-                times = [time_alone(kernel, device, evaluator or Evaluator()) for kernel in kernels]
+                times = [time_alone(kernel, device, evaluator) for kernel in kernels]
             rows = _rows(kernels, times)
             tables.append(KernelTable(point, in_model, rows, kernels, target, fallback_ops))
     return tables
@@ -155,16 +148,16 @@ def _this_machine(target: Target) -> Device:
 
 
 def _profile(bundle: Path, manifest: Manifest, sizes: dict[str, int]) -> list[KernelTime] | None:
-    """None where only whole-model inputs of the user's would do, or the hook sees nothing."""
+    """None if the model cannot run on made-up inputs, or the profiler's hook sees no kernels."""
     program = manifest.program
     if manifest.target.cpu is None or program.graph is None:
         return None
-    # Zero is an index into anything, but not a divisor; a mask of ones hides nothing.
+    # Integers are zero, which is a valid index, or else one, a valid divisor. Masks are all ones.
     generator = np.random.default_rng(0)
     shapes = program.signature.input_shapes(sizes)
     for integer in (0, 1):
         inputs = [
-            generator.uniform(*SAFE_REALS, shape).astype(info.dtype)
+            random_array(generator, shape, info.dtype, POSITIVE_REALS)
             if "float" in info.dtype
             else np.full(shape, integer or "mask" in info.name, info.dtype)
             for info, shape in zip(program.signature.inputs, shapes, strict=True)
@@ -186,7 +179,7 @@ def _rows(kernels: list[Kernel], times: list[KernelTime]) -> list[KernelRow]:
     rows = [
         KernelRow(
             name=timed.name,
-            arguments=_describe(kernel.arguments),
+            arguments=tuple(map(_describe, kernel.arguments)),
             time_us=timed.time_us,
             std_us=timed.std_us,
             weight=timed.calls,
@@ -202,10 +195,7 @@ def _rows(kernels: list[Kernel], times: list[KernelTime]) -> list[KernelRow]:
     return sorted(rows, key=lambda row: -row.weighted_ms)
 
 
-def _describe(arguments: Iterable[Any]) -> tuple[str, ...]:
-    return tuple(
-        f"{each.dtype}[{','.join(map(str, each.shape))}]"
-        if isinstance(each, Argument)
-        else str(each)
-        for each in arguments
-    )
+def _describe(argument: Argument | Scalar) -> str:
+    if isinstance(argument, Argument):
+        return f"{argument.dtype}[{','.join(map(str, argument.shape))}]"
+    return str(argument)

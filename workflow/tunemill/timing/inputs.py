@@ -1,33 +1,106 @@
 """Made-up arguments for a kernel that runs outside its model."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
+import tvm
+from tvm import tirx
 
 from tunemill.backends.spaces import implementation_of
-from tunemill.kernels.access import Access
 from tunemill.kernels.tasks import Task
+from tunemill.support.rewriting import find
 from tunemill.targets.target import Target
+
+Range = tuple[float, float]
+"""The least value, and a bound above."""
+Shapes = Mapping[tirx.Var, Sequence[int]]
+
+POSITIVE_REALS = (0.1, 1.0)
+"""For timing: no NaN from a root, and no slow denormals."""
+_SIGNED_REALS = (-0.5, 0.5)
+"""For checking: both sides of a ReLU are reached."""
+_SMALL = 4
+"""Integers of more than a byte stay this small: a signed overflow would be undefined."""
 
 
 def example_arguments(task: Task, variant: str, target: Target, seed: int) -> list[np.ndarray]:
     """Valid inputs and zeroed outputs. For one seed, every variant computes the same outputs."""
     implementation = implementation_of(task, variant, target)
-    buffers = implementation.function().params
-    random = np.random.default_rng(seed)
-    arrays = [
-        implementation.pack(index, _example(access, random))
-        for index, access in enumerate(implementation.kernel.inputs)
+    function, generator = implementation.function(), np.random.default_rng(seed)
+    arrays = [np.zeros(tuple(map(int, each.shape)), str(each.dtype)) for each in function.params]
+    for position, access in enumerate(implementation.kernel.inputs):
+        bounds = value_range(function, position, _SIGNED_REALS, {})
+        values = random_array(generator, (access.size,), access.dtype, bounds)
+        arrays[position] = implementation.pack(position, values).reshape(arrays[position].shape)
+    return arrays
+
+
+def random_array(
+    generator: np.random.Generator, shape: Sequence[int], dtype: str, bounds: Range
+) -> np.ndarray:
+    low, high = bounds
+    if dtype == "bool":  # mostly true, so that a mask leaves something to compute
+        return np.asarray(generator.random(shape) < 0.8)
+    if "int" in dtype:
+        return np.asarray(generator.integers(int(low), int(high), shape), dtype)
+    return np.asarray(generator.random(shape, np.float32) * (high - low) + low).astype(dtype)
+
+
+def value_range(function: tirx.PrimFunc, position: int, reals: Range, shapes: Shapes) -> Range:
+    """Values that are safe in a tensor argument. `shapes` has those that are symbolic."""
+    dtype = str(function.params[position].dtype)
+    if "int" not in dtype:
+        return (0, 2) if dtype == "bool" else reals
+    limits = np.iinfo(dtype)
+    bound = limits.max if limits.bits == 8 else _SMALL
+    return required_range(function, position, shapes) or (max(limits.min, -bound - 1), bound + 1)
+
+
+def required_range(function: tirx.PrimFunc, position: int, shapes: Shapes) -> Range | None:
+    """The values that an integer argument must keep to, or None if any would do.
+
+    An index stays within its axis, and a divisor is positive. Integers that an index or a loop's
+    length is computed from are zero, and those that a divisor is computed from are one.
+    """
+    parameter, body = function.params[position], function.body
+    if "int" not in str(parameter.dtype):
+        return None
+    dependents = _dependents(body, parameter)
+
+    def depends(expression: Any) -> bool:
+        return not dependents.isdisjoint(find(expression, tirx.Var))
+
+    def is_its_value(value: Any) -> bool:
+        if isinstance(value, tirx.Cast):
+            return is_its_value(value.value)
+        if isinstance(value, tirx.Min | tirx.Max):  # a clamp
+            return is_its_value(value.a if depends(value.a) else value.b)
+        return isinstance(value, tvm.ir.TensorLoad) and value.source.same_as(parameter)
+
+    accesses = [(load.source, load.indices) for load in find(body, tvm.ir.TensorLoad)]
+    accesses += [(store.buffer, store.indices) for store in find(body, tirx.BufferStore)]
+    extents = [
+        int(extent) if is_its_value(index) and isinstance(extent, int | tirx.IntImm) else 1
+        for buffer, indices in accesses
+        for index, extent in zip(indices, shapes.get(buffer, buffer.ty.shape), strict=False)
+        if depends(index)
     ]
-    shapes = [tuple(map(int, buffer.shape)) for buffer in buffers]
-    inputs = [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=False)]
-    outputs = zip(shapes[len(inputs) :], buffers[len(inputs) :], strict=True)
-    return inputs + [np.zeros(shape, str(buffer.dtype)) for shape, buffer in outputs]
+    extents += [1 for loop in find(body, tirx.For) if depends([loop.min, loop.extent])]
+    extents += [1 for loop in find(body, tirx.While) if depends(loop.condition)]
+    kinds = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+    divisors = [division.b for kind in kinds for division in find(body, kind)]
+    if divisors := [each for each in divisors if "int" in str(each.ty.dtype) and depends(each)]:
+        return 1, _SMALL + 1 if all(map(is_its_value, divisors)) and not extents else 2
+    return (0, min(*extents, np.iinfo(str(parameter.dtype)).max)) if extents else None
 
 
-def _example(access: Access, random: np.random.Generator) -> np.ndarray:
-    if access.dtype == "bool":
-        return random.random(access.size) < 0.8
-    if "float" not in access.dtype:
-        # Integers may be indices, and 0 is the only one that is valid in every table.
-        return np.zeros(access.size, access.dtype)
-    values = random.random(access.size, dtype=np.float32) - np.float32(0.5)
-    return values.astype(access.dtype, copy=False)
+def _dependents(body: tirx.Stmt, parameter: tirx.Var) -> set[tirx.Var]:
+    """The parameter, and the buffers and variables whose values are computed from it."""
+    writes = [(store.buffer, store.value) for store in find(body, tirx.BufferStore)]
+    writes += [(let.var, let.value) for kind in (tirx.Let, tirx.Bind) for let in find(body, kind)]
+    sources = [(written, set(find(value, tirx.Var))) for written, value in writes]
+    found = {parameter}
+    while new := {written for written, read in sources if read & found} - found:
+        found |= new
+    return found

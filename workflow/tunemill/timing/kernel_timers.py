@@ -1,9 +1,10 @@
-"""Two ways to take one timing sample of a kernel, in microseconds per call."""
+"""Two ways to time a kernel, in microseconds per call: TVM's evaluator, and with cold weights."""
 
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,93 +19,88 @@ _LARGEST_CACHED_RING = 96 << 20
 _MOST_CALLS_PREPARED = 64
 
 
+@dataclass(frozen=True)
+class Evaluator:
+    """The settings of TVM's time evaluator, which runs on the device and synchronizes it."""
+
+    number: int = 3
+    repeat: int = 7
+    min_repeat_ms: int = 5
+    cpu_flush: bool = False
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        if self.cpu_flush:
+            # TVM flushes once per repeat, so a second call in one would find a warm cache.
+            flush = "cache_flush_cpu_non_first_arg"
+            return {"number": 1, "repeat": self.repeat, "min_repeat_ms": 0, "f_preproc": flush}
+        return {"number": self.number, "repeat": self.repeat, "min_repeat_ms": self.min_repeat_ms}
+
+    def bind(self, module: Any, device: Any, arguments: Sequence[Any]) -> Callable[[], list[float]]:
+        """A function that takes `repeat` samples. Keep `module` alive for as long as it is used."""
+        evaluate = module.time_evaluator("main", device, **self.keywords)
+        return lambda: [seconds * 1e6 for seconds in evaluate(*arguments).results]
+
+
 class WeightRing:
-    """Stands in for a model's weights: memory that calls walk through, and come back to only
-    after as many bytes as one inference touches. So each call finds its weights in whichever
-    cache the model would leave them in."""
+    """A ring buffer as large as a model's working set. Each call takes the next part of it as its
+    weights, and so finds them in the level of cache in which the running model would."""
 
     def __init__(self, largest_working_set: int) -> None:
-        count = min(largest_working_set, _LARGEST_RING) // 4
-        self._floats = arena(4 * count).view(np.float32)
-        pattern = np.random.default_rng(0).uniform(-0.05, 0.05, 1 << 16).astype(np.float32)
-        for start in range(0, count, len(pattern)):
-            self._floats[start : start + len(pattern)] = pattern[: count - start]
-        self._length = count
+        self._bytes = arena(min(largest_working_set, _LARGEST_RING))
+        # The bits of these bfloat16 are ordinary numbers in every float type: no slow denormals.
+        generator = np.random.default_rng(0)
+        values = generator.uniform(0.01, 0.05, 1 << 16) * generator.choice((-1, 1), 1 << 16)
+        pattern = values.astype("bfloat16").view(np.uint8)
+        for start in range(0, len(self._bytes), len(pattern)):
+            self._bytes[start : start + len(pattern)] = pattern[: len(self._bytes) - start]
+        self._length = len(self._bytes)
         self._next = 0
 
-    def enter(self, working_set: int) -> None:
-        self._length = min(working_set // 4, len(self._floats))
+    def resize(self, working_set: int) -> None:
+        self._length = min(working_set, len(self._bytes))
         if working_set <= _LARGEST_CACHED_RING:
-            # Builds have run since the last sample, and a running model has no such pause.
-            self._floats[: self._length : ALIGNMENT // 4].max(initial=0)
+            # Read the ring back into the caches, from which the builds have evicted it.
+            self._bytes[: self._length : ALIGNMENT].max(initial=0)
 
     def instead_of(self, weight: Any) -> Any:
-        """The next stretch of the ring in the weight's shape, or the weight if none can be."""
-        shape = tuple(weight.shape)
-        count = math.prod(shape)
-        if weight.dtype != "float32" or count > self._length:
+        """The next part of the ring in the weight's shape and dtype, if the weight fits in it."""
+        shape, dtype = tuple(weight.shape), np.dtype(str(weight.dtype))
+        size = math.prod(shape) * dtype.itemsize
+        if size > self._length:
             return weight
-        start = self._next if self._next + count <= self._length else 0
-        self._next = start + count + -count % (ALIGNMENT // 4)
-        return to_tvm(self._floats[start : start + count].reshape(shape))
+        start = self._next if self._next + size <= self._length else 0
+        self._next = start + size + -size % ALIGNMENT
+        return to_tvm(self._bytes[start : start + size].view(dtype).reshape(shape))
 
 
+@dataclass
 class ColdWeightTimer:
     """Times single calls on this processor, with warm activations and cold weights."""
 
-    def __init__(
-        self,
-        module: Any,
-        arguments: Sequence[Any],
-        weights: Sequence[int],
-        ring: WeightRing,
-        settings: TuningConfig,
-    ) -> None:
-        self._module = module
-        self._function = module["main"]
-        self._arguments = arguments
-        self._weights = weights
-        self._ring = ring
-        self._settings = settings
-        self._last_ns = math.inf
+    function: Callable[..., None]
+    arguments: Sequence[Any]
+    weights: Sequence[int]
+    """The positions of the arguments to take from the ring."""
+    ring: WeightRing
+    settings: TuningConfig
+    _last_ns: float = math.inf
 
     def sample(self) -> float:
         """The median call, which a stray interrupt does not move."""
         times: list[int] = []
-        ns_left = self._settings.min_repeat_ms * 1e6
-        while len(times) < self._settings.number or ns_left > 0:
-            wanted = max(1, self._settings.number - len(times), math.ceil(ns_left / self._last_ns))
+        ns_left = self.settings.min_repeat_ms * 1e6
+        while len(times) < self.settings.number or ns_left > 0:
+            wanted = max(1, self.settings.number - len(times), math.ceil(ns_left / self._last_ns))
             prepared = [self._cold_arguments() for _ in range(min(wanted, _MOST_CALLS_PREPARED))]
             for arguments in prepared:
                 start = time.perf_counter_ns()
-                self._function(*arguments)
+                self.function(*arguments)
                 times.append(time.perf_counter_ns() - start)
             ns_left -= sum(times[-len(prepared) :])
             self._last_ns = max(1, times[-1])
         return statistics.median(times) / 1e3
 
     def _cold_arguments(self) -> list[Any]:
-        arguments = list(self._arguments)
-        for index in self._weights:
-            arguments[index] = self._ring.instead_of(arguments[index])
-        return arguments
-
-
-class DeviceTimer:
-    """Times with TVM's own evaluator, which runs on the device and synchronizes it."""
-
-    def __init__(
-        self, module: Any, arguments: Sequence[Any], device: Any, settings: TuningConfig
-    ) -> None:
-        self._module = module
-        self._arguments = arguments
-        self._evaluate = module.time_evaluator(
-            "main",
-            device,
-            number=settings.number,
-            min_repeat_ms=math.ceil(settings.min_repeat_ms),
-            f_preproc="cache_flush_cpu_non_first_arg" if settings.cpu_flush else "",
-        )
-
-    def sample(self) -> float:
-        return self._evaluate(*self._arguments).mean * 1e6
+        given = enumerate(self.arguments)
+        return [self.ring.instead_of(each) if at in self.weights else each for at, each in given]

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import timeit
 
 import numpy as np
 import tvm
@@ -14,11 +15,10 @@ from tunemill.targets.tvm_target import tvm_target
 
 _DEPTH = 64
 _PASSES = 8192
-_CALLS = 25
 
 
-def measure_peak(target: Target) -> float:
-    """GFLOP/s in fp32 on this machine, with the target's threads and vector width.
+def measure_peak(target: Target, calls: int = 25) -> float:
+    """GFLOP/s in fp32 with the target's threads and vector width, in the fastest of `calls`.
 
     Each thread multiplies two panels that fit the first cache into a tile that fits the registers:
 
@@ -33,12 +33,9 @@ def measure_peak(target: Target) -> float:
     shapes = [(_DEPTH, rows), (_DEPTH, 2, lanes), shape]
     arguments = [tvm.runtime.tensor(np.full(each, 0.5, np.float32)) for each in shapes]
     function = _built(shape, target.model_dump_json())["main"]
-    seconds = []
-    for _ in range(_CALLS):
-        start = time.perf_counter()
-        function(*arguments)
-        seconds.append(time.perf_counter() - start)
-    return 2 * int(np.prod(shape)) * _DEPTH * _PASSES / min(seconds) / 1e9
+    timer = timeit.Timer(lambda: function(*arguments), timer=time.perf_counter)
+    seconds = min(timer.repeat(calls, number=1))
+    return 2 * int(np.prod(shape)) * _DEPTH * _PASSES / seconds / 1e9
 
 
 @functools.cache

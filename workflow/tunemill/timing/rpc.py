@@ -18,7 +18,6 @@ RESTART_SECONDS = 60.0
 
 _ANSWER_SECONDS = 3.0
 _POLL_SECONDS = 0.1
-_BIG_CORES = 1
 
 
 def connect(config: RpcConfig, patience: float = FIRST_CONTACT_SECONDS) -> tvm.rpc.RPCSession:
@@ -40,22 +39,11 @@ def connect(config: RpcConfig, patience: float = FIRST_CONTACT_SECONDS) -> tvm.r
         time.sleep(_POLL_SECONDS)
 
 
-def use_threads(session: tvm.rpc.RPCSession, threads: int) -> None:
-    """Size the device's thread pool, which would otherwise take all of its big cores."""
-    session.get_function("runtime.config_threadpool")(_BIG_CORES, threads)
-
-
 def export_for_device(module: Any, path: Path) -> Path:
     """Save a built module as object files: the device links them, so no cross-linker is needed."""
     archive = path.with_suffix(".tar")
     module.export_library(str(archive), fcompile=tar)
     return archive
-
-
-def upload(session: tvm.rpc.RPCSession, path: Path) -> Any:
-    """Load a library, or an archive from `export_for_device`, on the device."""
-    session.upload(str(path))
-    return session.load_module(path.name)
 
 
 def _request(config: RpcConfig) -> tvm.rpc.RPCSession | None:

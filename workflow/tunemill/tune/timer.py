@@ -1,34 +1,36 @@
 """What the timing worker does: check a built kernel's numbers, and time it beside others."""
 
+import functools
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tvm
 
+from tunemill.accuracy.numbers import difference, largest
 from tunemill.backends import spaces
 from tunemill.bundle.weights import map_weights
 from tunemill.config.target import RpcConfig
 from tunemill.config.tuning import TuningConfig
 from tunemill.runtime.threads import default_threads, use_threads
 from tunemill.targets.target import Target
-from tunemill.targets.tvm_target import tvm_target
-from tunemill.timing import rpc
-from tunemill.timing.inputs import example_arguments
-from tunemill.timing.kernel_timers import ColdWeightTimer, DeviceTimer, WeightRing
+from tunemill.timing.device import Device, RemoteDevice
+from tunemill.timing.inputs import example_arguments, required_range
+from tunemill.timing.kernel_timers import ColdWeightTimer, Evaluator, WeightRing
 from tunemill.timing.peak import measure_peak
+from tunemill.timing.rotation import rotate
 from tunemill.tune.builder import BuiltKernel
 from tunemill.tune.plan import PlannedTask
 from tunemill.tune.workers import CandidateError
 
-# Of the largest output. The reference sums in one long chain, so it is the less exact of the two;
-# a faulty schedule misses or repeats whole terms. The model's own gate comes later, and is tighter.
+# As a part of the largest output. They allow for the reference, which sums in one long chain; a
+# faulty schedule misses or repeats whole terms. The model's own gate comes later, and is tighter.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
 
-# A candidate is stopped when its best sample is this many times the best so far: by sample count.
+# After this many samples, a candidate is stopped if it takes this many times the best time.
 _HOPELESS = {1: 3.0, 2: 1.3}
 _NOT_WORTH_A_SECOND_CALL = 10.0
 _SLOW_CALL_US = 100e3
@@ -42,49 +44,39 @@ class Timing(NamedTuple):
     """The baseline kernel's sample just before each of those, if there was one."""
 
 
-@dataclass
-class _Arguments:
+class _Arguments(NamedTuple):
     tensors: list[Any]
-    weights: tuple[int, ...]
+    weights: list[int]
     nbytes: int
 
 
+@dataclass
 class Timer:
-    def __init__(
-        self,
-        tasks: Mapping[str, PlannedTask],
-        target: Target,
-        settings: TuningConfig,
-        remote: RpcConfig | None,
-        scratch: Path,
-    ) -> None:
-        self._tasks = tasks
-        self._target = target
-        self._settings = settings
-        self._remote = remote
-        self._scratch = scratch
-        self._session: Any = None
-        device_type = tvm_target(target).get_target_device_type()
-        self._device = tvm.device(device_type, 0)
+    tasks: Mapping[str, PlannedTask]
+    target: Target
+    settings: TuningConfig
+    remote: RpcConfig | None
+    scratch: Path
+
+    def __post_init__(self) -> None:
+        self._device = Device(self.target)
         self._arguments: dict[tuple[str, str], _Arguments] = {}
-        self._baselines: dict[BuiltKernel, Any] = {}
+        self._load_baseline = functools.cache(self._load)
         self._ring = None
-        if remote is None:
-            use_threads(default_threads(target))  # the pool that a bundle gets
-        if remote is None and target.cpu is not None and not settings.cpu_flush:
-            self._ring = WeightRing(max(planned.working_set for planned in tasks.values()))
+        if self.remote is None:
+            use_threads(default_threads(self.target))  # as many as a bundle gets
+            if self.target.cpu is not None and not self.settings.cpu_flush:
+                self._ring = WeightRing(max(each.working_set for each in self.tasks.values()))
 
     def connect(self, patience: float) -> None:
-        assert self._remote is not None
-        self._session = rpc.connect(self._remote, patience)
-        rpc.use_threads(self._session, self._target.threads)
-        self._device = self._session.device(self._device.dlpack_device_type(), 0)
+        assert self.remote is not None
+        self._device = RemoteDevice(self.target, self.remote, patience)
 
     def has_device(self) -> bool:
-        return bool(self._device.exist)
+        return bool(self._device.handle.exist)
 
     def peak(self) -> float:
-        return measure_peak(self._target)
+        return measure_peak(self.target)
 
     def check(self, kernel: BuiltKernel) -> None:
         self._check(kernel, self._load(kernel))
@@ -93,79 +85,68 @@ class Timer:
         self, kernel: BuiltKernel, baseline: BuiltKernel | None, best: float | None
     ) -> Timing:
         """Check and time a kernel. `best` is the time to beat: as a multiple of the baseline's,
-        or without one in microseconds."""
+        or in microseconds if there is no baseline."""
         module = self._load(kernel)
         first_call_us = self._check(kernel, module)
-        is_slow = first_call_us > _SLOW_CALL_US and self._remote is None
+        is_slow = first_call_us > _SLOW_CALL_US and self.remote is None
         if is_slow and not baseline and best and first_call_us > best * _NOT_WORTH_A_SECOND_CALL:
             return Timing([first_call_us], [])
-        self._enter_model(kernel.task_id)
-        clock = self._clock(kernel, module)
-        beside = self._clock(baseline, self._load_baseline(baseline)) if baseline else None
-        timing = Timing([], [])
-        # The first sample would pay for waking the thread pool and for cold activations.
-        (beside or clock).sample()
-        lowest = float("inf")
-        for count in range(1, self._settings.repeat + 1):
+        sample = self._sampler(kernel, module)
+        beside = self._sampler(baseline, self._load_baseline(baseline)) if baseline else None
+        self._warm_up(kernel, beside or sample)
+        timing, lowest = Timing([], []), math.inf
+        for count in range(1, self.settings.repeat + 1):
             if beside:
-                timing.baseline.append(beside.sample())
-            timing.samples.append(clock.sample())
+                timing.baseline.append(beside())
+            timing.samples.append(sample())
             lowest = min(lowest, timing.samples[-1] / (timing.baseline[-1] if beside else 1))
             if best and count in _HOPELESS and lowest > best * _HOPELESS[count]:
                 break
         return timing
 
     def rotate(self, kernels: Sequence[BuiltKernel], rounds: int) -> list[list[float]]:
-        """One sample of each kernel per round, each round starting with another."""
-        self._enter_model(kernels[0].task_id)
-        clocks = [self._clock(kernel, self._load(kernel)) for kernel in kernels]
-        samples: list[list[float]] = [[] for _ in kernels]
-        clocks[0].sample()
-        for first in range(rounds):
-            for step in range(len(clocks)):
-                index = (first + step) % len(clocks)
-                samples[index].append(clocks[index].sample())
-        return samples
+        """One sample of each kernel per round."""
+        modules = list(map(self._load, kernels))
+        samplers = list(map(self._sampler, kernels, modules))
+        self._warm_up(kernels[0], samplers[0])
+        return list(rotate(samplers, rounds, lambda sample, _: sample()).values())
 
     def _load(self, kernel: BuiltKernel) -> Any:
-        if self._session is not None:
-            return rpc.upload(self._session, kernel.path)
-        return tvm.runtime.load_module(str(kernel.path))
+        return self._device.load_file(kernel.path)
 
-    def _load_baseline(self, kernel: BuiltKernel) -> Any:
-        if kernel not in self._baselines:
-            self._baselines[kernel] = self._load(kernel)
-        return self._baselines[kernel]
-
-    def _enter_model(self, task_id: str) -> None:
+    def _warm_up(self, kernel: BuiltKernel, sample: Callable[[], float]) -> None:
+        """The first sample would pay for waking the thread pool and for cold activations."""
         if self._ring is not None:
-            self._ring.enter(self._tasks[task_id].working_set)
+            self._ring.resize(self.tasks[kernel.task_id].working_set)
+        sample()
 
-    def _clock(self, kernel: BuiltKernel, module: Any) -> ColdWeightTimer | DeviceTimer:
-        arguments = self._arguments_of(kernel)
-        if self._ring is None:
-            return DeviceTimer(module, arguments.tensors, self._device, self._settings)
-        return ColdWeightTimer(
-            module, arguments.tensors, arguments.weights, self._ring, self._settings
-        )
+    def _sampler(self, kernel: BuiltKernel, module: Any) -> Callable[[], float]:
+        (tensors, weights, _), settings = self._arguments_of(kernel), self.settings
+        if self._ring is not None:
+            return ColdWeightTimer(module["main"], tensors, weights, self._ring, settings).sample
+        shortest_ms = math.ceil(settings.min_repeat_ms)
+        evaluator = Evaluator(settings.number, 1, shortest_ms, settings.cpu_flush)
+        evaluate = evaluator.bind(module, self._device.handle, tensors)
+        return lambda: evaluate()[0]
 
     def _check(self, kernel: BuiltKernel, module: Any) -> float:
         """Compare with the unscheduled kernel. Returns the call's time, in microseconds."""
-        expected = map_weights(self._scratch, kernel.task_id)
+        expected = map_weights(self.scratch, kernel.task_id)
         tensors = self._arguments_of(kernel).tensors
-        outputs = tensors[-len(expected) :]
-        # Variants store the same elements in the same order, but may group the axes otherwise.
-        for tensor, reference in zip(outputs, expected, strict=True):
-            tensor.copyfrom(_spoilt(reference).reshape(tensor.shape))
+        outputs = list(zip(tensors[-len(expected) :], expected, strict=True))
+        # Variants store the same elements in the same order, but may give them another shape.
+        for tensor, reference in outputs:
+            tensor.copyfrom(_wrong_values(reference).reshape(tensor.shape))
         start = time.perf_counter()
         module["main"](*tensors)
-        self._device.sync()
+        self._device.handle.sync()
         elapsed_us = (time.perf_counter() - start) * 1e6
-        for tensor, reference in zip(outputs, expected, strict=True):
+        for tensor, reference in outputs:
             check_numbers(tensor.numpy().reshape(reference.shape), reference)
         return elapsed_us
 
     def _arguments_of(self, kernel: BuiltKernel) -> _Arguments:
+        """From a cache that drops those that were used longest ago."""
         key = kernel.task_id, kernel.variant
         arguments = self._arguments.pop(key, None) or self._make_arguments(*key)
         room = _MOST_CACHED_BYTES - arguments.nbytes
@@ -175,11 +156,15 @@ class Timer:
         return arguments
 
     def _make_arguments(self, task_id: str, variant: str) -> _Arguments:
-        task = self._tasks[task_id].task
-        arrays = example_arguments(task, variant, self._target, self._settings.seed)
-        space = spaces.design_space(task, variant, self._target) if task.has_design_space else None
-        weights = tuple(space.weights) if space else ()
-        # Variants that take turns share their activations, or each would cool the other's.
+        task = self.tasks[task_id].task
+        arrays = example_arguments(task, variant, self.target, self.settings.seed)
+        weights = []
+        if task.has_design_space:
+            # The ring's bytes are no valid indices or divisors, so such constants stay in place.
+            space = spaces.design_space(task, variant, self.target)
+            function = spaces.workload(task, variant, self.target)["main"]
+            weights = [at for at in space.weights if required_range(function, at, {}) is None]
+        # Variants share their activations, or they would evict each other's when they take turns.
         siblings = [each for key, each in self._arguments.items() if key[0] == task_id]
         inputs = len(spaces.kernel_of(task).inputs)
         tensors = []
@@ -187,40 +172,23 @@ class Timer:
             shared = siblings[0].tensors[index] if siblings and self._ring else None
             if shared is not None and index >= inputs:
                 tensors.append(shared._create_view(array.shape))
-            elif shared is not None and _holds(shared, array):
+            elif shared is not None and np.array_equal(shared.numpy(), array):
                 tensors.append(shared)
             else:
-                tensors.append(tvm.runtime.tensor(array, self._device))
+                tensors.append(self._device.tensor(array))
         return _Arguments(tensors, weights, sum(array.nbytes for array in arrays))
 
 
 def check_numbers(actual: np.ndarray, expected: np.ndarray) -> None:
-    tolerance = _TOLERANCES.get(expected.dtype.name, 0)
-    if np.array_equal(actual, expected):
-        return
-    if tolerance:
-        exact_type = np.float64 if expected.itemsize == 8 else np.float32
-        actual, expected = np.asarray(actual, exact_type), np.asarray(expected, exact_type)
-        finite = np.isfinite(expected)
-        if not finite.all():
-            if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-                raise CandidateError("wrong", "it differs where the unscheduled one is not finite")
-            actual, expected = actual[finite], expected[finite]
-        error, scale = np.abs(actual - expected).max(initial=0), np.abs(expected).max(initial=0)
-        if error <= tolerance * scale:
-            return
-        raise CandidateError(
-            "wrong", f"it is off by {error:.3g} where the unscheduled kernel reaches {scale:.3g}"
-        )
-    raise CandidateError("wrong", "its integers differ from the unscheduled kernel's")
+    tolerance = _TOLERANCES.get(expected.dtype.name)
+    allowed = tolerance * largest(expected[np.isfinite(expected)]) if tolerance else None
+    if problem := difference(actual, expected, allowed):
+        raise CandidateError("wrong", f"it differs from the unscheduled kernel: {problem}")
 
 
-def _spoilt(reference: np.ndarray) -> np.ndarray:
-    """What an output holds before a check: a kernel that skips an element, or adds to what it
-    finds, must not pass on an earlier kernel's work. Zeros stay, as padding is never written."""
-    wrong = np.nan if reference.dtype.name in _TOLERANCES else 0
-    return np.where(reference == 0, reference, np.array(wrong, reference.dtype))
-
-
-def _holds(tensor: Any, array: np.ndarray) -> bool:
-    return tuple(tensor.shape) == array.shape and np.array_equal(tensor.numpy(), array)
+def _wrong_values(reference: np.ndarray) -> np.ndarray:
+    """What an output holds before a check, so that a kernel that skips an element, or adds to what
+    it finds, cannot pass. Zeros stay, since kernels never write their padding."""
+    is_float = reference.dtype.name in _TOLERANCES
+    wrong = np.array(np.nan, reference.dtype) if is_float else ~reference
+    return np.where(reference == 0, reference, wrong)

@@ -1,11 +1,11 @@
-"""A job's workers: builders that run side by side, and one timer that runs alone."""
+"""A tuning job's workers: builders that run side by side, and one timer that runs alone."""
 
 import functools
 import itertools
-import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from tunemill.timing import rpc
 from tunemill.tune.builder import Builder, BuiltKernel
 from tunemill.tune.plan import PlannedTask
 from tunemill.tune.timer import Timer
-from tunemill.tune.workers import CandidateError, Pool, Worker
+from tunemill.tune.workers import CandidateError, TuningWorker
 
 
 class WorkerPool:
+    """Workers start when they are first needed, and a dead one is replaced."""
+
     def __init__(
         self,
         tasks: Sequence[PlannedTask],
@@ -30,17 +32,14 @@ class WorkerPool:
         builders: int,
         scratch: Path,
     ) -> None:
-        planned = {each.task.id: each for each in tasks}
-        kernels = {each.task.id: each.task for each in tasks}
-        is_remote = remote is not None
-        builder = functools.partial(Builder, kernels, target, settings.seed, is_remote, scratch)
-        timer = functools.partial(Timer, planned, target, settings, remote, scratch)
-        self._builders = Pool([Worker(builder, "fail_build") for _ in range(builders)])
-        self._timer = Worker(timer, "fail_run")
-        self._target = target
-        self._remote = remote
+        arguments = ({each.task.id: each for each in tasks}, target, settings, remote, scratch)
+        self._make_builder = functools.partial(Builder, *arguments)
+        self._make_timer = functools.partial(Timer, *arguments)
+        self._target, self._remote, self._most_builders = target, remote, builders
+        self._idle: list[TuningWorker] = []
+        self._busy: dict[TuningWorker, Future[Any]] = {}
+        self._timer: TuningWorker | None = None
         self._names = itertools.count()
-        self._session_ends = -math.inf
         self._patience = rpc.FIRST_CONTACT_SECONDS
         self.seconds_waited = 0.0
         """The time spent waiting for a remote device."""
@@ -53,53 +52,71 @@ class WorkerPool:
             )
 
     def build(self, timeout: float, task_id: str, variant: str, trace: Any) -> Future[BuiltKernel]:
-        name = f"kernel{next(self._names)}"
-        return self._builders.submit(timeout, "build", task_id, variant, trace, name)
+        return self._submit(timeout, "build", task_id, variant, trace, f"kernel{next(self._names)}")
 
     def run_reference(self, timeout: float, task_id: str) -> Future[None]:
-        return self._builders.submit(timeout, "reference", task_id)
+        return self._submit(timeout, "reference", task_id)
 
     def finish_building(self) -> None:
-        self._builders.finish()
+        """Wait until the futures of all builds and reference runs are done."""
+        while self._busy:
+            self._collect()
 
     def time(self, timeout: float | None, method: str, *arguments: Any) -> Any:
         """Call the timer. A kernel is blamed for a failure only if it fails in a new process too:
-        an earlier one may have spoilt the memory, or the device's server may have restarted."""
+        an earlier kernel may have corrupted the memory, or the RPC session may have ended."""
         try:
-            return self._call_timer(timeout, method, arguments)
+            return self._call_timer(timeout, method, *arguments)
         except CandidateError as error:
             if error.status == "timeout":
                 raise
-        return self._call_timer(timeout, method, arguments)
+        return self._call_timer(timeout, method, *arguments)
 
     def close(self) -> None:
-        self._builders.stop()
-        self._timer.stop()
+        for worker in filter(None, [*self._idle, *self._busy, self._timer]):
+            worker.stop()
 
-    def _call_timer(self, timeout: float | None, method: str, arguments: tuple[Any, ...]) -> Any:
-        self._renew_session()
+    def _submit(self, timeout: float, method: str, *arguments: Any) -> Future[Any]:
+        while len(self._busy) == self._most_builders:
+            self._collect()
+        self._idle = [worker for worker in self._idle if worker.process.is_alive()]
+        worker = self._idle.pop() if self._idle else TuningWorker(self._make_builder, "fail_build")
+        self._busy[worker] = Future()
+        worker.send(timeout, method, *arguments)
+        return self._busy[worker]
+
+    def _collect(self) -> None:
+        soonest = min(worker.seconds_left() or 0.0 for worker in self._busy)
+        ready = wait([worker.connection for worker in self._busy], soonest)
+        for worker in list(self._busy):
+            if worker.connection in ready or worker.seconds_left() == 0:
+                self._idle.append(worker)
+                future = self._busy.pop(worker)
+                try:
+                    future.set_result(worker.receive())
+                except CandidateError as error:
+                    future.set_exception(error)
+
+    def _call_timer(self, timeout: float | None, method: str, *arguments: Any) -> Any:
+        if self._timer is None or not self._timer.process.is_alive():
+            self._timer = TuningWorker(self._make_timer, "fail_run")
+            if self._remote is not None:
+                self._connect(self._timer, self._remote)
         try:
             return self._timer.call(timeout, method, *arguments)
         except CandidateError:
             self._timer.stop()
-            self._session_ends = -math.inf
             raise
 
-    def _renew_session(self) -> None:
-        """Start each call with at least half a session left, in a process that holds no other."""
-        if self._remote is None:
-            return
+    def _connect(self, timer: TuningWorker, remote: RpcConfig) -> None:
+        """A call of its own, so that waiting for the device counts against no time limit."""
         started = time.monotonic()
-        if self._session_ends - started > self._remote.session_seconds / 2:
-            return
-        self._timer.stop()
         try:
-            self._timer.call(None, "connect", self._patience)
+            timer.call(None, "connect", self._patience)
         except CandidateError as error:
             raise TunemillError(
-                f"cannot open a session on {self._remote.key!r} ({error.message}); "
+                f"cannot open a session on {remote.key!r} ({error.message}); "
                 "check that the server runs this version of TVM"
             ) from None
         self._patience = rpc.RESTART_SECONDS
-        self._session_ends = time.monotonic() + self._remote.session_seconds
         self.seconds_waited += time.monotonic() - started

@@ -1,7 +1,7 @@
 """Kernels timed inside the running model, with the caches as the model leaves them."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 import tunemill
-from tunemill.benchmark.kernels.listing import kernels_of_call
 from tunemill.benchmark.measurement import KernelTime
 from tunemill.benchmark.runners.base import private_copies
-from tunemill.bundle.kernels import CompiledKernel
+from tunemill.bundle.kernels import KERNELS_FILE, CompiledKernel, KernelList
+from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
+
+InputShapes = Sequence[Sequence[int]]
 
 
 class Profiler:
@@ -24,7 +26,7 @@ class Profiler:
         self._inputs = private_copies(inputs)
         self._calls_ns: dict[tuple[str, str], list[int]] = defaultdict(list)
         self._samples_us: dict[tuple[str, str], list[float]] = defaultdict(list)
-        # A model that TorchDynamo cuts up makes its machines in its first call.
+        # A bundle of TorchDynamo's subgraphs creates its virtual machines in its first call.
         self._model.run(self._inputs)
         for segment, machine in self._model.machines.items():
             machine.set_instrument(self._hook(segment))
@@ -57,6 +59,24 @@ class Profiler:
                 self._calls_ns[segment, name].append(elapsed)
 
         return around_call
+
+
+def kernels_of_call(bundle: Path, shapes: InputShapes) -> list[CompiledKernel]:
+    """A static bundle runs all of its kernels. In a dynamic one, the inputs' shapes choose the
+    programs, and a program may run more than once."""
+    kernels = KernelList.read(bundle / KERNELS_FILE).kernels
+    program = Manifest.read(bundle / MANIFEST_FILE).program
+    if program.dynamic is None:
+        return list(kernels)
+    runs: Counter[str] = Counter()
+    for piece in program.dynamic.routes.pieces(program.signature.sizes_of(shapes)):
+        for step in program.dynamic.graphs[piece.program].steps:
+            runs[step.name] += piece.count
+    return [
+        kernel.model_copy(update={"calls": kernel.calls * runs[kernel.segment]})
+        for kernel in kernels
+        if kernel.segment in runs
+    ]
 
 
 def kernel_time(kernel: CompiledKernel, samples_us: Sequence[float]) -> KernelTime:

@@ -1,7 +1,6 @@
 """The runtimes that can run a model, behind one interface. Each is imported only where it runs."""
 
 import importlib
-from collections.abc import Callable
 
 from tunemill.benchmark.runners.base import Job, Settings
 
@@ -18,7 +17,7 @@ RUNNERS = {
 }
 
 
-def find_runner(name: str) -> Callable[[Job], Settings]:
-    """What follows a colon, as in `subgraph:inductor`, is for the module to read."""
-    module = RUNNERS[name.partition(":")[0]]
-    return importlib.import_module(f"{__name__}.{module}").settings
+def settings_of(job: Job) -> Settings:
+    """A name may go on after a colon, as in `subgraph:inductor`. The module reads that part."""
+    module = RUNNERS[job.runner.partition(":")[0]]
+    return importlib.import_module(f"{__name__}.{module}").settings(job)

@@ -7,11 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tunemill.errors import ModelError
+from tunemill.export.exported import Exported
 from tunemill.runtime.weights import arena
 from tunemill.support.records import Value
 from tunemill.targets.target import Target
@@ -23,15 +24,38 @@ class Job(Value):
     runner: str
     export: Path
     whole_export: Path | None = None
-    """If `export` is a sample of a dynamic model: that model's, which has the other sizes."""
+    """If `export` is one sample of a dynamic model: the model's export, with its other sizes."""
     bundle: Path | None
     target: Target
     scratch: Path
     """Shared by the benchmark's runners, and deleted afterwards."""
 
+    @classmethod
+    def in_folder(cls, folder: Path, target: Target) -> Self:
+        """For a command that exports and compiles a model itself, into a temporary folder."""
+        export, bundle = folder / "export", folder / "bundle"
+        return cls(runner="tvm", export=export, bundle=bundle, target=target, scratch=folder)
+
+    def changed(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
     @property
     def on_gpu(self) -> bool:
         return self.target.tvm["kind"] == "cuda"
+
+    @property
+    def exported(self) -> Exported:
+        return Exported(self.export)
+
+    @property
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        """The inputs to time."""
+        return self.exported.arrays()[0].inputs
+
+    @property
+    def bundle_folder(self) -> Path:
+        assert self.bundle is not None, f"{self.runner} runs no bundle"
+        return self.bundle
 
 
 class Engine(ABC):
@@ -44,12 +68,9 @@ class Engine(ABC):
         The flat arrays are converted here, so that no runtime pays for our choice of type.
         """
 
-    def flatten(self, result: Any) -> Sequence[Any]:
-        """What the call returned, as flat arrays or tensors in host memory."""
-        return result
-
     def run(self, inputs: Sequence[np.ndarray]) -> Sequence[Any]:
-        return self.flatten(self.bind(inputs)())
+        """The outputs, as flat arrays or tensors in host memory."""
+        return self.bind(inputs)()
 
     def time(self, call: Callable[[], Any], count: int) -> list[float]:
         """The milliseconds that each of `count` calls took."""
@@ -75,7 +96,7 @@ def private_copies(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 Settings = dict[str, Callable[[], Engine]]
-"""The ways to set a runtime up that may be its best, by name. The fastest right one is timed."""
+"""A runtime's configurations that are worth trying, by name. The fastest right one is timed."""
 
 
 def require(module: str, package: str) -> ModuleType:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tunemill
 from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies
+from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
 from tunemill.errors import ModelError
 from tunemill.export.exported import Exported
 from tunemill.support.quick_import import import_tvm_without_torch
@@ -13,9 +14,8 @@ from tunemill.support.quick_import import import_tvm_without_torch
 
 class BundleEngine(Engine):
     def __init__(self, job: Job) -> None:
-        assert job.bundle is not None
         Exported(job.whole_export or job.export).define_operators()
-        self.model = tunemill.load(job.bundle, threads=job.target.threads)
+        self.model = tunemill.load(job.bundle_folder, threads=job.target.threads)
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
         args, kwargs = self.model.manifest.program.signature.arguments(private_copies(inputs))
@@ -26,7 +26,9 @@ class BundleEngine(Engine):
 
 
 def settings(job: Job) -> Settings:
-    import_tvm_without_torch()
+    # On a GPU, TVM relies on torch to load the CUDA runtime that pip installed.
+    if not (job.on_gpu or Manifest.read(job.bundle_folder / MANIFEST_FILE).fallback_ops):
+        import_tvm_without_torch()
     import tvm
 
     if job.on_gpu and not tvm.cuda().exist:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,24 +11,21 @@ import torch
 from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
-from tunemill.export.exported import Exported
 from tunemill.runtime.tensors import to_torch
 
 Mode = Callable[[], AbstractContextManager[Any]]
 
 
+@dataclass
 class TorchEngine(Engine):
     """Any PyTorch callable that takes and returns flat tensors."""
 
-    def __init__(
-        self, function: Callable[..., Any], on_gpu: bool, mode: Mode = torch.inference_mode
-    ) -> None:
-        self.function = function
-        self.mode = mode
-        self.on_gpu = on_gpu
+    function: Callable[..., Any]
+    on_gpu: bool
+    mode: Mode = torch.inference_mode
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
-        tensors = _tensors(inputs)
+        tensors = torch_copies(inputs)
         if not self.on_gpu:
             return functools.partial(self.function, *tensors)
 
@@ -54,25 +52,24 @@ class BareEngine(TorchEngine):
 
     def __init__(self, flat: torch.nn.Module, signature: Signature, mode: Mode) -> None:
         super().__init__(flat, on_gpu=False, mode=mode)
-        self.model = flat.model
-        self.signature = signature
+        self.model, self.signature = flat.model, signature
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
-        args, kwargs = self.signature.arguments(_tensors(inputs))
+        args, kwargs = self.signature.arguments(torch_copies(inputs))
         return functools.partial(self.model, *args, **kwargs)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return TorchEngine(self.function, on_gpu=False, mode=self.mode).run(inputs)
 
 
-def _tensors(inputs: Sequence[Any]) -> list[torch.Tensor]:
+def torch_copies(inputs: Sequence[Any]) -> list[torch.Tensor]:
     return [to_torch(array) for array in private_copies(inputs)]
 
 
 def load_module(job: Job) -> torch.nn.Module:
-    """The model behind its flat call, on the job's device and with the job's threads."""
+    """The model, taking and returning flat tensors, on the job's device and with its threads."""
     torch.set_num_threads(job.target.threads)
-    module = Exported(job.export).flat_module()
+    module = job.exported.flat_module()
     if not job.on_gpu:
         return module
     if not torch.cuda.is_available():
@@ -84,8 +81,8 @@ def load_module(job: Job) -> torch.nn.Module:
 
 
 def settings(job: Job) -> Settings:
-    info = Exported(job.export).info
-    # Inference mode cannot be left again by a model that takes gradients in `forward`.
+    info = job.exported.info
+    # A model that takes gradients in `forward` can turn them on under no_grad only.
     mode = torch.no_grad if info.uses_autograd else torch.inference_mode
 
     def build() -> Engine:

@@ -19,7 +19,7 @@ def onnx_file(job: Job, opset: int | None = None) -> Path:
     whole = path.with_suffix(".whole")
     with FileLock(path.with_suffix(".lock")):
         if not whole.exists():
-            _export(Exported(job.export), path, opset)
+            _export(job.exported, path, opset)
             whole.touch()
     return path
 

@@ -12,8 +12,8 @@ from tunemill.benchmark.runners.onnx_file import input_name, onnx_file
 from tunemill.errors import ModelError
 
 _CUDA = "CUDAExecutionProvider"
-# The first with an Attention operator. The default opset spells attention out, in a form that
-# neither ONNX Runtime 1.32 nor its transformer optimizer fuses again.
+# The first opset with an Attention operator. The default one writes attention as separate
+# operators, which neither ONNX Runtime 1.32 nor its transformer optimizer fuses again.
 _ATTENTION_OPSET = 23
 
 
@@ -23,30 +23,22 @@ def import_onnxruntime() -> ModuleType:
     return require("onnxruntime", "onnxruntime")
 
 
-def open_session(path: Path, threads: int, on_gpu: bool = False) -> Any:
-    onnxruntime = import_onnxruntime()
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = threads
-    options.inter_op_num_threads = 1
-    provider = (_CUDA, {"use_tf32": "0"}) if on_gpu else "CPUExecutionProvider"
-    session = onnxruntime.InferenceSession(path, options, providers=[provider])
-    if on_gpu and _CUDA not in session.get_providers():
-        raise ModelError("skipped", "ONNX Runtime could not start its CUDA provider")
-    return session
-
-
 class SessionEngine(Engine):
     def __init__(self, path: Path, job: Job) -> None:
-        self.session = open_session(path, job.target.threads, job.on_gpu)
+        onnxruntime = import_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        options.intra_op_num_threads = job.target.threads
+        options.inter_op_num_threads = 1
+        provider = (_CUDA, {"use_tf32": "0"}) if job.on_gpu else "CPUExecutionProvider"
+        self.session = onnxruntime.InferenceSession(path, options, providers=[provider])
+        if job.on_gpu and _CUDA not in self.session.get_providers():
+            raise ModelError("skipped", "ONNX Runtime could not start its CUDA provider")
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
         used = {tensor.name for tensor in self.session.get_inputs()}
-        feed = {
-            input_name(position): array
-            for position, array in enumerate(private_copies(inputs))
-            if input_name(position) in used
-        }
+        arrays = {input_name(at): array for at, array in enumerate(private_copies(inputs))}
+        feed = {name: array for name, array in arrays.items() if name in used}
         names = [tensor.name for tensor in self.session.get_outputs()]
         return functools.partial(self.session.run, names, feed)
 

@@ -9,7 +9,6 @@ from typing import Any
 from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies, require
 from tunemill.benchmark.runners.onnx_file import input_name, onnx_file
 from tunemill.errors import ModelError
-from tunemill.export.exported import Exported
 
 
 def import_openvino() -> ModuleType:
@@ -38,7 +37,9 @@ class RequestEngine(Engine):
             arrays = [array for at, array in enumerate(arrays) if input_name(at) in used]
         return functools.partial(self.request.infer, arrays, share_inputs=True, share_outputs=True)
 
-    def flatten(self, result: Any) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        call = self.bind(inputs)  # it owns the inputs, and an output may be a view of one
+        call()
         return [tensor.data.copy() for tensor in self.request.output_tensors]
 
 
@@ -48,9 +49,7 @@ def settings(job: Job) -> Settings:
     openvino = import_openvino()
 
     def from_pytorch() -> Engine:
-        exported = Exported(job.export)
-        program = exported.program()
-        if program is None:
+        if (program := job.exported.program()) is None:
             raise ModelError("fail_export", "OpenVINO needs a model that torch.export accepts")
         return RequestEngine(openvino.convert_model(program), job)
 

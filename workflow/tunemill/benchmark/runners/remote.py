@@ -7,21 +7,19 @@ from typing import Any
 import numpy as np
 from tvm.runtime.vm import VirtualMachine
 
-from tunemill.benchmark.device import RemoteDevice
 from tunemill.benchmark.runners.base import Engine, Job, Settings
 from tunemill.bundle.manifest import library_file, verify_bundle
 from tunemill.bundle.program import Dynamic, Graph
 from tunemill.bundle.structure import Signature
 from tunemill.bundle.weights import map_weights
 from tunemill.errors import ModelError
-from tunemill.export.exported import Exported
 from tunemill.runtime.dispatch import Dispatcher
+from tunemill.timing.device import RemoteDevice
 
 
 class RemoteEngine(Engine):
     def __init__(self, job: Job, device: RemoteDevice, graph: Graph | None) -> None:
-        assert job.bundle is not None
-        self._bundle, self._device = job.bundle, device
+        self._bundle, self._device = job.bundle_folder, device
         steps = [step for step in graph.steps if step.kind != "constants"] if graph else []
         if graph is None or [step.kind for step in steps] != ["tvm"]:
             raise ModelError("skipped", "part of the model stays in PyTorch, which RPC cannot run")
@@ -29,9 +27,8 @@ class RemoteEngine(Engine):
         self._constants: dict[int, np.ndarray] = {}
         for step in graph.steps:
             if step.kind == "constants":
-                self._constants |= zip(
-                    step.outputs, map_weights(job.bundle, step.name), strict=True
-                )
+                arrays = map_weights(self._bundle, step.name)
+                self._constants |= zip(step.outputs, arrays, strict=True)
         self._slots: dict[int, np.ndarray] = {}
         self._session = None
 
@@ -66,7 +63,7 @@ class RemoteEngine(Engine):
         return self._machine
 
     def _upload_weights(self) -> Any:
-        """RPC carries no tuples, so the device's tensor cache makes one."""
+        """RPC cannot send a tuple of tensors, so the device builds one from its tensor cache."""
         remote = self._device.session.get_function
         weights = map_weights(self._bundle, self._step.name)
         store = remote("vm.builtin.tensor_cache.update")
@@ -85,7 +82,7 @@ class DynamicRemoteEngine(Engine):
     ) -> None:
         self._engine = functools.partial(RemoteEngine, job, device)
         self._graphs = dynamic.graphs
-        [piece] = dynamic.routes.pieces(signature.sizes_of(_shapes(job)))
+        [piece] = dynamic.routes.pieces(signature.sizes_of([x.shape for x in job.inputs]))
         self._sample, self._timed = piece.program, self._engine(self._graphs[piece.program])
         runs = [functools.partial(self._run_program, index) for index in range(len(self._graphs))]
         self._dispatcher = Dispatcher(signature, dynamic.routes, runs)
@@ -100,22 +97,13 @@ class DynamicRemoteEngine(Engine):
         return self._timed.time(call, count)
 
     def _run_program(self, index: int, inputs: Sequence[np.ndarray], as_torch: bool) -> list[Any]:
-        """Each program uploads its weights, so the device keeps only the sample's."""
+        """Each engine has its own weights on the device, so only the sample's engine is kept."""
         engine = self._timed if index == self._sample else self._engine(self._graphs[index])
         return list(engine.run(inputs))
 
 
-def _shapes(job: Job) -> list[tuple[int, ...]]:
-    return Exported(job.export).info.signature.input_shapes({})
-
-
-def _engine(job: Job, device: RemoteDevice) -> Engine:
-    assert job.bundle is not None
-    program = verify_bundle(job.bundle).program
-    if program.dynamic:
-        return DynamicRemoteEngine(job, device, program.signature, program.dynamic)
-    return RemoteEngine(job, device, program.graph)
-
-
-def remote_settings(device: RemoteDevice) -> Callable[[Job], Settings]:
-    return lambda job: {"bundle": lambda: _engine(job, device)}
+def settings(job: Job, device: RemoteDevice) -> Settings:
+    program = verify_bundle(job.bundle_folder).program
+    if dynamic := program.dynamic:
+        return {"bundle": lambda: DynamicRemoteEngine(job, device, program.signature, dynamic)}
+    return {"bundle": lambda: RemoteEngine(job, device, program.graph)}

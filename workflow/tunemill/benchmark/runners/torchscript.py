@@ -7,9 +7,8 @@ import torch
 from tunemill.benchmark.runners.base import Engine, Job, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, load_module
 from tunemill.errors import ModelError
-from tunemill.export.exported import Exported
 
-# Whoever asks for this runner knows that.
+# A user who asks for this runner knows that TorchScript is deprecated.
 warnings.filterwarnings("ignore", r"`torch\.jit\..*` is deprecated", FutureWarning)
 
 
@@ -18,21 +17,19 @@ def trace(job: Job) -> torch.nn.Module:
         raise ModelError(
             "skipped", f"PyTorch {torch.__version__} has no TorchScript; 2.14 is known to have it"
         )
-    inputs = Exported(job.export).cases()[0].inputs
-    device = "cuda" if job.on_gpu else "cpu"
-    module = load_module(job)
+    module, device = load_module(job), "cuda" if job.on_gpu else "cpu"
+    inputs = tuple(tensor.to(device) for tensor in job.exported.cases()[0].inputs)
     with torch.no_grad():
         # The accuracy gate checks the trace on other inputs, which is the stronger test.
-        return torch.jit.trace(
-            module, tuple(tensor.to(device) for tensor in inputs), check_trace=False
-        )
+        return torch.jit.trace(module, inputs, check_trace=False)
 
 
 def settings(job: Job) -> Settings:
-    def frozen() -> Engine:
-        return TorchEngine(torch.jit.freeze(trace(job)), job.on_gpu)
+    def engine(optimizer: str) -> Engine:
+        traced = trace(job)
+        return TorchEngine(getattr(torch.jit, optimizer)(traced), job.on_gpu)
 
-    def optimized() -> Engine:
-        return TorchEngine(torch.jit.optimize_for_inference(trace(job)), job.on_gpu)
-
-    return {"frozen": frozen, "optimized for inference": optimized}
+    return {
+        "frozen": lambda: engine("freeze"),
+        "optimized for inference": lambda: engine("optimize_for_inference"),
+    }

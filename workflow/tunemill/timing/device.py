@@ -1,6 +1,7 @@
 """Where TVM code runs: on this machine, or on a device behind an RPC tracker."""
 
 import tempfile
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,11 +12,13 @@ import tvm
 from tunemill.config.target import RpcConfig
 from tunemill.errors import TunemillError
 from tunemill.targets.target import Target
+from tunemill.targets.tvm_target import tvm_target
 from tunemill.timing import rpc
 
 T = TypeVar("T")
 
 _ATTEMPTS = 3
+_BIG_CORES = 1
 
 
 class Device:
@@ -23,10 +26,7 @@ class Device:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-
-    @property
-    def handle(self) -> Any:
-        return tvm.device(self.target.tvm["kind"].replace("llvm", "cpu"))
+        self.handle = tvm.device(tvm_target(target).get_target_device_type(), 0)
 
     def tensor(self, array: np.ndarray) -> Any:
         return tvm.runtime.tensor(array, self.handle)
@@ -35,36 +35,34 @@ class Device:
         """A built module, as one whose functions run on the device."""
         return module
 
+    def load_file(self, library: Path) -> Any:
+        return tvm.runtime.load_module(str(library))
+
     def attempt(self, action: Callable[[], T]) -> T:
         return action()
 
 
 class RemoteDevice(Device):
-    def __init__(self, target: Target, config: RpcConfig) -> None:
-        super().__init__(target)
-        self._config = config
+    def __init__(
+        self, target: Target, config: RpcConfig, patience: float = rpc.FIRST_CONTACT_SECONDS
+    ) -> None:
+        self.target, self._config = target, config
         self.unreachable: TunemillError | None = None
-        """Set when the device did not come back: a fault of the set-up, not of a model."""
-        self._begin(rpc.connect(config))
-
-    @property
-    def handle(self) -> Any:
-        return self.session.device(self.target.tvm["kind"].replace("llvm", "cpu"))
+        """Set when the device did not come back, which is not the model's fault."""
+        self._connect(patience)
 
     def load(self, module: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             return self.load_file(rpc.export_for_device(module, Path(folder, "kernels")))
 
     def load_file(self, library: Path) -> Any:
-        # The device's loader knows a library by its path, and would return the first of a name.
-        self._uploads += 1
-        with tempfile.TemporaryDirectory() as folder:
-            link = Path(folder, f"{self._uploads}-{library.name}")
-            link.symlink_to(library.resolve())
-            return rpc.upload(self.session, link)
+        # The device caches libraries by name, so each upload needs a new one.
+        name = f"{uuid.uuid4().hex}{library.suffix}"
+        self.session.upload(str(library), name)
+        return self.session.load_module(name)
 
     def attempt(self, action: Callable[[], T]) -> T:
-        """Do it, again in a new session if this one has expired or the server has restarted."""
+        """Run the action, and repeat it in a new session if the session expires or is lost."""
         for _ in range(_ATTEMPTS - 1):
             try:
                 return action()
@@ -73,17 +71,18 @@ class RemoteDevice(Device):
                     raise
             print("The RPC session ended; asking for a new one.", flush=True)
             try:
-                self._begin(rpc.connect(self._config, patience=rpc.RESTART_SECONDS))
+                self._connect(rpc.RESTART_SECONDS)
             except TunemillError as error:
                 self.unreachable = error
                 raise
         return action()
 
-    def _begin(self, session: Any) -> None:
-        self.session = session
-        self._uploads = 0
-        rpc.use_threads(session, self.target.threads)
-        self.threads = int(session.get_function("runtime.NumThreads")())
+    def _connect(self, patience: float) -> None:
+        self.session = rpc.connect(self._config, patience)
+        self.handle = self.session.device(tvm_target(self.target).get_target_device_type(), 0)
+        # By default, the device's thread pool would take all of its big cores.
+        self.session.get_function("runtime.config_threadpool")(_BIG_CORES, self.target.threads)
+        self.threads = int(self.session.get_function("runtime.NumThreads")())
 
     def _is_alive(self) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""The model whose arithmetic costs nothing, and its bundle."""
+"""The model of `tunemill overhead`: a chain of operators on one-element tensors."""
 
 from pathlib import Path
 
@@ -35,19 +35,18 @@ class Chain(torch.nn.Module):
 
 
 def build_chain(operator: str, length: int, target: Target, folder: Path) -> Job:
-    """Export and compile the chain. The job is the tuned model's; peers' differ in `runner`."""
-    exported, imported, bundle = folder / "export", folder / "import", folder / "bundle"
-    for each in (exported, imported, bundle):
-        each.mkdir(parents=True)
+    """Export and compile the chain. Returns the job of the `tvm` runner."""
+    job = Job.in_folder(folder, target)
+    job.bundle_folder.mkdir(parents=True)
     (folder / "chain.py").write_text(_SOURCE.format(operator=operator, length=length))
     [entry] = expand([ModelSpec.model_validate("path:chain.py,class:Chain")], base=folder)
-    export(entry, exported)
-    import_model(exported, imported)
+    export(entry, job.export)
+    import_model(job.export, folder)
     if length == 1:
-        extract_and_compile(imported, target, None, "auto", bundle)
+        extract_and_compile(folder, target, None, "auto", job.bundle_folder)
     else:
-        _compile_unfused(imported, length, target, bundle)
-    return Job(runner="tvm", export=exported, bundle=bundle, target=target, scratch=folder)
+        _compile_unfused(folder, length, target, job.bundle_folder)
+    return job
 
 
 def _compile_unfused(imported: Path, length: int, target: Target, bundle: Path) -> None:

@@ -1,1 +1,0 @@
-"""What a runtime costs by itself: a chain of operators on one-element tensors."""
