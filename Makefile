@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test lint format slow bench dynamic kernels growth memory merge opinfo zoo torchbench slurm docs lock
+.PHONY: run setup test lint format slow bench dynamic kernels growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -60,6 +60,11 @@ torchbench: $(INSTALLED)  ## Eight models of the pytorch/benchmark checkout in T
 
 slurm: $(INSTALLED)  ## The workflow on a one-node Slurm; as root
 	tests/workflow/with_slurm.sh $(BIN)/pytest -m slurm $(ARGS)
+
+oldest-snakemake: $(INSTALLED)  ## The workflow's tests on the oldest Snakemake that pyproject.toml allows
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest \
+		snakemake==$$(sed -n 's/.*"snakemake>=\([0-9.]*\).*/\1/p' pyproject.toml)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/workflow $(ARGS)
 
 docs: $(INSTALLED)  ## Write the config's reference and schema from the typed models
 	$(BIN)/python -m tunemill.config.reference docs
