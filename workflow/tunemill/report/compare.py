@@ -1,14 +1,12 @@
 """Two runs side by side: which models got slower, stopped passing or vanished.
 
-A machine's speed drifts between runs by more than any one run can see. The peers are the control:
-a model has regressed if it slowed down both on the clock and relative to them.
+A machine's speed drifts between runs, which neither run's own intervals show. So the peers are the
+control: a model has regressed if it slowed down both in absolute time and relative to them.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,20 +14,19 @@ from tunemill.benchmark import statistics
 from tunemill.benchmark.measurement import Ratio
 from tunemill.config.benchmark import is_peer
 from tunemill.errors import TunemillError
-from tunemill.report.saved_results import Result, read_results
+from tunemill.report.saved_results import SavedResult, read_saved_results
 from tunemill.support.text import one_line
 
-Outcome = Literal[
+ChangeKind = Literal[
     "slower", "stopped passing", "vanished", "unchanged", "faster", "new", "mended", "still failing"
 ]
-REGRESSIONS: tuple[Outcome, ...] = ("slower", "stopped passing", "vanished")
 
 
 @dataclass(frozen=True)
 class Change:
     model: str
     target: str
-    outcome: Outcome
+    outcome: ChangeKind
     old_ms: float | None = None
     new_ms: float | None = None
     ratio: float | None = None
@@ -42,7 +39,7 @@ class Change:
 
     @property
     def regression(self) -> bool:
-        return self.outcome in REGRESSIONS
+        return self.outcome in ("slower", "stopped passing", "vanished")
 
 
 @dataclass(frozen=True)
@@ -55,133 +52,119 @@ def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False)
     """`threshold` is the slowdown to tolerate, as a fraction. `absolute` ignores the peers."""
     if not threshold >= 0:
         raise TunemillError(f"the threshold {threshold:.0%} is not a slowdown; give 0 or more")
-    before, after = read_results(old), read_results(new)
+    before, after = read_saved_results(old), read_saved_results(new)
     if not before:
         raise TunemillError(f"{old} has no tvm rows; name the results of a run with models")
-    # Results of one machine are paired first, and what is left over is paired across machines.
-    spare: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
-    for key in after:
-        if key not in before:
-            spare[key[:2]].append(key)
-    pairs, notes = [], []
-    for key, results in before.items():
+    changes, notes = [], []
+    for key in before | after:
         model, target, machine = key
-        partner = key
-        if key not in after and spare[model, target]:
-            partner = spare[model, target].pop(0)
-        partners = after.get(partner, [])
-        places = [machine, partner[2]]
-        if partner == key and partners and results[0].processor and partners[0].processor:
-            places = [results[0].processor, partners[0].processor]
-        if places[0] != places[1]:
+        # A result is paired with the same machine's, or else with one from a new machine.
+        elsewhere = (each for each in after if each[:2] == key[:2] and each not in before)
+        partner = key if key in after or key not in before else next(elsewhere, key)
+        olds, news = before.get(key, []), after.pop(partner, [])
+        machines = (machine, partner[2])
+        if partner == key and olds and news and olds[0].processor and news[0].processor:
+            machines = (olds[0].processor, news[0].processor)
+        if differ := machines[0] != machines[1]:
             notes.append(
-                f"The machines differ ({places[0]}, then {places[1]}), so times are not alike."
+                f"The machines differ ({', then '.join(machines)}), so times are not alike."
                 + ("" if absolute else " Speed is judged against the peers, where there are any.")
             )
-        pairs += _pair_shapes(model, target, results, partners, places[0] == places[1])
-    for key in chain.from_iterable(spare.values()):
-        pairs += _pair_shapes(key[0], key[1], [], after[key], same_machine=True)
-    changes = [pair.judge(threshold, absolute) for pair in pairs]
+        for label, first, second in _pair_shapes(model, olds, news):
+            change = _status_change(label, target, first, second)
+            if first and second and change.outcome == "unchanged":
+                change = _speed_change(change, first, second, threshold, absolute, differ)
+            changes.append(change)
     return Comparison(changes, list(dict.fromkeys(notes)))
 
 
 def _pair_shapes(
-    model: str, target: str, old: list[Result], new: list[Result], same_machine: bool
-) -> list["_Pair"]:
-    """A dynamic model has a result for each sample, unless it failed before its benchmark."""
+    model: str, old: list[SavedResult], new: list[SavedResult]
+) -> Iterator[tuple[str, SavedResult | None, SavedResult | None]]:
+    """A dynamic model has a result for each sample. One that failed early is paired with each."""
     if len(old) == len(new) == 1:
-        return [_Pair(model, target, old[0], new[0], same_machine)]
-    sides = [{result.shape: result for result in results} for results in (old, new)]
-    shapes = [shape for shape in sides[0] | sides[1] if shape is not None]
-    return [
-        _Pair(
-            f"{model} ({shape})" if len(shapes) > 1 else model,
-            target,
-            sides[0].get(shape, sides[0].get(None)),
-            sides[1].get(shape, sides[1].get(None)),
-            same_machine,
-        )
-        for shape in shapes or (None,)
+        yield model, old[0], new[0]
+    elif old or new:
+        olds, news = ({result.shape: result for result in results} for results in (old, new))
+        shapes = list(filter(None, olds | news))
+        for shape in shapes or [""]:
+            label = f"{model} ({shape})" if len(shapes) > 1 else model
+            yield label, olds.get(shape, olds.get("")), news.get(shape, news.get(""))
+
+
+def _status_change(
+    model: str, target: str, old: SavedResult | None, new: SavedResult | None
+) -> Change:
+    """It is `unchanged` if the model passed in both runs."""
+    old_ms, new_ms = (each.median_ms.get("tvm") if each else None for each in (old, new))
+    if old is None or new is None:
+        return Change(model, target, "vanished" if old else "new", old_ms, new_ms)
+    if new_ms:
+        return Change(model, target, "unchanged" if old_ms else "mended", old_ms, new_ms)
+    note = one_line(f"{new.status}: {new.reason}")
+    return Change(
+        model, target, "stopped passing" if old_ms else "still failing", old_ms, note=note
+    )
+
+
+def _speed_change(
+    change: Change,
+    old: SavedResult,
+    new: SavedResult,
+    threshold: float,
+    ignore_peers: bool,
+    machines_differ: bool,
+) -> Change:
+    shared = (name for name in old.median_ms if name in new.median_ms)
+    peers = [] if ignore_peers else list(filter(is_peer, shared))
+    absolute, relative = _ratio(old, new, peers=[]), _ratio(old, new, peers)
+
+    def has_changed(is_clear: Callable[[Ratio, float], bool], factor: float) -> bool:
+        if machines_differ:
+            return is_clear(relative, threshold)
+        # A change is put down to the machine only if the peers share most of it.
+        if is_clear(absolute, threshold) and is_clear(relative, threshold / 2):
+            return True
+        # Noise that all runners share widens the absolute interval, but cancels in the relative.
+        return factor > 1 + threshold and is_clear(relative, threshold)
+
+    notes = [
+        f"{name} changed from {getattr(old, name)} to {getattr(new, name)}"
+        for name in ("shape", "threads")
+        if getattr(old, name) != getattr(new, name)
     ]
+    if has_changed(_is_slower, absolute.value):
+        change = replace(change, outcome="slower")
+    elif has_changed(_is_faster, 1 / absolute.value):
+        change = replace(change, outcome="faster")
+    elif _is_slower(absolute, threshold) and relative.value <= 1 + threshold / 2:
+        notes.append("the peers slowed down too")
+    elif absolute.value > 1 + threshold:
+        notes.append("within the noise")
+    return replace(
+        change,
+        ratio=absolute.value,
+        ratio_low=absolute.low,
+        ratio_high=absolute.high,
+        peers_ratio=absolute.value / relative.value if peers else None,
+        note="; ".join(notes),
+    )
 
 
-@dataclass(frozen=True)
-class _Pair:
-    model: str
-    target: str
-    old: Result | None
-    new: Result | None
-    same_machine: bool
-
-    def judge(self, threshold: float, absolute: bool) -> Change:
-        old, new = self.old, self.new
-        old_ms, new_ms = _tvm_ms(old), _tvm_ms(new)
-        if old is None or new is None:
-            return Change(self.model, self.target, "vanished" if old else "new", old_ms, new_ms)
-        if old_ms is None or new_ms is None:
-            outcome: Outcome = "stopped passing" if old_ms else "mended"
-            outcome = outcome if old_ms or new_ms else "still failing"
-            note = "" if new_ms else one_line(f"{new.status}: {new.reason}")
-            return Change(self.model, self.target, outcome, old_ms, new_ms, note=note)
-
-        clock = _ratio(old, new, peers=[])
-        shared = (name for name in old.timings if name in new.timings)
-        peers = [] if absolute else [name for name in shared if is_peer(name)]
-        relative = _ratio(old, new, peers)
-
-        def is_beyond(clearly: Callable[[Ratio, float], bool], on_clock: float) -> bool:
-            if not self.same_machine:
-                return clearly(relative, threshold)
-            # The peers excuse a change only by sharing most of it. Where noise blurs the clock,
-            # the comparison with them, round by round, may still be clear.
-            if clearly(clock, threshold) and clearly(relative, threshold / 2):
-                return True
-            return on_clock > 1 + threshold and clearly(relative, threshold)
-
-        notes = [
-            f"{name} changed from {getattr(old, name)} to {getattr(new, name)}"
-            for name in ("shape", "threads")
-            if getattr(old, name) != getattr(new, name)
-        ]
-        if is_beyond(_is_slower, clock.value):
-            outcome = "slower"
-        elif is_beyond(_is_faster, 1 / clock.value):
-            outcome = "faster"
-        else:
-            outcome = "unchanged"
-            if _is_slower(clock, threshold) and relative.value <= 1 + threshold / 2:
-                notes.append("the peers slowed down too")
-            elif clock.value > 1 + threshold:
-                notes.append("within the noise")
-        return Change(
-            self.model,
-            self.target,
-            outcome,
-            old_ms,
-            new_ms,
-            ratio=clock.value,
-            ratio_low=clock.low,
-            ratio_high=clock.high,
-            peers_ratio=clock.value / relative.value if peers else None,
-            note="; ".join(notes),
-        )
-
-
-def _ratio(old: Result, new: Result, peers: list[str]) -> Ratio:
+def _ratio(old: SavedResult, new: SavedResult, peers: list[str]) -> Ratio:
     """The tuned model's new latency over its old one, divided by the same for the peers."""
-    weights = {"tvm": 1.0} | {peer: -1 / len(peers) for peer in peers}
+    powers = {"tvm": 1.0} | {peer: -1 / len(peers) for peer in peers}
     value = math.prod(
-        (new.timings[runner].median_ms / old.timings[runner].median_ms) ** weight
-        for runner, weight in weights.items()
+        (new.median_ms[name] / old.median_ms[name]) ** powers[name] for name in powers
     )
     errors, counts = [], []
     for result in (old, new):
-        blocks = [result.timings[runner].blocks for runner in weights]
-        rounds = sorted(set.intersection(*map(set, blocks)))
+        blocks = result.samples.groupby(["block", "runner"]).time_ms.agg(list).unstack()
+        # A row for each round in which all these runners were timed.
+        rounds = blocks.reindex(columns=list(powers)).dropna()
         counts.append(len(rounds))
-        if rounds:
-            paired = [[each[index] for index in rounds] for each in blocks]
-            errors.append(statistics.log_error(paired, list(weights.values())))
+        if len(rounds):
+            errors.append(statistics.log_error(rounds.T.to_numpy(), list(powers.values())))
     return statistics.with_interval(value, math.hypot(*errors), min(counts))
 
 
@@ -191,7 +174,3 @@ def _is_slower(ratio: Ratio, threshold: float) -> bool:
 
 def _is_faster(ratio: Ratio, threshold: float) -> bool:
     return ratio.value < 1 / (1 + threshold) and (ratio.high is None or ratio.high < 1)
-
-
-def _tvm_ms(result: Result | None) -> float | None:
-    return result.timings["tvm"].median_ms if result and "tvm" in result.timings else None

@@ -1,11 +1,13 @@
 """What the measurements say: a verdict for each model, and totals for the suite."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
+
+import numpy as np
+import pandas as pd
 
 from tunemill.benchmark import statistics
 from tunemill.benchmark.measurement import (
@@ -19,7 +21,7 @@ from tunemill.config.benchmark import is_peer
 from tunemill.report.inputs import Failure, ReportInputs, Subject
 from tunemill.support.text import one_line
 
-Verdict = Literal[
+SpeedVerdict = Literal[
     "faster",
     "slower",
     "no clear difference",
@@ -33,12 +35,11 @@ Verdict = Literal[
 # With less of its time in TVM than this, a bundle's latency is mostly PyTorch's.
 LEAST_TVM_SHARE = 0.5
 
-# When the middle half of the blocks spans more than this, differences of that size mean little.
-NOISY_SPREAD = 0.10
-
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of the report: a subject at one shape."""
+
     subject: Subject
     label: str
     """The model, with its shape, target and machine where the run has several."""
@@ -73,21 +74,21 @@ class Finding:
         return min(peers, key=lambda row: self.medians[row.runner], default=None)
 
     @property
-    def lead(self) -> Ratio | None:
+    def vs_best_peer(self) -> Ratio | None:
         """How many times as fast as the best peer the tuned model is."""
         return self.best_peer.tvm_lead if self.best_peer else None
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> SpeedVerdict:
         if not self.passed:
             return "unchecked" if self.tvm.status == "unchecked" else "failed"
         if self.mostly_pytorch:
             return "mostly PyTorch" if self.tvm_share else "nothing compiled"
-        if self.lead is None:
+        if (ratio := self.vs_best_peer) is None:
             return "no peer"
-        if self.lead.low is not None and self.lead.low > 1:
+        if ratio.low is not None and ratio.low > 1:
             return "faster"
-        if self.lead.high is not None and self.lead.high < 1:
+        if ratio.high is not None and ratio.high < 1:
             return "slower"
         return "no clear difference"
 
@@ -98,7 +99,7 @@ class Finding:
 
     @cached_property
     def noise(self) -> float:
-        """The larger spread between blocks of the two runners that the verdict rests on."""
+        """The spread between blocks of the tuned model or its best peer, whichever is larger."""
         rows = [row for row in (self.tvm, self.best_peer) if row and row.blocks]
         return max((statistics.block_spread(row.blocks) for row in rows), default=0.0)
 
@@ -121,11 +122,10 @@ class Finding:
 
     @property
     def failure(self) -> Failure | None:
-        if self.passed:
-            return None
-        return self.subject.failure or Failure(
+        own = Failure(
             "benchmark", self.tvm.status, self.tvm.reason or "", self.subject.benchmark_log
         )
+        return None if self.passed else self.subject.failure or own
 
 
 @dataclass(frozen=True)
@@ -134,13 +134,12 @@ class Totals:
     passed: int
     mostly_pytorch: int
     """Of those that passed."""
-    verdicts: Counter[Verdict]
-    """Of the rows of the table, where a dynamic model has one for each sample."""
+    verdicts: Counter[SpeedVerdict]
+    """Counted over findings, so a dynamic model has one for each sample."""
     against_best_peer: float | None
     against_eager: float | None
     left_out: list[Finding]
-    """Those that are not in the geometric means: they or their peers did not pass, or they run
-    mostly in PyTorch."""
+    """Not in the geometric means, as they or their peers did not pass, or PyTorch does the work."""
 
 
 def read_findings(run: ReportInputs) -> list[Finding]:
@@ -149,13 +148,13 @@ def read_findings(run: ReportInputs) -> list[Finding]:
     findings = []
     for subject in run.subjects:
         places = [subject.target] * several_targets + [subject.machine] * several_machines
-        if subject.benchmark is None:
-            findings.append(_failed(subject, _label(subject, places)))
-            continue
-        measurements = read_measurements(subject.benchmark)
+        measurements = read_measurements(subject.benchmark) if subject.benchmark else []
         for measurement in measurements:
             label = _label(subject, [measurement.shape] * (len(measurements) > 1) + places)
             findings.append(Finding(subject, label, measurement, measurement.rows))
+        if not measurements and (failure := subject.failure):
+            row = RunnerResult(runner="tvm", status=failure.status, reason=one_line(failure.reason))
+            findings.append(Finding(subject, _label(subject, places), None, (row,)))
     return findings
 
 
@@ -163,34 +162,26 @@ def _label(subject: Subject, details: list[str]) -> str:
     return f"{subject.model} ({', '.join(details)})" if details else subject.model
 
 
-def _failed(subject: Subject, label: str) -> Finding:
-    assert subject.failure is not None
-    status, reason = subject.failure.status, one_line(subject.failure.reason)
-    row = RunnerResult(runner="tvm", status=status, reason=reason)
-    return Finding(subject, label, None, (row,))
-
-
 def total(findings: list[Finding]) -> Totals:
-    """A dynamic model counts once, with the mean of its samples."""
-    models = defaultdict(list)
-    for finding in findings:
-        models[finding.subject].append(finding)
-
-    def mean(ratio_of: Callable[[Finding], Ratio | None]) -> float | None:
-        in_tvm = ([f for f in samples if not f.mostly_pytorch] for samples in models.values())
-        ratios = ([r.value for r in map(ratio_of, samples) if r] for samples in in_tvm)
-        means = [statistics.geometric_mean(values) for values in ratios if values]
-        return statistics.geometric_mean(means) if means else None
-
-    passed = [samples for samples in models.values() if all(each.passed for each in samples)]
+    """A dynamic model counts once, with the geometric mean of its samples."""
+    table = pd.DataFrame(
+        [(f.subject, f.passed, f.mostly_pytorch, f.vs_best_peer, f.tvm.speedup) for f in findings],
+        columns=["subject", "passed", "mostly_pytorch", "peer", "eager"],
+    )
+    ratios = table[["peer", "eager"]].map(lambda ratio: ratio.value if ratio else np.nan)
+    models = table.groupby("subject", sort=False)[["passed", "mostly_pytorch"]].all()
+    logs = np.log(ratios[~table.mostly_pytorch]).groupby(table.subject, sort=False).mean()
+    means = np.exp(logs.mean()).dropna()
     return Totals(
         models=len(models),
-        passed=len(passed),
-        mostly_pytorch=sum(all(each.mostly_pytorch for each in samples) for samples in passed),
+        passed=models.passed.sum(),
+        mostly_pytorch=models[models.passed].mostly_pytorch.sum(),
         verdicts=Counter(finding.verdict for finding in findings),
-        against_best_peer=mean(lambda finding: finding.lead),
-        against_eager=mean(lambda finding: finding.tvm.speedup),
-        left_out=[f for f in findings if f.mostly_pytorch or not (f.lead and f.tvm.speedup)],
+        against_best_peer=means.get("peer"),
+        against_eager=means.get("eager"),
+        left_out=[
+            f for f in findings if f.mostly_pytorch or not (f.vs_best_peer and f.tvm.speedup)
+        ],
     )
 
 

@@ -45,7 +45,7 @@ def duration(seconds: float) -> str:
 
 
 def share(value: float | None) -> str:
-    """As `percent`, but only all is 100%, and only none is 0%."""
+    """As `percent`, but never rounded to 0% or 100%."""
     if value is not None and 0 < value < 1:
         return {"0%": "<1%", "100%": ">99%"}.get(percent(value), percent(value))
     return percent(value)

@@ -1,4 +1,4 @@
-"""What the report is made from. The workflow knows where these things lie; the report does not."""
+"""What the report is made from. The pipeline gathers it, so the report knows no folder layout."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -60,6 +60,6 @@ class ReportInputs:
     exhausted: frozenset[tuple[str, str]] = frozenset()
     """The (target, task) pairs that have no candidate left to try."""
     uses_database: bool = True
-    """Without it the bundles have default schedules, and owe nothing to the trials."""
+    """False if the bundles have default schedules. Trials then do not count as their cost."""
     notes: list[str] = field(default_factory=list)
     """Things that a reader should know, such as a database tuned on another processor."""

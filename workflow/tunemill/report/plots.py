@@ -3,14 +3,13 @@
 import io
 import math
 import warnings
-from collections.abc import Sequence
 
 import matplotlib
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from tunemill.benchmark.measurement import Ratio
 from tunemill.report.findings import Finding
 
 # With more models than this, names would not be legible, so a plot shows them ranked and unnamed.
@@ -45,119 +44,127 @@ _STYLE = {
 }
 
 
-def leads(findings: list[Finding]) -> str:
-    """Each model against its best peer."""
-    ranked = sorted(((f.lead, f) for f in findings if f.lead), key=lambda pair: -pair[0].value)
-    with matplotlib.rc_context(_STYLE):
-        axes = _ranking([finding for _, finding in ranked], 0.26, "speed relative to the best peer")
-        for verdict in dict.fromkeys(finding.verdict for _, finding in ranked):
-            points = [(at, lead) for at, (lead, f) in enumerate(ranked) if f.verdict == verdict]
-            _intervals(axes, points, _VERDICT_COLOURS.get(verdict, _GREY), verdict, len(ranked))
-        return _svg(axes, legend=True)
+@matplotlib.rc_context(_STYLE)
+def overview(findings: list[Finding]) -> dict[str, str]:
+    """The plots of the whole run, by caption."""
+    figures = {}
+    if with_peer := [finding for finding in findings if finding.vs_best_peer]:
+        figures["The tuned model against its best peer"] = _against_best_peer(with_peer)
+    if with_eager := [finding for finding in findings if finding.tvm.speedup]:
+        figures["Every runner against eager"] = _against_eager(with_eager)
+    return figures
 
 
-def speedups(findings: list[Finding]) -> str:
-    """Every runner against eager."""
-    ranked = [finding for finding in findings if finding.tvm.speedup]
-    ranked.sort(key=lambda finding: finding.medians["tvm"] / finding.medians["eager"])
-    points: dict[str, list[tuple[int, Ratio]]] = {}
-    for position, finding in enumerate(ranked):
-        for row in finding.rows:
-            if row.speedup and row.runner != "eager":
-                points.setdefault(row.runner, []).append((position, row.speedup))
-    with matplotlib.rc_context(_STYLE):
-        axes = _ranking(ranked, 0.2 + 0.06 * len(points), "speed relative to eager")
-        for index, (runner, found) in enumerate(points.items()):
-            shift = 0.7 * ((index + 0.5) / len(points) - 0.5)
-            shifted = [(position + shift, ratio) for position, ratio in found]
-            _intervals(axes, shifted, _RUNNER_COLOURS.get(runner, _GREY), runner, len(ranked))
-        return _svg(axes, legend=True)
+@matplotlib.rc_context(_STYLE)
+def details(finding: Finding, tuning_curve: list[tuple[float, float]]) -> dict[str, str]:
+    """The plots of one model, by caption."""
+    figures = {"Latency: median, quartiles, 5% and 95%": _latencies(finding)}
+    if finding.kernels:
+        figures["The costliest kernels"] = _kernels(finding)
+    if tuning_curve:
+        figures["Best time against tuning time"] = _progress(tuning_curve)
+    return figures
 
 
-def latencies(finding: Finding) -> str:
+def _against_best_peer(findings: list[Finding]) -> str:
+    points = pd.DataFrame(
+        dict(f.vs_best_peer or {}, label=f.label, verdict=f.verdict) for f in findings
+    )
+    points = points.sort_values("value", ascending=False, kind="stable", ignore_index=True)
+    axes = _ranking(list(points.label), 0.26, "speed relative to the best peer")
+    for verdict, group in points.groupby("verdict", sort=False):
+        _intervals(axes, group, _VERDICT_COLOURS.get(verdict, _GREY), verdict, len(findings))
+    return _svg(axes, legend=True)
+
+
+def _against_eager(findings: list[Finding]) -> str:
+    ranked = sorted(findings, key=lambda finding: finding.medians["tvm"] / finding.medians["eager"])
+    points = pd.DataFrame(
+        dict(row.speedup, runner=row.runner, position=position)
+        for position, finding in enumerate(ranked)
+        for row in finding.rows
+        if row.speedup and row.runner != "eager"
+    )
+    runners = points.set_index("position").groupby("runner", sort=False)
+    axes = _ranking([f.label for f in ranked], 0.2 + 0.06 * len(runners), "speed relative to eager")
+    for index, (runner, group) in enumerate(runners):
+        group.index += 0.7 * ((index + 0.5) / len(runners) - 0.5)
+        _intervals(axes, group, _RUNNER_COLOURS.get(runner, _GREY), runner, len(ranked))
+    return _svg(axes, legend=True)
+
+
+def _latencies(finding: Finding) -> str:
     rows = [row for row in finding.rows if row.blocks]
-    with matplotlib.rc_context(_STYLE):
-        axes = _axes(3.9, 2.6, "ms per call")
-        parts = axes.boxplot(
-            [[time for block in row.blocks for time in block] for row in rows],
-            orientation="horizontal",
-            tick_labels=[row.runner for row in rows],
-            whis=(5, 95),
-            widths=0.55,
-            showfliers=False,
-            patch_artist=True,
-            medianprops={"color": "black"},
-        )
-        for row, patch in zip(rows, parts["boxes"], strict=True):
-            patch.set(facecolor=_RUNNER_COLOURS.get(row.runner, _GREY), edgecolor="none")
-        axes.invert_yaxis()
-        axes.set_xlim(left=0)
-        return _svg(axes)
+    axes = _axes("ms per call")
+    parts = axes.boxplot(
+        [[time for block in row.blocks for time in block] for row in rows],
+        orientation="horizontal",
+        tick_labels=[row.runner for row in rows],
+        whis=(5, 95),
+        widths=0.55,
+        showfliers=False,
+        patch_artist=True,
+        medianprops={"color": "black"},
+    )
+    for row, patch in zip(rows, parts["boxes"], strict=True):
+        patch.set(facecolor=_RUNNER_COLOURS.get(row.runner, _GREY), edgecolor="none")
+    axes.invert_yaxis()
+    axes.set_xlim(left=0)
+    return _svg(axes)
 
 
-def progress(curve: list[tuple[float, float]]) -> str:
-    with matplotlib.rc_context(_STYLE):
-        axes = _axes(3.9, 2.6, "seconds of trials")
-        axes.step(*zip(*curve, strict=True), where="post", color=_RUNNER_COLOURS["tvm"])
-        axes.set(ylabel="best time of the tuned kernels, ms", ylim=(0, curve[0][1] * 1.1))
-        axes.set_xlim(left=0)
-        axes.grid(axis="y")
-        return _svg(axes)
+def _progress(curve: list[tuple[float, float]]) -> str:
+    axes = _axes("seconds of trials")
+    axes.step(*zip(*curve, strict=True), where="post", color=_RUNNER_COLOURS["tvm"])
+    axes.set(ylabel="best time of the tuned kernels, ms", ylim=(0, curve[0][1] * 1.1))
+    axes.set_xlim(left=0)
+    axes.grid(axis="y")
+    return _svg(axes)
 
 
-def kernels(finding: Finding) -> str:
-    shown = finding.kernels[:_KERNELS_SHOWN]
-    shares = {
-        "of the model's time": [finding.share_of_time(kernel) for kernel in shown],
-        "of the peak": [finding.share_of_peak(kernel) or 0 for kernel in shown],
-    }
-    with matplotlib.rc_context(_STYLE):
-        axes = _axes(3.9, 2.6, "")
-        for (label, values), shift, colour in zip(
-            shares.items(), (-0.2, 0.2), (_RUNNER_COLOURS["tvm"], "#b9c2cc"), strict=True
-        ):
-            if any(values):
-                positions = [position + shift for position in range(len(shown))]
-                axes.barh(positions, values, height=0.4, color=colour, label=label)
-        axes.set_yticks(range(len(shown)), [_short(kernel.name) for kernel in shown], fontsize=8)
-        axes.invert_yaxis()
-        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        return _svg(axes, legend=True)
+def _kernels(finding: Finding) -> str:
+    shown, axes = finding.kernels[:_KERNELS_SHOWN], _axes("")
+    for label, share, shift, colour in (
+        ("of the model's time", finding.share_of_time, -0.2, _RUNNER_COLOURS["tvm"]),
+        ("of the peak", finding.share_of_peak, 0.2, "#b9c2cc"),
+    ):
+        if any(values := [share(kernel) or 0 for kernel in shown]):
+            positions = [position + shift for position in range(len(shown))]
+            axes.barh(positions, values, height=0.4, color=colour, label=label)
+    axes.set_yticks(range(len(shown)), [_short(kernel.name) for kernel in shown], fontsize=8)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return _svg(axes, legend=True)
 
 
-def _axes(width: float, height: float, label: str) -> Axes:
+def _axes(label: str, width: float = 3.9, height: float = 2.6) -> Axes:
     axes = Figure(figsize=(width, height), layout="constrained").subplots()
     axes.set_xlabel(label)
     axes.grid(axis="x")
     return axes
 
 
-def _ranking(findings: list[Finding], row_inches: float, label: str) -> Axes:
-    named = len(findings) <= MOST_NAMED
-    axes = _axes(4.8, 1.2 + row_inches * len(findings) if named else 4, label)
-    if named:
-        axes.set_yticks(range(len(findings)), [_short(finding.label, 40) for finding in findings])
+def _ranking(models: list[str], row_inches: float, label: str) -> Axes:
+    if len(models) <= MOST_NAMED:
+        axes = _axes(label, 4.8, 1.2 + row_inches * len(models))
+        axes.set_yticks(range(len(models)), [_short(model, 40) for model in models])
     else:
+        axes = _axes(label, 4.8, 4)
         axes.set_ylabel("models, by rank")
-    axes.set_ylim(len(findings) - 0.4, -0.6)
-    axes.set_xscale("log")
+    axes.set(ylim=(len(models) - 0.4, -0.6), xscale="log")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.axvline(1, color="black", linewidth=0.8)
     return axes
 
 
-def _intervals(
-    axes: Axes, points: Sequence[tuple[float, Ratio]], colour: str, label: str, rows: int
-) -> None:
-    positions = [position for position, _ in points]
-    lows = [ratio.low or ratio.value for _, ratio in points]
-    highs = [ratio.high or ratio.value for _, ratio in points]
-    size = 5 if rows <= MOST_NAMED else 1.5
-    axes.hlines(positions, lows, highs, color=colour, linewidth=size / 3)
-    values = [ratio.value for _, ratio in points]
-    axes.plot(values, positions, "o", color=colour, markersize=size, label=label)
-    # The default marks only powers of ten, and most speedups lie within one.
+def _intervals(axes: Axes, ratios: pd.DataFrame, colour: str, label: str, models: int) -> None:
+    """`ratios` has the fields of `Ratio` as columns, and each one's height as its index."""
+    size = 5 if models <= MOST_NAMED else 1.5
+    low, high = (ratios[end].astype(float).fillna(ratios.value) for end in ("low", "high"))
+    axes.hlines(ratios.index, low, high, color=colour, linewidth=size / 3)
+    axes.plot(ratios.value, ratios.index, "o", color=colour, markersize=size, label=label)
+    # The default ticks are at powers of ten, and most speedups lie between two of those.
     left, right = axes.get_xlim()
     decades = math.log10(right / left)
     fine = (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)

@@ -1,57 +1,49 @@
-"""A finished run, as its tables give it."""
+"""The results of a finished run, read back from its tables."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+import pandas as pd
 
 from tunemill.report.tables import read_manifest, read_table
 
-_KEY = ["model", "target", "machine"]
+_PLACE = ["model", "target", "machine"]
 
 
-@dataclass
-class Timing:
-    median_ms: float
-    blocks: dict[int, list[float]] = field(default_factory=dict)
-    """By round."""
+@dataclass(frozen=True)
+class SavedResult:
+    """One model at one shape, on one target and machine."""
+
+    status: str
+    reason: str
+    shape: str
+    """Empty if the model failed before its benchmark."""
+    threads: int | None
+    processor: str | None
+    median_ms: dict[str, float]
+    """By runner, for those that passed."""
+    samples: pd.DataFrame
+    """Its rows of the samples table."""
 
 
-@dataclass
-class Result:
-    """One model at one shape, on one target and machine, in one run."""
-
-    status: str = ""
-    reason: str = ""
-    shape: str | None = None
-    threads: int | None = None
-    processor: str | None = None
-    timings: dict[str, Timing] = field(default_factory=dict)
-
-
-def read_results(folder: Path) -> dict[tuple[str, ...], list[Result]]:
-    """By model, target and machine, one for each shape."""
+def read_saved_results(folder: Path) -> dict[tuple[str, str, str], list[SavedResult]]:
+    """By model, target and machine, with a result for each shape."""
     report = folder if (folder / "results.parquet").is_file() else folder / "report"
     processors = read_manifest(report).processors
-    place = [*_KEY, "shape"]
-    columns = [*place, "runner", "threads", "status", "reason", "median_ms"]
-    results: dict[tuple[str, ...], Result] = defaultdict(Result)
-    for row in read_table(report, "results", columns).to_pylist():
-        result = results[tuple(row[column] for column in place)]
-        if row["runner"] == "tvm":
-            result.status, result.reason = row["status"], row["reason"] or ""
-            result.shape, result.threads = row["shape"], row["threads"]
-            result.processor = processors.get(row["machine"])
-        if row["status"] == "pass" and (row["median_ms"] or 0) > 0:
-            result.timings[row["runner"]] = Timing(row["median_ms"])
-
-    samples = read_table(report, "samples", [*place, "runner", "block", "time_ms"]).drop_null()
-    blocks = samples.group_by([*place, "runner", "block"], use_threads=False)
-    for row in blocks.aggregate([("time_ms", "list")]).to_pylist():
-        timings = results[tuple(row[column] for column in place)].timings
-        if row["runner"] in timings:
-            timings[row["runner"]].blocks[row["block"]] = row["time_ms_list"]
-    grouped = defaultdict(list)
-    for key, result in results.items():
-        if result.status:
-            grouped[key[: len(_KEY)]].append(result)
-    return dict(grouped)
+    key = [*_PLACE, "shape"]
+    columns = [*key, "runner", "threads", "status", "reason", "median_ms"]
+    rows = read_table(report, "results", columns).to_pandas(integer_object_nulls=True)
+    samples = read_table(report, "samples", [*key, "runner", "block", "time_ms"]).to_pandas()
+    samples_of = dict(list(samples.dropna().groupby(key)))
+    results: dict[tuple[str, str, str], list[SavedResult]] = {}
+    for group, runners in rows.fillna({"shape": "", "reason": ""}).groupby(key, sort=False):
+        passed = runners[(runners.status == "pass") & (runners.median_ms > 0)]
+        for tvm in runners[runners.runner == "tvm"].itertuples():
+            result = SavedResult(
+                *(tvm.status, tvm.reason, tvm.shape, tvm.threads),
+                processor=processors.get(tvm.machine),
+                median_ms=dict(zip(passed.runner, passed.median_ms, strict=True)),
+                samples=samples_of.get(group, samples[:0]),
+            )
+            results.setdefault(group[:3], []).append(result)
+    return results

@@ -8,7 +8,7 @@ from tunemill.report.inputs import ReportInputs
 from tunemill.report.page import render_page
 from tunemill.report.tables import write_tables
 from tunemill.report.terminal import print_table
-from tunemill.report.tuning_cost import Effort
+from tunemill.report.tuning_cost import TuningCost
 from tunemill.support.records import write_atomically
 
 
@@ -21,7 +21,7 @@ def write_report(run: ReportInputs, out: Path) -> None:
 
     write_tables(findings, trials, run.results, out)
     write_atomically(out / "summary.md", summary.markdown(findings, totals, notes))
-    page = render_page(run, findings, totals, Effort(run, trials), notes)
+    page = render_page(run, findings, totals, TuningCost(run, trials), notes)
     write_atomically(out / "index.html", page)
 
     print_table(summary.summary_rows(findings))

@@ -2,13 +2,14 @@
 
 import html
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from math import inf
 
+import pandas as pd
+
 from tunemill.config.benchmark import is_peer
 from tunemill.report import formats
-from tunemill.report.findings import NOISY_SPREAD, Finding, Totals, Verdict
+from tunemill.report.findings import Finding, Totals
 from tunemill.support.text import one_line, some_of
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -17,7 +18,9 @@ _FAILURE_CHARACTERS = 15_000
 _NOTES_SHOWN = 10
 _REFUSALS_SHOWN = 3
 _OPEN_ROWS = 20
-_COUNTED: tuple[Verdict, ...] = ("faster", "slower", "no clear difference")
+
+# The machine counts as noisy when the middle half of a runner's blocks spans more than this.
+_NOISY_SPREAD = 0.10
 
 # An underscore between letters is not emphasis, and most model names have one.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#!@]|(?<![^\W_])_|_(?![^\W_])")
@@ -32,7 +35,7 @@ def summary_rows(findings: list[Finding]) -> list[dict[str, str]]:
             "in TVM": formats.share(finding.tvm_share),
             "vs eager": formats.ratio(finding.tvm.speedup),
             "best peer": finding.best_peer.runner if finding.best_peer else formats.NOTHING,
-            "vs best peer": formats.ratio(finding.lead),
+            "vs best peer": formats.ratio(finding.vs_best_peer),
             "verdict": finding.verdict,
         }
         for finding in findings
@@ -45,7 +48,8 @@ def headline(totals: Totals) -> str:
         sentences.append(f"Of those, {totals.mostly_pytorch} ran mostly or wholly in PyTorch.")
     if totals.against_best_peer:
         if totals.verdicts.total() > 1:
-            counts = (f"{n} {each}" for each in _COUNTED if (n := totals.verdicts[each]))
+            shown = ("faster", "slower", "no clear difference")
+            counts = (f"{n} {each}" for each in shown if (n := totals.verdicts[each]))
             sentences.append(f"Verdicts: {', '.join(counts)}.")
         means = f"{formats.times(totals.against_best_peer)} the speed of each model's best peer"
         if totals.against_eager:
@@ -56,27 +60,8 @@ def headline(totals: Totals) -> str:
     return " ".join(sentences)
 
 
-def warnings(findings: list[Finding]) -> list[str]:
-    found = list(_pytorch_warnings(findings))
-    if noisy := [finding for finding in findings if finding.noise > NOISY_SPREAD]:
-        worst = formats.percent(max(finding.noise for finding in noisy))
-        found.append(
-            f"The machine was noisy while it timed {_names(noisy)}: the middle half of the blocks "
-            f"spans up to {worst}. Stop other work, or raise benchmark.seconds."
-        )
-    absent = defaultdict(list)
-    for finding in findings:
-        for row in finding.rows if finding.lead else ():
-            if is_peer(row.runner) and row.status != "pass":
-                absent[row.runner, row.status].append(finding)
-    for (runner, status), affected in absent.items():
-        found.append(f"The verdict on {_names(affected)} is without {runner}, which is {status}.")
-    if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
-        found.append(f"Expected to fail, but passed: {_names(mended)}.")
-    return [*found, *_schedule_warnings(findings)]
-
-
-def _pytorch_warnings(findings: list[Finding]) -> Iterator[str]:
+def warnings(findings: list[Finding]) -> Iterator[str]:
+    """A dynamic model's samples may each give the same warning."""
     advice = "A bundle's manifest.json lists what stayed in PyTorch, and why."
     if nothing := [finding for finding in findings if finding.tvm_share == 0]:
         yield (
@@ -89,10 +74,19 @@ def _pytorch_warnings(findings: list[Finding]) -> Iterator[str]:
             f"Warning: little runs in TVM for {some_of(shares)}, so the time under tvm is mostly "
             f"PyTorch's. {advice}"
         )
-
-
-def _schedule_warnings(findings: list[Finding]) -> Iterator[str]:
-    """A dynamic model's samples give the same text, which the report shows once."""
+    if noisy := [finding for finding in findings if finding.noise > _NOISY_SPREAD]:
+        worst = formats.percent(max(finding.noise for finding in noisy))
+        yield (
+            f"The machine was noisy while it timed {_names(noisy)}: the middle half of the blocks "
+            f"spans up to {worst}. Stop other work, or raise benchmark.seconds."
+        )
+    rows = [(f, row.runner, row.status) for f in findings if f.vs_best_peer for row in f.rows]
+    runners = pd.DataFrame(rows, columns=["finding", "runner", "status"])
+    for (runner, status), affected in runners.groupby(["runner", "status"], sort=False).finding:
+        if is_peer(runner) and status != "pass":
+            yield f"The verdict on {_names(affected)} is without {runner}, which is {status}."
+    if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
+        yield f"Expected to fail, but passed: {_names(mended)}."
     for finding in findings:
         if finding.measurement and (refused := finding.measurement.refused_schedules):
             examples = "; ".join(one_line(each, 300) for each in refused[:_REFUSALS_SHOWN])
@@ -110,7 +104,7 @@ def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
     if len(notes) > _NOTES_SHOWN:
         lines += [f"> {len(notes) - _NOTES_SHOWN} more notes are in index.html.", ""]
     if len(findings) > _OPEN_ROWS:
-        slowest = sorted(findings, key=lambda finding: finding.lead.value if finding.lead else inf)
+        slowest = sorted(findings, key=lambda f: f.vs_best_peer.value if f.vs_best_peer else inf)
         table = _table(summary_rows(slowest), _TABLE_CHARACTERS)
         title = "<details><summary>Every model, the slowest first</summary>"
         table = [title, "", *table, "", "</details>"]
@@ -138,8 +132,6 @@ def _names(findings: list[Finding]) -> str:
 
 
 def _table(rows: list[dict[str, str]], characters: int) -> list[str]:
-    if not rows:
-        return []
     lines = [f"| {' | '.join(rows[0])} |", "|" + " --- |" * len(rows[0])]
     for shown, row in enumerate(rows):
         line = f"| {' | '.join(map(_escape, row.values()))} |"

@@ -1,16 +1,17 @@
 """The four tables: their schemas, their rows, and reading them back."""
 
-import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field
 
 from tunemill.benchmark import statistics
+from tunemill.benchmark.measurement import KernelTime, RunnerResult
 from tunemill.errors import TunemillError
 from tunemill.report.findings import Finding, relative
 from tunemill.report.inputs import Trial
@@ -76,40 +77,55 @@ SCHEMAS = {
 # Tables of format version 1 lack these, which then read as null.
 _LATER_COLUMNS = ("tvm_share", "revision")
 
-# A spreadsheet runs a cell that starts with one of these.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# A spreadsheet runs a cell that starts with one of these as a formula.
+_FORMULA_START = r"^([=+\-@\t\r])"
 
 
 class TablesManifest(Record):
-    """The tables' version stands beside them, since saving a table again would drop metadata."""
+    """The version is in its own file, as a table loses its metadata when a user saves it again."""
 
     FORMAT = "tunemill-report"
     VERSION = 2
 
-    tables: tuple[str, ...]
+    tables: tuple[str, ...] = tuple(SCHEMAS)
     processors: dict[str, str] = Field(default_factory=dict)
-    """By machine: a name that the user chose may stand for unlike hardware."""
+    """By machine name. Users choose those names, so two runs may give one to different hardware."""
+
+
+def as_frame(name: str, rows: Iterable[Row]) -> pd.DataFrame:
+    """The named table's columns, which are null where a row lacks the key."""
+    return pd.DataFrame(list(rows), columns=SCHEMAS[name].names, dtype=object)
 
 
 def write_tables(findings: list[Finding], trials: list[Trial], results: Path, out: Path) -> None:
-    rows = [row for finding in findings for row in _result_rows(finding, results)]
-    _write("results", [rows], out)
-    write_atomically(out / "results.csv", _as_csv(rows))
-    _write("samples", map(_sample_rows, findings), out)
-    _write("kernels", map(_kernel_rows, findings), out)
-    _write("trials", [map(vars, trials)], out)
-    processors = {
-        finding.subject.machine: finding.measurement.environment["processor"]
-        for finding in findings
-        if finding.measurement
+    runners = [(finding, runner) for finding in findings for runner in finding.rows]
+    blocks = (
+        _place(finding) | {"runner": runner.runner, "block": index, "time_ms": times}
+        for finding, runner in runners
+        for index, times in enumerate(runner.blocks)
+    )
+    frames = {
+        "results": as_frame("results", (_result_row(*each, results) for each in runners)),
+        "samples": as_frame("samples", blocks).explode("time_ms"),
+        "kernels": as_frame("kernels", (_kernel_row(f, k) for f in findings for k in f.kernels)),
+        "trials": as_frame("trials", map(vars, trials)),
     }
-    TablesManifest(tables=tuple(SCHEMAS), processors=processors).write(out / MANIFEST_FILE)
+    for name, frame in frames.items():
+        table, content = pa.Table.from_pandas(frame, SCHEMAS[name]), io.BytesIO()
+        # With pandas' metadata, readers would get the frame's `object` types back.
+        pq.write_table(table.replace_schema_metadata(), content)
+        write_atomically(out / f"{name}.parquet", content.getvalue())
+    as_text = frames["results"].replace(_FORMULA_START, r"'\1", regex=True)
+    write_atomically(out / "results.csv", as_text.to_csv(index=False, lineterminator="\r\n"))
+    measured = ((f.subject.machine, f.measurement) for f in findings if f.measurement)
+    processors = {machine: each.environment["processor"] for machine, each in measured}
+    TablesManifest(processors=processors).write(out / MANIFEST_FILE)
 
 
 def read_manifest(report: Path) -> TablesManifest:
-    """Tables that were copied without theirs are taken for the current format."""
+    """Tables that were copied without their manifest are assumed to have the current format."""
     path = report / MANIFEST_FILE
-    return TablesManifest.read(path) if path.exists() else TablesManifest(tables=tuple(SCHEMAS))
+    return TablesManifest.read(path) if path.exists() else TablesManifest()
 
 
 def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
@@ -118,90 +134,47 @@ def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
     if not path.is_file():
         raise TunemillError(f"{path} is missing; name a results folder whose run has finished")
     read_manifest(report)  # refuses a newer format
-    schema = pa.schema([SCHEMAS[name].field(column) for column in columns])
     try:
-        missing = [column for column in columns if column not in pq.read_schema(path).names]
-        if needed := [column for column in missing if column not in _LATER_COLUMNS]:
-            raise TunemillError(f"{path} has no column {needed[0]!r}; write the report again")
-        table = pq.read_table(path, columns=[each for each in columns if each not in missing])
-        for column in missing:
-            table = table.append_column(column, pa.nulls(len(table)))
-        return table.select(columns).cast(schema)
+        readable = [*pq.read_schema(path).names, *_LATER_COLUMNS]
+        if missing := [column for column in columns if column not in readable]:
+            raise TunemillError(f"{path} has no column {missing[0]!r}; write the report again")
+        return pq.read_table(path, schema=pa.schema(map(SCHEMAS[name].field, columns)))
     except (pa.ArrowException, OSError):
         raise TunemillError(f"{path} is not a whole {name} table; write the report again") from None
 
 
-def _write(name: str, batches: Iterable[Iterable[Row]], out: Path) -> None:
-    schema = SCHEMAS[name]
-    tables = [pa.Table.from_pylist(list(rows), schema) for rows in batches]
-    content = io.BytesIO()
-    pq.write_table(pa.concat_tables([schema.empty_table(), *tables]), content)
-    write_atomically(out / f"{name}.parquet", content.getvalue())
-
-
 def _place(finding: Finding) -> Row:
+    """The columns that say what was measured, and where."""
     subject, measurement = finding.subject, finding.measurement
-    return {
-        "model": subject.model,
-        "target": subject.target,
-        "machine": subject.machine,
-        "shape": measurement.shape if measurement else None,
-        "threads": measurement.threads if measurement else subject.threads,
-    }
+    place = {"model": subject.model, "target": subject.target, "machine": subject.machine}
+    if measurement is None:
+        return place | {"threads": subject.threads}
+    return place | {"shape": measurement.shape, "threads": measurement.threads}
 
 
-def _result_rows(finding: Finding, results: Path) -> Iterator[Row]:
-    for result in finding.rows:
-        row = _place(finding) | result.model_dump(
-            include={"runner", "status", "reason", "max_error", "cosine", "setting"}
-        )
-        if result.blocks:
-            row["median_ms"] = finding.medians[result.runner]
-            row["p90_ms"] = statistics.percentile(result.blocks, 90)
-        if result.speedup:
-            row["speedup"] = result.speedup.value
-            row["speedup_low"] = result.speedup.low
-            row["speedup_high"] = result.speedup.high
-            row["p_value"] = result.speedup.p_value
-        if result.runner.startswith("tvm") and finding.measurement:
+def _result_row(finding: Finding, result: RunnerResult, results: Path) -> Row:
+    row = _place(finding) | dict(result)
+    if result.blocks:
+        row["median_ms"] = finding.medians[result.runner]
+        row["p90_ms"] = statistics.percentile(result.blocks, 90)
+    if speedup := result.speedup:
+        row["speedup"], row["p_value"] = speedup.value, speedup.p_value
+        row["speedup_low"], row["speedup_high"] = speedup.low, speedup.high
+    if finding.measurement:
+        row["revision"] = finding.measurement.revision
+        if result.runner.startswith("tvm"):
             row["fallback_ops"] = finding.measurement.fallback_ops
-        if finding.measurement:
-            row["revision"] = finding.measurement.revision
-        if result.runner == "tvm":
-            row["tvm_share"] = finding.tvm_share
-        if result.runner == "tvm" and finding.subject.bundle:
-            row["bundle"] = relative(finding.subject.bundle, results)
-        yield row
+    if result.runner == "tvm":
+        row["tvm_share"] = finding.tvm_share
+        row["bundle"] = finding.subject.bundle and relative(finding.subject.bundle, results)
+    return row
 
 
-def _sample_rows(finding: Finding) -> Iterator[Row]:
-    place = _place(finding)
-    for result in finding.rows:
-        for index, block in enumerate(result.blocks):
-            for time_ms in block:
-                yield place | {"runner": result.runner, "block": index, "time_ms": time_ms}
-
-
-def _kernel_rows(finding: Finding) -> Iterator[Row]:
-    for kernel in finding.kernels:
-        derived = {
-            "weight": kernel.calls,
-            "weighted_ms": kernel.weighted_ms,
-            "gflops": kernel.gflops,
-            "share_of_peak": finding.share_of_peak(kernel),
-        }
-        yield _place(finding) | kernel.model_dump() | derived
-
-
-def _as_csv(rows: list[Row]) -> str:
-    content = io.StringIO()
-    writer = csv.DictWriter(content, SCHEMAS["results"].names)
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({column: _inert(value) for column, value in row.items()})
-    return content.getvalue()
-
-
-def _inert(value: Any) -> Any:
-    is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
+def _kernel_row(finding: Finding, kernel: KernelTime) -> Row:
+    derived = {
+        "weight": kernel.calls,
+        "weighted_ms": kernel.weighted_ms,
+        "gflops": kernel.gflops,
+        "share_of_peak": finding.share_of_peak(kernel),
+    }
+    return _place(finding) | dict(kernel) | derived

@@ -11,7 +11,7 @@ from rich.text import Text
 from tunemill.report import formats
 from tunemill.support.text import one_line
 
-# A log or a pipe has no width, and a row that stays on one line can be searched for.
+# In a log or a pipe, rows are not wrapped, so that grep finds a whole row.
 _UNBOUNDED = 10_000
 
 
