@@ -3,20 +3,21 @@
 import shutil
 import subprocess
 import sys
-from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import pandas as pd
 import typer
 import yaml
 
 from tunemill.benchmark.statistics import geometric_mean
+from tunemill.config.benchmark import is_peer
 from tunemill.config.load import read_settings
 from tunemill.errors import TunemillError
 from tunemill.paths import Layout
 from tunemill.report import formats
 from tunemill.report.findings import LEAST_TVM_SHARE
-from tunemill.report.tables import SCHEMAS, Row, read_table
+from tunemill.report.tables import SCHEMAS, read_table
 from tunemill.report.terminal import print_table
 
 SETTINGS = Path(__file__).with_name("bench.yaml")
@@ -77,31 +78,29 @@ def run(settings: dict[str, Any], results: Path) -> int:
     return subprocess.call([tunemill, "run", "--configfile", results / OWN_CONFIG])
 
 
-def read_rows(report: Path, table: str) -> dict[str, list[Row]]:
-    """By model, and by shape and target where there are several."""
-    rows = read_table(report, table, SCHEMAS[table].names).to_pylist()
-    several = len({row["target"] for row in rows}) > 1
-    shapes = Counter(model for model, _ in {(row["model"], row["shape"]) for row in rows})
-    groups = defaultdict(list)
-    for row in rows:
-        shape = f" at {row['shape']}" * (shapes[row["model"]] > 1)
-        groups[row["model"] + shape + f" on {row['target']}" * several].append(row)
-    return groups
+def read_rows(report: Path, table: str) -> pd.DataFrame:
+    """`model` also names the shape and the target, where there are several."""
+    rows = read_table(report, table, SCHEMAS[table].names).to_pandas()
+    shapes = rows["shape"].fillna("None")
+    has_several = shapes.groupby(rows.model).transform("nunique") > 1
+    rows["model"] += (" at " + shapes).where(has_several, "")
+    if rows.target.nunique() > 1:
+        rows["model"] += " on " + rows.target
+    return rows
 
 
-def print_models(models: dict[str, list[Row]]) -> bool:
+def print_models(rows: pd.DataFrame) -> bool:
     """Returns whether every runner passed. One that did not might have been the fastest."""
     table, leads, mostly_pytorch = [], [], []
-    for model, rows in models.items():
-        times = {row["runner"]: row["median_ms"] for row in rows if row["status"] == "pass"}
-        peers = {runner: time for runner, time in times.items() if not runner.startswith("tvm")}
-        line = {"model": model} | {r["runner"]: times.get(r["runner"], r["status"]) for r in rows}
+    for model, runners in rows.set_index("runner").groupby("model", sort=False):
+        times = runners[runners.status == "pass"].median_ms.to_dict()
+        peers = [runner for runner in times if is_peer(runner)]
+        line = {"model": model} | runners.status.to_dict() | times
         if peers and "tvm" in times:
-            fastest = min(peers, key=peers.__getitem__)
-            lead = peers[fastest] / times["tvm"]
+            fastest = min(peers, key=times.get)
+            lead = times[fastest] / times["tvm"]
             line |= {"fastest peer": fastest, "tvm against it": formats.times(lead)}
-            share = next(row["tvm_share"] for row in rows if row["runner"] == "tvm")
-            if share is not None and share < LEAST_TVM_SHARE:
+            if (runners.tvm_share < LEAST_TVM_SHARE).any():
                 mostly_pytorch.append(model)
             else:
                 leads.append(lead)
@@ -114,37 +113,36 @@ def print_models(models: dict[str, list[Row]]) -> bool:
         )
     if mostly_pytorch:
         print(f"Left out, as they ran mostly in PyTorch: {', '.join(mostly_pytorch)}.")
-    left_out = [
-        f"{row['runner']} on {model}"
-        for model, rows in models.items()
-        for row in rows
-        if row["status"] != "pass"
-    ]
-    if left_out:
-        print(f"Left out, as they did not pass: {', '.join(left_out)}.")
-    return not left_out
+    failed = rows[rows.status != "pass"]
+    if not failed.empty:
+        print(
+            f"Left out, as they did not pass: {', '.join(failed.runner + ' on ' + failed.model)}."
+        )
+    return failed.empty
 
 
-def print_kernels(models: dict[str, list[Row]]) -> None:
-    for model, rows in models.items():
-        total_ms = sum(row["weighted_ms"] for row in rows)
-        peaks = (row["gflops"] / row["share_of_peak"] for row in rows if row["share_of_peak"])
+def print_kernels(rows: pd.DataFrame) -> None:
+    for model, kernels in rows.groupby("model", sort=False):
+        total_ms = kernels.weighted_ms.sum()
+        peaks = (kernels.gflops / kernels.share_of_peak).dropna()
         table = [
             {
-                "kernel": row["name"],
-                "calls": row["weight"],
-                "us": row["time_us"],
-                "of time": formats.percent(row["weighted_ms"] / total_ms),
-                "GFLOP/s": row["gflops"],
-                "of peak": formats.percent(row["share_of_peak"]),
-                "tuned": row["tuned"],
+                "kernel": row.name,
+                "calls": row.weight,
+                "us": row.time_us,
+                "of time": formats.percent(row.weighted_ms / total_ms),
+                "GFLOP/s": row.gflops,
+                "of peak": formats.percent(
+                    row.share_of_peak if pd.notna(row.share_of_peak) else None
+                ),
+                "tuned": row.tuned,
             }
-            for row in sorted(rows, key=lambda row: -row["weighted_ms"])[:KERNELS_SHOWN]
+            for row in kernels.nlargest(KERNELS_SHOWN, "weighted_ms").itertuples()
         ]
         print_table(
             table,
-            f"\n{model}: {len(rows)} kernels take {formats.number(total_ms)} ms; "
-            f"measured FMA peak {formats.number(next(peaks, None))} GFLOP/s",
+            f"\n{model}: {len(kernels)} kernels take {formats.number(total_ms)} ms; "
+            f"measured FMA peak {formats.number(next(iter(peaks), None))} GFLOP/s",
         )
 
 

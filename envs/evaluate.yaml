@@ -16,6 +16,7 @@ dependencies:
       - onnxruntime==1.32.0
       - onnxscript==0.7.2
       - openvino==2026.5.1
+      - pandas==3.1.2
       - psutil==7.2.2
       - pyarrow==27.0.0
       - pydantic==2.14.4

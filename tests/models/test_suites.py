@@ -12,7 +12,7 @@ from tunemill.bundle.nesting import describe, flattener
 from tunemill.cli import app
 from tunemill.errors import ModelError, TunemillError
 from tunemill.models.build import build
-from tunemill.models.random_weights import liven
+from tunemill.models.random_weights import randomize_weights
 from tunemill.models.sources.base import Call
 
 LAYERS = {
@@ -123,7 +123,7 @@ def test_bad_hugging_face_options(export, options, reason):
     ("model", "size"),
     [("torchvision:mobilenet_v2", 64), ("timm:mixer_s32_224", 224), ("timm:repvgg_a0", 64)],
 )
-def test_random_weights_are_lively_and_well_conditioned(entries, model, size):
+def test_random_weights_respond_to_the_input_and_are_well_conditioned(entries, model, size):
     """As initialised, the first returns about 1e-9, the second 0, and the third a constant."""
     loaded = build(*entries({"model": model, "image_size": size}))
     (first,), (second,) = answers(loaded, 0), answers(loaded, 1)
@@ -132,12 +132,12 @@ def test_random_weights_are_lively_and_well_conditioned(entries, model, size):
     assert gate.compare([first], [exact.float()]).passed
 
 
-def test_every_lively_weight_matters():
+def test_every_random_weight_matters():
     module = nn.Sequential(nn.Conv1d(2, 8, 3), nn.LayerNorm(6), nn.BatchNorm1d(8), nn.Linear(6, 3))
     nn.init.zeros_(module[3].weight)
     x = torch.randn(1, 2, 8)
     initial = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    liven(module.eval(), Call((x,)))
+    randomize_weights(module.eval(), Call((x,)))
     for name in ("1.weight", "1.bias", "2.running_mean", "2.running_var", "2.weight", "2.bias"):
         forgetful = torch.func.functional_call(module, {name: initial[name]}, x)
         assert not gate.compare([forgetful.detach()], [module(x).detach()]).passed, name

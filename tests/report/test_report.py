@@ -9,7 +9,7 @@ import pytest
 from tunemill.benchmark.measurement import MEASUREMENT_FILE
 from tunemill.report.findings import read_findings, total
 from tunemill.report.tables import SCHEMAS, read_table
-from tunemill.report.tuning_cost import Effort
+from tunemill.report.tuning_cost import TuningCost
 
 
 def test_verdicts_are_against_the_best_peer_that_answers_rightly(results):
@@ -91,15 +91,15 @@ def test_shared_tasks_split_their_cost_and_payback_follows(results):
     results.tuned("own", 1000, 1000, 500)
     run = results.run(exhausted=frozenset({("host", "shared")}))
     first, second = read_findings(run)
-    effort = Effort(run, results.trials)
+    tuning = TuningCost(run, results.trials)
 
-    assert (effort.cost(first).trials, effort.cost(first).seconds) == (7, 5)
-    assert effort.cost(first).payback == pytest.approx(5000 / 2, rel=0.05)
-    assert (effort.cost(second).seconds, effort.cost(second).payback) == (2, None)
-    assert effort.curve(first) == [(0, 8), (1, 6), (5, 5), (5, 5)]
-    [room] = effort.opportunities(first)
+    assert (tuning.cost(first).trials, tuning.cost(first).seconds) == (7, 5)
+    assert tuning.cost(first).payback == pytest.approx(5000 / 2, rel=0.05)
+    assert (tuning.cost(second).seconds, tuning.cost(second).payback) == (2, None)
+    assert tuning.curve(first) == [(0, 8), (1, 6), (5, 5), (5, 5)]
+    [room] = tuning.opportunities(first)
     assert (room.kernel, room.trials, room.recent_gain) == ("own_kernel", 3, 0.5)
-    assert Effort(results.run(uses_database=False), results.trials).cost(first).trials == 0
+    assert TuningCost(results.run(uses_database=False), results.trials).cost(first).trials == 0
 
 
 def test_only_a_noisy_machine_is_warned_of(results):

@@ -3,8 +3,7 @@
 import platform
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
 
 _PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake", "onnxruntime")
 
-Check = tuple[str, Callable[[], str]]
-
 
 def doctor(
     configfile: Annotated[
@@ -35,65 +32,55 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check this machine and the config. Exits with 1 if a run could not do all that it asks."""
-    rows = []
-    for name, check in _checks(configfile):
+    from tunemill.config.load import load_config
+    from tunemill.config.target import TargetConfig
+    from tunemill.support import machine
+
+    rows, config = [], None
+
+    def check(name: str, describe: Callable[..., str], *arguments: object) -> None:
         try:
-            rows.append({"check": name, "status": "ok", "detail": check()})
+            rows.append({"check": name, "status": "ok", "detail": describe(*arguments)})
         except (TunemillError, ImportError) as error:
             rows.append({"check": name, "status": "problem", "detail": one_line(str(error))})
+
+    def read_config() -> str:
+        nonlocal config
+        if configfile is None and not CONFIG_FILE.exists():
+            return "none here; `tunemill init` writes one"
+        config = load_config(configfile or CONFIG_FILE)
+        return _models(config)
+
+    check("python", platform.python_version)
+    for name in (*_PINNED, *EXTRAS):
+        check(name, _version, name)
+    check("cores", lambda: f"{machine.physical_cores()} of {machine.processor_name()}")
+    check("config", read_config)
+    if config and config.mode == "eval":
+        for target in config.targets:
+            check(f"database of {target.name}", _database, config, target.name)
+    tunes = config and config.mode != "eval" and config.tuning.trials > 0
+    for target in config.targets if config else [TargetConfig()]:
+        check(f"target {target.name}", _target, target, tunes)
+        check(f"compiler for {target.name}", _compiler, target)
+        if target.rpc is not None:
+            check(f"tracker of {target.name}", _tracker, target)
     print_rows(rows, as_json)
     if any(row["status"] != "ok" for row in rows):
         raise typer.Exit(1)
 
 
-def _checks(configfile: Path | None) -> Iterator[Check]:
-    from tunemill.config.load import load_config
-    from tunemill.config.target import TargetConfig
-    from tunemill.support import machine
-
-    yield "python", platform.python_version
-    for name in _PINNED:
-        yield name, partial(_pinned_version, name)
-    for name, extra in EXTRAS.items():
-        yield name, partial(_optional_version, name, extra)
-    yield "cores", lambda: f"{machine.physical_cores()} of {machine.processor_name()}"
-
-    targets, tunes = [TargetConfig()], False
-    if configfile is None and not CONFIG_FILE.exists():
-        yield "config", lambda: "none here; `tunemill init` writes one"
-    else:
-        loaded: list[Config] = []
-
-        def check_config() -> str:
-            loaded.append(load_config(configfile or CONFIG_FILE))
-            return _models(loaded[0])
-
-        yield "config", check_config
-        targets = loaded[0].targets if loaded else targets
-        tunes = any(config.mode != "eval" and config.tuning.trials for config in loaded)
-        if loaded and loaded[0].mode == "eval":
-            for target in targets:
-                yield f"database of {target.name}", partial(_database, loaded[0], target.name)
-    for target in targets:
-        yield f"target {target.name}", partial(_target, target, tunes)
-        yield f"compiler for {target.name}", partial(_compiler, target)
-        if target.rpc is not None:
-            yield f"tracker of {target.name}", partial(_tracker, target)
-
-
-def _pinned_version(name: str) -> str:
+def _version(name: str) -> str:
     from packaging.requirements import Requirement
 
+    version = installed_version(name)
+    if name in EXTRAS:
+        return version or f"not installed; the `{EXTRAS[name]}` extra brings it"
     requirements = map(Requirement, metadata.requires("tunemill") or ())
     wanted = next(requirement for requirement in requirements if requirement.name == name)
-    version = installed_version(name)
     if version is None or not wanted.specifier.contains(version):
         raise TunemillError(f"{version or 'nothing'} is installed; pip install '{wanted}'")
     return version
-
-
-def _optional_version(name: str, extra: str) -> str:
-    return installed_version(name) or f"not installed; the `{extra}` extra brings it"
 
 
 def _models(config: "Config") -> str:

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
-from tunemill.errors import TunemillError
 
 
 def models(
@@ -25,17 +24,17 @@ def models(
     from tunemill.models.sources.base import Folders
 
     folders = Folders(Path.cwd(), torchbench_dir)
-    prefix = pattern.partition(":")[0]
     glob = pattern if set(pattern) & set("*?[") else f"*{pattern}*"
-    rows = []
-    for suite in [SUITES[prefix]] if prefix in SUITES else SUITES.values():
-        listing = catalogue.listing(suite, folders)
-        if listing is None and prefix in SUITES:
-            raise TunemillError(f"the suite {prefix} is not set up; {suite.setup}")
-        for name in listing.names if listing else ():
-            model = f"{suite.prefix}:{name}"
-            if matches(model, [glob]):
-                rows.append({"model": model, "suite": suite.prefix, "name": name})
+    if suite := SUITES.get(pattern.partition(":")[0]):
+        listings = {suite: catalogue.required_listing(suite, folders)}
+    else:
+        listings = catalogue.listings(folders)
+    rows = [
+        {"model": model, "suite": suite.prefix, "name": name}
+        for suite, listing in listings.items()
+        for name in listing.names
+        if matches(model := f"{suite.prefix}:{name}", [glob])
+    ]
     if as_json:
         print_rows(rows, as_json)
     elif rows:

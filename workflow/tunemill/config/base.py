@@ -34,7 +34,7 @@ class Section(BaseModel):
     """A mapping in the config. The docstring under a field is its entry in the reference.
 
     A validator refuses a value with `ValueError("the cause; the fix")`, and the loader puts the
-    key in front. Numbers may come as text, since YAML reads `1e-4` so, as `--config` does all.
+    key in front. Numbers may come as text: YAML reads `1e-4` as text, and `--config` every value.
     """
 
     model_config = ConfigDict(
@@ -59,17 +59,18 @@ class Section(BaseModel):
     @classmethod
     def _refuse_truth_as_number(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, bool) and info.field_name is not None:
-            annotation = cls.model_fields[info.field_name].annotation
-            if not _admits(annotation, (bool, Any)):
+            types = types_in(cls.model_fields[info.field_name].annotation)
+            if bool not in types and Any not in types:
                 words = "true, yes or on" if given else "false, no or off"
-                if _admits(annotation, (int, float)):
+                if int in types or float in types:
                     raise ValueError(f"expected a number, not {words}")
                 raise ValueError(f"{words} is not a value for this key; if it is text, quote it")
         return given
 
 
-def _admits(annotation: Any, types: tuple[Any, ...]) -> bool:
-    return annotation in types or any(_admits(each, types) for each in get_args(annotation))
+def types_in(annotation: Any) -> list[Any]:
+    """The annotation, and everything that it is made of."""
+    return [annotation, *(part for inner in get_args(annotation) for part in types_in(inner))]
 
 
 def suggest(given: str, known: Iterable[str], otherwise: str | None = None) -> str:
@@ -97,7 +98,7 @@ Name = Annotated[str, AfterValidator(check_name)]
 
 
 def check_folder(given: Path) -> Path:
-    """Refuses a folder that the system could not create, or not fill. Expands a leading ~."""
+    """Refuses a path that is too long for the system, and expands a leading ~."""
     if "\0" in str(given):
         raise ValueError("the path holds a NUL character; remove it")
     try:

@@ -8,13 +8,13 @@ from tunemill.config.base import RELAY_IS_GONE, Section
 
 Peer = Literal["eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm_untuned"]
 PEER_PACKAGES = ("onnxruntime", "openvino")
-"""The peers that are packages of their own, by the same name."""
+"""The peers that need a package of the same name."""
 
 _REMOVED_EXECUTORS = ("graph", "graph_executor", "relay", "relay_vm", "aot")
 
 
 def is_peer(runner: str) -> bool:
-    """`tvm_untuned` is none: a fault in the compiler would slow it down as well."""
+    """`tvm_untuned` is not a peer, as a fault in the compiler would slow it down as well."""
     return runner not in ("tvm", "tvm_untuned")
 
 

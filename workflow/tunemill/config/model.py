@@ -28,7 +28,7 @@ def _check_shard(shard: str) -> str:
 
 
 def _retyped(value: Any) -> Any:
-    """Undo YAML's reading of `1e-5`, and `--config`'s of everything, as text."""
+    """Numbers and booleans from text, as YAML gives `1e-5` and `--config` every value as text."""
     if isinstance(value, dict):
         return {key: _retyped(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from tunemill.config.base import Section
+from tunemill.config.base import Section, types_in
 from tunemill.config.root import Config
 
 SCHEMA_FILE = "config.schema.json"
@@ -66,17 +66,13 @@ def _describe(section: type[Section], prefix: str) -> list[str]:
     return [*lines, "", *below]
 
 
-def _parts(annotation: Any) -> list[Any]:
-    return [annotation, *(part for inner in get_args(annotation) for part in _parts(inner))]
-
-
 def _inner_section(annotation: Any) -> type[Section] | None:
-    classes = (part for part in _parts(annotation) if isinstance(part, type))
+    classes = (part for part in types_in(annotation) if isinstance(part, type))
     return next((part for part in classes if issubclass(part, Section)), None)
 
 
 def _choices(field: FieldInfo) -> str:
-    literals = [part for part in _parts(field.annotation) if get_origin(part) is Literal]
+    literals = [part for part in types_in(field.annotation) if get_origin(part) is Literal]
     choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
     return f" Choices: {', '.join(choices)}." if choices else ""
 

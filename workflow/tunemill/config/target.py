@@ -30,7 +30,7 @@ class RpcConfig(Section):
 
     @property
     def is_loopback(self) -> bool:
-        """Then the device may be this very machine."""
+        """If so, the device may be the machine that runs the workflow."""
         return self.host in ("localhost", "::1") or self.host.startswith("127.")
 
 

@@ -76,7 +76,7 @@ def _module_files(roots: list[Path], dotted_name: list[str]) -> Iterator[Path]:
 def _import_file(file: Path) -> ModuleType:
     folder, root = _import_roots(file)
     sys.path[:0] = [str(root), str(folder)]
-    # Python takes an edit of the same size, within the same second, for no edit.
+    # Cached bytecode would hide an edit that keeps a file's size and falls in the same second.
     sys.dont_write_bytecode = True
     package = folder.relative_to(root).parts
     stem = file.stem.replace(".", "_")

@@ -1,7 +1,6 @@
-"""YAML (or JSON) as people save it, read within limits."""
+"""Reads a config's YAML or JSON, and refuses one that is too large or too deep."""
 
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ MAX_VALUES = 200_000
 MAX_CHARACTERS = 4_000_000
 
 _SPACING = re.compile(r"(^|[:,-])[ \u00a0]+", re.MULTILINE)
-"""Where YAML needs plain spaces, and text copied from a page may have no-break ones."""
+"""Where YAML needs plain spaces. Text that was copied from a web page may have no-break ones."""
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -24,16 +23,29 @@ _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Loader(_SafeLoader):
-    """Gives only what JSON can hold, since the config travels to the jobs as JSON.
+    """Builds only what JSON can hold, since jobs get the config as JSON.
 
     Keys and dates stay the text that was typed.
     """
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
-        self.flatten_mapping(node)
-        for key, _ in node.value:
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._flattened: set[yaml.Node] = set()
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Checks a mapping's own keys, before `<<` adds others that they may override."""
+        keys = set()
+        for key, _ in () if node in self._flattened else node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _refusal(key, "a list or mapping cannot be a key; write a name")
+            if key.value in keys:
+                raise _refusal(key, f"the key {key.value!r} is given twice; keep one")
+            keys.add(key.value)
+        self._flattened.add(node)
+        super().flatten_mapping(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
+        self.flatten_mapping(node)
         return {key.value: self.construct_object(value, deep) for key, value in node.value}
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
@@ -68,82 +80,52 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
-    """YAML forbids tabs as indentation. The narrowest width at which they line up is taken."""
+    """YAML forbids tabs as indentation, so they become spaces.
+
+    No one width serves: a file that mixes tabs and spaces lines up only at its editor's width.
+    """
     errors = []
     for expanded in dict.fromkeys(map(text.expandtabs, (2, 4, 8))):
         try:
-            _check_structure(expanded)
+            _check_limits(expanded)
             return yaml.load(expanded, Loader=_Loader)
         except (yaml.parser.ParserError, yaml.scanner.ScannerError) as error:
             errors.append(error)
     raise errors[0]
 
 
-@dataclass
-class _Collection:
-    """A list or mapping that has been opened and not yet closed."""
-
-    is_mapping: bool
-    anchor: str | None
-    values_before: int
-    characters_before: int
-    children: int = 0
-    depth: int = 1
-    keys: set[str] = field(default_factory=set)
-
-
-def _check_structure(text: str) -> None:
-    """Refuse repeated keys, and what is too deep or too large once its aliases are expanded.
+def _check_limits(text: str) -> None:
+    """Refuses what is too deep or too large once its aliases are expanded.
 
     This reads the parser's events, so that nothing is built and no recursion starts.
     """
-    opened = [_Collection(is_mapping=False, anchor=None, values_before=0, characters_before=0)]
-    anchors: dict[str | None, tuple[int, int, int]] = {}
+    expanded: list[yaml.Event] = []
+    anchored: dict[str | None, slice] = {}
+    opened: list[tuple[str | None, int]] = []
     values = characters = 0
     for event in yaml.parse(text, Loader=_Loader):
-        size, length, depth = 1, 0, 0
-        if isinstance(event, yaml.CollectionEndEvent):
-            closed = opened.pop()
-            anchors[closed.anchor] = (
-                values - closed.values_before,
-                characters - closed.characters_before,
-                closed.depth,
-            )
-            opened[-1].depth = max(opened[-1].depth, closed.depth + 1)
-        if not isinstance(event, yaml.NodeEvent):
-            continue
-        _add_child(opened[-1], event)
-        if isinstance(event, yaml.CollectionStartEvent):
-            is_mapping = isinstance(event, yaml.MappingStartEvent)
-            opened.append(_Collection(is_mapping, event.anchor, values, characters))
-        elif isinstance(event, yaml.ScalarEvent):
-            length = len(event.value)
-            anchors[event.anchor] = (size, length, depth)
-        elif isinstance(event, yaml.AliasEvent):
-            if any(collection.anchor == event.anchor for collection in opened):
+        events = [event]
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor in dict(opened):
                 raise _refusal(event, f"*{event.anchor} stands inside itself; write the value out")
-            size, length, depth = anchors.get(event.anchor, (size, length, depth))
-            opened[-1].depth = max(opened[-1].depth, depth + 1)
-        values, characters = values + size, characters + length
-        if len(opened) - 1 + depth > MAX_DEPTH:
-            raise _refusal(event, f"nested deeper than the limit of {MAX_DEPTH}; flatten it")
+            events = expanded[anchored.get(event.anchor, slice(0))]
+        for each in events:
+            if isinstance(each, yaml.NodeEvent):
+                opened.append((each.anchor, len(expanded)))
+                values, characters = values + 1, characters + len(getattr(each, "value", ""))
+            expanded.append(each)
+            if isinstance(each, yaml.ScalarEvent | yaml.CollectionEndEvent):
+                anchor, start = opened.pop()
+                anchored[anchor] = slice(start, len(expanded))
+            if len(opened) > MAX_DEPTH:
+                raise _refusal(event, f"nested deeper than the limit of {MAX_DEPTH}; flatten it")
         if values > MAX_VALUES:
             raise _refusal(event, f"more than the limit of {MAX_VALUES:,} values; split the config")
         if characters > MAX_CHARACTERS:
+            limit = f"the limit of {MAX_CHARACTERS:,} characters"
             raise _refusal(
-                event,
-                f"its aliases expand to more than the limit of {MAX_CHARACTERS:,} characters; "
-                "shorten what they repeat",
+                event, f"its aliases expand to more than {limit}; shorten what they repeat"
             )
-
-
-def _add_child(parent: _Collection, event: yaml.NodeEvent) -> None:
-    is_key = parent.is_mapping and parent.children % 2 == 0
-    parent.children += 1
-    if is_key and isinstance(event, yaml.ScalarEvent):
-        if event.value in parent.keys:
-            raise _refusal(event, f"the key {event.value!r} is given twice; keep one")
-        parent.keys.add(event.value)
 
 
 def _refusal(where: yaml.Event | yaml.Node, problem: str) -> yaml.MarkedYAMLError:

@@ -15,7 +15,7 @@ from tunemill.models.calls import take_apart
 from tunemill.models.checkpoint import load_checkpoint
 from tunemill.models.downloads import network_faults
 from tunemill.models.entry import RANDOM, ModelEntry
-from tunemill.models.random_weights import liven
+from tunemill.models.random_weights import randomize_weights
 from tunemill.models.sources import SOURCES, SUITES
 from tunemill.models.sources.base import Call, LoadedModel
 from tunemill.support.text import one_line
@@ -33,7 +33,7 @@ def build(entry: ModelEntry, state: Path | None = None) -> LoadedModel:
     if entry.checkpoint:
         load_checkpoint(module, entry.checkpoint, loaded.checkpoint)
     elif entry.weights == RANDOM and state is None:
-        liven(module, _example(loaded, entry.seed, 0, dtype=None))
+        randomize_weights(module, _example(loaded, entry.seed, 0, dtype=None))
     dtype = getattr(torch, entry.dtype) if entry.dtype else None
     if dtype:
         module.to(dtype)
@@ -58,7 +58,7 @@ def pinned(entry: ModelEntry) -> ModelEntry:
 
 @contextmanager
 def _using_source(entry: ModelEntry) -> Iterator[None]:
-    """Only suites download. What a user's own code raises is always that model's failure."""
+    """Only suites download, so a network error in a user's own code is that model's failure."""
     if entry.source in SUITES:
         SUITES[entry.source].check_installed()
         with network_faults(entry.ref):

@@ -32,7 +32,7 @@ class FlatModule(nn.Module):
         return tuple(self.flatten_result(self.model(*args, **kwargs)))
 
     def train(self, mode: bool = True) -> "FlatModule":
-        """Exporters set the mode, which the module of a saved program does not allow."""
+        """Does nothing: exporters call this, and a saved program's module would raise."""
         return self
 
 
@@ -47,7 +47,7 @@ def as_call(module: nn.Module, inputs: Any) -> Call:
         readings.append(Call(kwargs=dict(inputs)))
     readings.append(Call((inputs,)))
     signature = inspect.signature(module.forward)
-    # If none fits, calling the model on the likeliest gives Python's own message.
+    # If none fits, the first is used, and Python's own error then tells the user what is wrong.
     return next((call for call in readings if _fits(signature, call)), readings[0])
 
 
@@ -133,7 +133,7 @@ def _named_arguments(declared: Mapping[str, inspect.Parameter], call: Call) -> d
 
 
 def _with_skipped(declared: Mapping[str, inspect.Parameter], given: list[str]) -> list[str]:
-    """With the parameters that the example leaves out before its last one that has a position."""
+    """Adds the positional parameters that the example skips before the last one that it gives."""
     positional = [name for name, each in declared.items() if each.kind < each.VAR_POSITIONAL]
     while positional and positional[-1] not in given:
         positional.pop()

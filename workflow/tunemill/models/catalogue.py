@@ -14,7 +14,7 @@ from tunemill.models.sources.base import Folders, Listing, Suite
 from tunemill.support.packages import installed_version
 from tunemill.support.text import one_line
 
-TIMEOUT_SECONDS = 600
+TIMEOUT_S = 600
 
 
 def listing(suite: Suite, folders: Folders) -> Listing | None:
@@ -22,6 +22,17 @@ def listing(suite: Suite, folders: Folders) -> Listing | None:
     if suite.package is None:
         return suite.listing(folders)
     return _cached_listing(suite.prefix, suite.package, cache_folder())
+
+
+def required_listing(suite: Suite, folders: Folders) -> Listing:
+    if (found := listing(suite, folders)) is None:
+        raise TunemillError(f"the suite {suite.prefix} is not set up; {suite.setup}")
+    return found
+
+
+def listings(folders: Folders) -> dict[Suite, Listing]:
+    """Those of the suites that are installed here."""
+    return {suite: found for suite in SUITES.values() if (found := listing(suite, folders))}
 
 
 def cache_folder() -> Path:
@@ -49,23 +60,14 @@ def _list_in_subprocess(prefix: str) -> Listing:
         # -P: a timm.py in the user's folder must not stand in for the package.
         command = [sys.executable, "-P", "-m", __name__, prefix, str(file)]
         try:
-            subprocess.run(
-                command, capture_output=True, text=True, check=True, timeout=TIMEOUT_SECONDS
-            )
+            subprocess.run(command, capture_output=True, text=True, check=True, timeout=TIMEOUT_S)
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
-            last_line = str(error.stderr or error).strip().rpartition("\n")[2]
-            raise TunemillError(
-                f"cannot list the models of {prefix}: {one_line(last_line)}; "
-                f"reinstall {SUITES[prefix].package}"
-            ) from None
+            cause = one_line(str(error.stderr or error).strip().rpartition("\n")[2])
+            fix = f"reinstall {SUITES[prefix].package}"
+            raise TunemillError(f"cannot list the models of {prefix}: {cause}; {fix}") from None
         return Listing.read(file)
 
 
-def _write_listing(prefix: str, file: str) -> None:
-    found = SUITES[prefix].listing(Folders(Path.cwd()))
-    assert found is not None
-    found.write(Path(file))
-
-
 if __name__ == "__main__":
-    _write_listing(*sys.argv[1:])
+    if listed := SUITES[sys.argv[1]].listing(Folders(Path.cwd())):
+        listed.write(Path(sys.argv[2]))

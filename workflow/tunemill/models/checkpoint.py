@@ -2,7 +2,7 @@
 
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,20 @@ WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 def read_checkpoint(file: Path, expected: Container[str] = ()) -> Mapping[str, Any]:
-    """The state dict. A wrapper's prefix stays on names that are `expected` with it."""
-    state = _unwrapped(_read(file), expected)
+    """The state dict. A wrapper's prefix is removed, unless names with it are `expected`."""
+    try:
+        if file.suffix == ".safetensors":
+            state = safetensors.torch.load_file(file)
+        else:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError) as error:
+        raise TunemillError(
+            f"{file} is damaged, or holds more than tensors; "
+            "save model.state_dict() with torch.save or safetensors"
+        ) from error
     if not isinstance(state, Mapping):
         raise TunemillError(f"{file} holds no state dict; save model.state_dict()")
-    return state
+    return _unwrapped(state, expected)
 
 
 def load_checkpoint(module: nn.Module, file: Path, state: Mapping[str, Any] | None = None) -> None:
@@ -31,7 +40,7 @@ def load_checkpoint(module: nn.Module, file: Path, state: Mapping[str, Any] | No
     expected = module.state_dict(keep_vars=True)
     state = read_checkpoint(file, expected) if state is None else state
     if state.keys() >= expected.keys() and not hasattr(state, "_metadata"):
-        # Modules ask for the version of their part, which safetensors does not keep.
+        # Some modules need the version numbers in `_metadata`, which safetensors does not keep.
         state = OrderedDict(state)
         vars(state)["_metadata"] = vars(expected).get("_metadata")
     # Modules rename the weights of their older versions here, so names are compared afterwards.
@@ -66,39 +75,20 @@ def with_classes_of(
     A head has a fixed number of rows for each class, so its rows give the checkpoint's number.
     """
     module = construct()
-    others = list(_other_shapes(module.state_dict(), state))
-    if not others or any(shape[1:] != given[1:] or not given for _, shape, given in others):
+    shapes = (
+        (own.shape, state[name].shape)
+        for name, own in module.state_dict().items()
+        if torch.is_tensor(own) and torch.is_tensor(state.get(name))
+    )
+    others = [(own, given) for own, given in shapes if own and own != given]
+    if not others or any(own[1:] != given[1:] or not given for own, given in others):
         return module
-    counts = {classes * given[0] / shape[0] for _, shape, given in others}
+    counts = {classes * given[0] / own[0] for own, given in others}
     count = counts.pop()
     return construct(num_classes=int(count)) if not counts and count.is_integer() else module
 
 
-def _other_shapes(
-    expected: Mapping[str, Any], state: Mapping[str, Any]
-) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:
-    for name, tensor in expected.items():
-        given: Any = state.get(name)
-        are_tensors = isinstance(tensor, torch.Tensor) and isinstance(given, torch.Tensor)
-        if are_tensors and tensor.dim() and tensor.shape != given.shape:
-            yield name, tuple(tensor.shape), tuple(given.shape)
-
-
-def _read(file: Path) -> Any:
-    try:
-        if file.suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError) as error:
-        raise TunemillError(
-            f"{file} is damaged, or holds more than tensors; "
-            "save model.state_dict() with torch.save or safetensors"
-        ) from error
-
-
-def _unwrapped(state: Any, expected: Container[str]) -> Any:
-    if not isinstance(state, Mapping):
-        return state
+def _unwrapped(state: Mapping[str, Any], expected: Container[str]) -> Mapping[str, Any]:
     for key in WRAPPER_KEYS:
         if isinstance(state.get(key), Mapping):
             return _unwrapped(state[key], expected)

@@ -1,4 +1,4 @@
-"""Tells a network that is down from a model that does not exist."""
+"""Whether a download failed because the network is down, or because the model does not exist."""
 
 import http.client
 import socket

@@ -1,5 +1,6 @@
 """From the config's `models:` to named entries. The Snakefile runs this, so it needs no torch."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.models import catalogue
 from tunemill.models.entry import PRETRAINED, RANDOM, ModelEntry
-from tunemill.models.lists import Listed, read_list, suite_of
+from tunemill.models.lists import ListedModel, read_list
 from tunemill.models.selection import ONLY_VARIABLE, Selection
 from tunemill.models.sources import SOURCES, SUITES, saved_program
 from tunemill.models.sources.base import Folders, Source, Suite, plain_name, unknown_model
@@ -24,6 +25,9 @@ SOURCE_KEYS = frozenset().union(*(source.options for source in SOURCES.values())
 MAX_SETTINGS_BYTES = 64 * MEBIBYTE
 """Each model of a list or suite gets its own copy of the keys beside it."""
 
+_BENCHMARK_LIST = re.compile("(timm|huggingface|torchbench)_models_list")
+"""The names of the lists of PyTorch's compiler benchmarks start like this, or with `all_`."""
+
 Named = tuple[ModelEntry, str]
 """An entry, and how the user wrote it."""
 
@@ -32,9 +36,7 @@ def expand(
     specs: Sequence[ModelSpec], *, base: Path, torchbench_dir: Path | None = None
 ) -> list[ModelEntry]:
     """Relative paths start at `base`; those inside a list file, at that file's folder."""
-    folders = Folders(base.absolute())
-    if torchbench_dir is not None:
-        folders = Folders(folders.base, folders.resolve(str(torchbench_dir)))
+    folders = Folders(base.absolute(), torchbench_dir and base.absolute() / torchbench_dir)
     taken: dict[str, Named] = {}
     selection, size = Selection(folders), 0
     for spec in specs:
@@ -69,9 +71,8 @@ def _expand_spec(spec: ModelSpec, folders: Folders, selection: Selection) -> Ite
     if spec.model is None:
         return _expand_suite(SUITES[str(spec.suite)], spec, folders, selection)
     if spec.model.startswith(LIST_PREFIX):
-        return _expand_list(
-            folders.file(spec.model.removeprefix(LIST_PREFIX).strip()), spec, folders, selection
-        )
+        file = folders.file(spec.model.removeprefix(LIST_PREFIX).strip())
+        return _expand_list(file, spec, folders, selection)
     selection.offer([spec.model])
     return _expand_model(spec.model, spec, folders)
 
@@ -92,10 +93,8 @@ def _expand_suite(
     suite: Suite, spec: ModelSpec, folders: Folders, selection: Selection
 ) -> Iterator[Named]:
     _refuse_keys(spec, SOURCE_KEYS - suite.options, f"the suite {suite.prefix}")
-    listing = catalogue.listing(suite, folders)
-    if listing is None:
-        raise TunemillError(f"the suite {suite.prefix} is not set up; {suite.setup}")
-    members = [Listed(f"{suite.prefix}:{name}") for name in listing.names]
+    listing = catalogue.required_listing(suite, folders)
+    members = [ListedModel(f"{suite.prefix}:{name}") for name in listing.names]
     for member in selection.select(members, spec, suite.prefix):
         for entry in suite.entries(member.model.partition(":")[2], spec, folders):
             yield _prefixed(entry, spec), member.model
@@ -104,7 +103,8 @@ def _expand_suite(
 def _expand_list(
     file: Path, spec: ModelSpec, folders: Folders, selection: Selection
 ) -> Iterator[Named]:
-    suite = spec.suite or suite_of(file)
+    published = _BENCHMARK_LIST.match(file.stem.replace("all_torchbench", "torchbench"))
+    suite = spec.suite or (published[1] if published else None)
     if spec.weights and spec.weights not in (RANDOM, PRETRAINED):
         spec = spec.model_copy(update={"weights": str(folders.resolve(spec.weights))})
     beside_list = Folders(file.parent, folders.torchbench)
@@ -115,14 +115,12 @@ def _expand_list(
         where = f"{file.name}, line {member.line}"
         try:
             source, ref = _identify(member.model, suite, beside_list)
-            # A suite's published list outlives some of its models: those become failed rows.
+            # A suite's published list may name models that it has dropped. They fail at export.
             if suite is None:
                 _check_exists(source, ref, beside_list)
-            unused = {key: _default(key) for key in SOURCE_KEYS - source.options}
-            own = spec.model_copy(
-                update=unused | {"batch_size": spec.batch_size or member.batch_size}
-            )
-            entries = source.entries(ref, own, beside_list)
+            changes = {key: _default(key) for key in SOURCE_KEYS - source.options}
+            changes["batch_size"] = spec.batch_size or member.batch_size
+            entries = source.entries(ref, spec.model_copy(update=changes), beside_list)
         except TunemillError as error:
             raise TunemillError(one_line(f"{where}: {error}")) from None
         for entry in entries:
@@ -151,13 +149,8 @@ def _find_bare_name(name: str, folders: Folders) -> Suite:
         raise TunemillError(f"{name} needs its class; write path:{name},class:NAME")
     if "/" in name:
         raise TunemillError(f"{name} has no source; for a hub id, write huggingface:{name}")
-    listings = {suite: catalogue.listing(suite, folders) for suite in SUITES.values()}
-    available = {suite: listing for suite, listing in listings.items() if listing is not None}
-    found = [
-        suite
-        for suite, listing in available.items()
-        if suite.listed_name(name, folders) in listing.accepted
-    ]
+    available = catalogue.listings(folders)
+    found = [s for s in available if s.listed_name(name, folders) in available[s].accepted]
     if len(found) > 1:
         choices = " or ".join(f"{suite.prefix}:{name}" for suite in found)
         raise TunemillError(f"several suites have a model {name!r}; write {choices}")
@@ -169,7 +162,7 @@ def _find_bare_name(name: str, folders: Folders) -> Suite:
 
 
 def _check_exists(source: Source, ref: str, folders: Folders) -> None:
-    """Where the suite is not installed, as on a node that only tunes, the export stage tells."""
+    """If the suite is not installed, as on a node that only tunes, the export stage checks."""
     if not isinstance(source, Suite) or (name := source.listed_name(ref, folders)) is None:
         return
     listing = catalogue.listing(source, folders)

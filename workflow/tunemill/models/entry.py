@@ -29,7 +29,7 @@ class ModelEntry(Value):
     seq_len: int | None = None
     image_size: int | None = None
     weights: str = RANDOM
-    """`PRETRAINED` also stands for the weights that a user's own file builds or holds."""
+    """A user's own model with its own weights has `PRETRAINED` too."""
     seed: int = 0
     dtype: Dtype | None = None
     config: dict[str, Any] = Field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Reading a saved `torch.export` program, which needs whatever it names to be imported first."""
+"""Loads a saved `torch.export` program, after importing the classes and operators that it uses."""
 
 import contextlib
 import functools
@@ -53,7 +53,7 @@ def _onto_cpu() -> Iterator[None]:
 
 
 def undefined_operators(file: Path) -> list[str]:
-    """The program's custom operators whose code this process has not run."""
+    """The program's custom operators that are not registered in this process."""
     named = {tuple(map(bytes.decode, each)) for each in _OPERATOR.findall(_description(file))}
     custom = sorted(each for each in named if each[0] not in ("aten", "torchvision"))
     if not custom:

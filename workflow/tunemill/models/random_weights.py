@@ -1,4 +1,4 @@
-"""Random weights under which a wrong answer shows.
+"""Random weights that all affect the output, so that the accuracy gate notices a compiler's fault.
 
 Models are initialised for training. Their biases are zero and their norms are the identity, so
 dropping either changes nothing; heads and residual branches start at zero; and with batch norm's
@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from tunemill.bundle.nesting import describe, flattener
-from tunemill.bundle.structure import OUTPUT
+from tunemill.bundle.nesting import OUTPUT, describe, flattener
 from tunemill.models.calls import take_apart
 from tunemill.models.sources.base import Call
 from tunemill.models.variations import mirrored
@@ -25,16 +25,17 @@ LOWEST_RMS, HIGHEST_RMS = 0.25, 2.0
 until rounding errors grow from layer to layer."""
 
 CENTRINGS = (0.0, 0.5, 0.8)
-"""Parts of each channel's mean for batch norm to remove, tried in turn. Without centring, a deep
-plain network forgets its input; with it, gated ones such as EfficientNet turn chaotic."""
+"""The shares of each channel's mean that batch norm may remove, tried in turn. With too little, a
+deep plain network's output stops depending on its input. With too much, gated networks such as
+EfficientNet amplify rounding errors."""
 ENOUGH_RESPONSE = 0.01
-"""Of an output's scale: a hundred times what the accuracy gate tolerates."""
+"""Another input must change an output by this share: 100 times the accuracy gate's tolerance."""
 
 DENSE = (nn.Linear, nn.modules.conv._ConvNd)
 
 
 @torch.no_grad()
-def liven(module: nn.Module, example: Call) -> None:
+def randomize_weights(module: nn.Module, example: Call) -> None:
     """Change the weights in place, calibrating them on the example."""
     for parameter in module.parameters():
         if parameter.is_floating_point():
@@ -43,10 +44,12 @@ def liven(module: nn.Module, example: Call) -> None:
     norms = [part for part in module.modules() if getattr(part, "running_var", None) is not None]
     biases = [layer.bias for layer in layers if isinstance(layer.bias, torch.Tensor)]
     for centring in CENTRINGS:
-        # With biases in place, a layer that has lost its signal would still look lively.
+        # A bias would hide that the rest of a layer's output has shrunk to nothing.
         for bias in biases:
             bias.zero_()
-        with _rescaling(module, layers), _setting_statistics(norms, centring):
+        with ExitStack() as hooks:
+            for hook in (*_rescaling_hooks(module, layers), *_statistics_hooks(norms, centring)):
+                hooks.enter_context(hook)
             _run(module, example, torch.clone)
         for bias in biases:
             bias.normal_(0, BIAS_NOISE)
@@ -84,7 +87,7 @@ def _vary_if_constant(parameter: torch.Tensor) -> None:
         parameter.mul_(torch.empty_like(parameter).uniform_(0.8, 1.2))
 
 
-def _rescaling(module: nn.Module, layers: list[nn.Module]) -> ExitStack:
+def _rescaling_hooks(module: nn.Module, layers: list[nn.Module]) -> list[RemovableHandle]:
     # A head tied to an embedding is left alone: scaling it would upset every layer before it.
     settled = {id(part.weight) for part in module.modules() if isinstance(part, nn.Embedding)}
 
@@ -99,13 +102,10 @@ def _rescaling(module: nn.Module, layers: list[nn.Module]) -> ExitStack:
         layer.weight.mul_(min(max(rms, LOWEST_RMS), HIGHEST_RMS) / rms)
         return layer.forward(*args, **kwargs)
 
-    hooks = ExitStack()
-    for layer in layers:
-        hooks.enter_context(layer.register_forward_hook(rescale, with_kwargs=True))
-    return hooks
+    return [layer.register_forward_hook(rescale, with_kwargs=True) for layer in layers]
 
 
-def _setting_statistics(norms: list[nn.Module], centring: float) -> ExitStack:
+def _statistics_hooks(norms: list[nn.Module], centring: float) -> list[RemovableHandle]:
     waiting = set(norms)
 
     def set_statistics(norm: nn.Module, args: tuple) -> None:
@@ -114,18 +114,15 @@ def _setting_statistics(norms: list[nn.Module], centring: float) -> ExitStack:
         waiting.remove(norm)
         channels = args[0].transpose(0, 1).reshape(len(norm.running_mean), -1)
         mean = centring * channels.mean(1, keepdim=True)
-        # One variance for the layer: a channel may have a single value to estimate its own from.
+        # All channels share one variance, since a channel may have only a single value.
         if (rms := _rms(channels - mean)) is not None:
             norm.running_mean.normal_(0, NOISE * rms).add_(mean[:, 0])
             norm.running_var.uniform_(0.7 * rms**2, 1.4 * rms**2)
 
-    hooks = ExitStack()
-    for norm in norms:
-        hooks.enter_context(norm.register_forward_pre_hook(set_statistics))
-    return hooks
+    return [norm.register_forward_pre_hook(set_statistics) for norm in norms]
 
 
 def _rms(tensor: torch.Tensor) -> float | None:
-    """None where no scale could help."""
+    """None if it is zero, infinite or NaN, which no scaling would change."""
     rms = tensor.float().square().mean().sqrt().item()
     return rms if 0 < rms < float("inf") else None

@@ -2,28 +2,25 @@
 
 import difflib
 import fnmatch
-import logging
 import os
 from collections.abc import Iterable, Sequence
 
 from tunemill.config.model import ModelSpec, parse_shard
 from tunemill.errors import TunemillError
 from tunemill.models import catalogue
-from tunemill.models.lists import Listed
-from tunemill.models.sources import SUITES, saved_program
+from tunemill.models.lists import ListedModel
+from tunemill.models.sources import saved_program
 from tunemill.models.sources.base import Folders, unknown_model
-from tunemill.support.text import one_line
+from tunemill.support.text import one_line, warn
 
 ONLY_VARIABLE = "TORCHBENCH_ONLY_MODELS"
 
-# A name this similar to a member's, by difflib's ratio, is taken for a misspelling of it.
+# A name that is this similar to a model's, by difflib's ratio, counts as a misspelling of it.
 _MISSPELT = 0.8
-
-log = logging.getLogger(__name__)
 
 
 class Selection:
-    """One serves a whole config, since the variable's names may lie in different suites."""
+    """There is one for a whole config, as `ONLY_VARIABLE` may name models of several suites."""
 
     def __init__(self, folders: Folders) -> None:
         self._folders = folders
@@ -35,7 +32,7 @@ class Selection:
         """Note models that the config names, whether or not they are then kept."""
         self._offered.update(form for model in models for form in _forms(model))
 
-    def select(self, members: list[Listed], spec: ModelSpec, where: str) -> list[Listed]:
+    def select(self, members: list[ListedModel], spec: ModelSpec, where: str) -> list[ListedModel]:
         models = [member.model for member in members]
         self.offer(models)
         known = {form for model in models for form in _forms(model)}
@@ -63,8 +60,8 @@ class Selection:
                 self._report_unmatched(ONLY_VARIABLE, name, where, self._offered)
 
     def _report_unmatched(self, key: str, name: str, where: str, known: set[str]) -> None:
-        """A misspelling in the variable stops the run. Any other name only warns: people keep one
-        list of names for several suites, and for several versions of a suite."""
+        """A misspelling in `ONLY_VARIABLE` stops the run. Any other name only warns: people keep
+        one list of names for several suites, and for several versions of a suite."""
         fault = f"{key} has {one_line(name, 80)!r}, which is no model of {where}"
         by_lowered = {each.lower(): each for each in sorted(known)}
         nearest = difflib.get_close_matches(name.lower(), by_lowered, n=1, cutoff=_MISSPELT)
@@ -72,11 +69,11 @@ class Selection:
         is_name_in_variable = key == ONLY_VARIABLE and not set(name) & set("*?[")
         if nearest and is_name_in_variable and not self._is_in_a_suite(name):
             raise TunemillError(f"{fault}; {fix}")
-        log.warning("tunemill: warning: %s, and has no effect; %s", fault, fix)
+        warn(f"{fault}, and has no effect; {fix}")
 
     def _is_in_a_suite(self, name: str) -> bool:
-        listings = (catalogue.listing(suite, self._folders) for suite in SUITES.values())
-        return any(name.rpartition(":")[2] in each.accepted for each in listings if each)
+        listings = catalogue.listings(self._folders).values()
+        return any(name.rpartition(":")[2] in listing.accepted for listing in listings)
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:

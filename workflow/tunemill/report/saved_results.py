@@ -40,7 +40,10 @@ def read_saved_results(folder: Path) -> dict[tuple[str, str, str], list[SavedRes
         passed = runners[(runners.status == "pass") & (runners.median_ms > 0)]
         for tvm in runners[runners.runner == "tvm"].itertuples():
             result = SavedResult(
-                *(tvm.status, tvm.reason, tvm.shape, tvm.threads),
+                status=tvm.status,
+                reason=tvm.reason,
+                shape=tvm.shape,
+                threads=tvm.threads,
                 processor=processors.get(tvm.machine),
                 median_ms=dict(zip(passed.runner, passed.median_ms, strict=True)),
                 samples=samples_of.get(group, samples[:0]),

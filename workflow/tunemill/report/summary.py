@@ -132,6 +132,8 @@ def _names(findings: list[Finding]) -> str:
 
 
 def _table(rows: list[dict[str, str]], characters: int) -> list[str]:
+    if not rows:
+        return []
     lines = [f"| {' | '.join(rows[0])} |", "|" + " --- |" * len(rows[0])]
     for shown, row in enumerate(rows):
         line = f"| {' | '.join(map(_escape, row.values()))} |"

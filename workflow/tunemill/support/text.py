@@ -1,21 +1,16 @@
-"""Text files, read as people save them."""
+"""Reading the text and CSV that users write, and shortening text for messages."""
 
-import codecs
+import csv
+import io
+import json
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tunemill.errors import TunemillError
 
 MEBIBYTE = 2**20
-
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE, is_log: bool = False) -> str:
@@ -32,16 +27,26 @@ def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE, is_log: bool = False) -
         raise TunemillError(
             f"{path} is larger than the limit of {max_bytes / MEBIBYTE:g} MiB; split it"
         )
-    marked = (name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark))
-    encoding = next(marked, "utf-8-sig")
+    if is_log:
+        content = content.lstrip(b"\0")  # left by truncating a log that is being written
+    encoding = json.detect_encoding(content)  # UTF-8, -16 or -32; it is not particular to JSON
     not_text = f"{path} is not UTF-8 text; save it as UTF-8"
     try:
         text = content.decode(encoding, "ignore" if is_log else "strict")
     except UnicodeDecodeError:
         raise TunemillError(not_text) from None
-    if "\0" in text and not is_log:
+    if not is_log and "\0" in text:
         raise TunemillError(not_text)
-    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+    return io.StringIO(text.replace("\0", ""), newline=None).read()
+
+
+def read_row(lines: Iterable[str], delimiter: str) -> list[str]:
+    """The cells of one CSV row. It takes further lines only for a quoted cell that spans them."""
+    return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+
+
+def warn(message: str) -> None:
+    logging.getLogger("tunemill").warning("tunemill: warning: %s", message)
 
 
 def one_line(text: str, max_length: int = 500) -> str:

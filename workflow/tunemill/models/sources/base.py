@@ -37,7 +37,7 @@ class LoadedModel:
     example: Callable[[int], Call]
     """Makes example number 0, 1, ..., under a seed of its own. The first is the one to time."""
     fills: Mapping[str, int] = field(default_factory=dict)
-    """The inputs that a caller may leave out, and the value that each is then full of."""
+    """The inputs that a caller may leave out, and the value that each is then filled with."""
     checkpoint: Mapping[str, Any] | None = None
     """The entry's checkpoint, if the source has read it to see how to build the model."""
 
@@ -84,7 +84,7 @@ class Source(ABC):
         return entry
 
     def assumption(self, entry: ModelEntry) -> str | None:
-        """For the report: what `load` takes for granted, and no check could show to be wrong."""
+        """A note for the report, if `load` assumes something that no check can verify."""
         return None
 
     @abstractmethod
@@ -107,18 +107,10 @@ class Source(ABC):
             weights, files = str(checkpoint), [*files, checkpoint]
         elif self.own_weights:
             weights = PRETRAINED
-        copied = {"batch_size", "seq_len", "image_size", "seed", "dtype", "config", "architecture"}
-        return ModelEntry(
-            name=plain_name(name),
-            source=self.prefix,
-            ref=ref,
-            location=location,
-            files=tuple(files),
-            weights=weights,
-            revision=spec.revision,
-            dynamic=spec.dynamic,
-            **spec.model_dump(include=copied),
-        )
+        # The keys that a spec and an entry share are copied, unless they are set here.
+        fields = {key: value for key, value in spec if key in ModelEntry.model_fields}
+        fields |= {"name": plain_name(name), "weights": weights, "files": tuple(files)}
+        return ModelEntry(source=self.prefix, ref=ref, location=location, **fields)
 
 
 class Listing(Record):

@@ -52,7 +52,7 @@ def read_graphs(log: Path) -> list[str | None]:
             graphs[-1], lines = "\n".join(lines) + "\n", None
         elif not is_tagged:
             lines.append(line)
-        # Whatever else the program printed meanwhile has no tag.
+        # Lines without a tag are the program's own output.
         elif tag := _TAG.search(line):
             lines.append(line[tag.end() :])
     if not graphs:

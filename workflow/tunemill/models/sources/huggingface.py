@@ -66,11 +66,9 @@ class HuggingFace(Suite):
             spec = spec.model_copy(update={"architecture": spec.architecture or architecture})
         if _is_class_name(ref):
             _refuse_revision(spec, f"the class {ref}")
-        if _is_class_name(ref) and spec.weights == PRETRAINED:
-            raise TunemillError(
-                f"the class {ref} has no pretrained weights; "
-                f"name a hub id or a folder, with `architecture: {ref}`"
-            )
+            if spec.weights == PRETRAINED:
+                fix = f"name a hub id or a folder, with `architecture: {ref}`"
+                raise TunemillError(f"the class {ref} has no pretrained weights; {fix}")
         return [self.entry(ref, spec, folders, name=name)]
 
     def _folder_entry(self, folder: Path, spec: ModelSpec, folders: Folders) -> ModelEntry:
@@ -118,8 +116,8 @@ class HuggingFace(Suite):
 
 
 def _pretrained(cls: Any, config: Any, entry: ModelEntry) -> tuple[Any, dict[str, Any]]:
-    """transformers 5.27 says that a repository has no weights when it only could not reach them.
-    Asking for the files again gives the true error, or the weights."""
+    """When a download fails, transformers 5.27 says that the repository has no weights.
+    Asking the hub for the files directly gives the true error, or the weights."""
     import torch
     from huggingface_hub import errors, hf_hub_download
 
@@ -159,8 +157,8 @@ def _drop_untrained_pooler(module: Any, missing: list[str]) -> list[str]:
 
 
 def _refuse_if_read(loaded: LoadedModel, missing: list[str], entry: ModelEntry) -> None:
-    """transformers makes up the weights that a checkpoint lacks, and the model would then pass
-    every check. Some serve only in training, so NaN shows whether an output depends on them."""
+    """transformers gives random values to weights that a checkpoint lacks, which no check would
+    notice. Some serve only in training, so they are set to NaN to see if an output uses them."""
     import torch
 
     weights = [tensor for name, tensor in loaded.module.named_parameters() if name in missing]
@@ -216,7 +214,7 @@ def _model_class(name: str) -> Any:
 
 
 def _named_architecture(config: Any) -> str:
-    """Checkpoints of text encoders name the head they were trained with, which no one serves."""
+    """The class that the config names, but without a pre-training head, which no one deploys."""
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 

@@ -16,6 +16,7 @@ DEFAULT_IMAGE_SIZE = 224
 CHOICES = 2
 AUDIO_SAMPLES = 16_000
 AUDIO_FRAMES = 100
+_WRAP_IT = "wrap the model in a class with get_example_inputs(), and use `path:`"
 
 Inputs = dict[str, torch.Tensor]
 
@@ -39,10 +40,8 @@ def example_maker(module: Any, entry: ModelEntry) -> Callable[[int], Call]:
         if main_input in ("input_features", "input_values"):
             inputs[main_input] = _audio(_part(config, "encoder"), main_input, batch)
         if not inputs:
-            raise TunemillError(
-                f"cannot make up the input {main_input!r} of {type(module).__name__}; "
-                "wrap the model in a class with get_example_inputs(), and use `path:`"
-            )
+            model = type(module).__name__
+            raise TunemillError(f"cannot make up the input {main_input!r} of {model}; {_WRAP_IT}")
         if "decoder_input_ids" in accepted and config.is_encoder_decoder:
             decoder = _part(config, "decoder")
             length = _length(decoder, entry.seq_len)
@@ -81,7 +80,7 @@ def _length(config: Any, wanted: int | None) -> int:
 
 
 def _tokens(config: Any, shape: tuple[int, ...]) -> torch.Tensor:
-    """Any tokens but those by which models find the start and the end of a text."""
+    """Random tokens, other than those for padding and for the start and end of a text."""
     odds = torch.ones(config.vocab_size)
     for role in ("pad", "bos", "eos"):
         if (token := _token_id(config, role)) is not None:
@@ -117,18 +116,13 @@ def _images(config: Any, batch: int, image_size: int | None) -> torch.Tensor:
 
 def _audio(config: Any, name: str, batch: int) -> torch.Tensor:
     bins = getattr(config, "num_mel_bins", None)
-    if name == "input_values":
-        is_waveform = bins is None
-        return torch.randn(
-            (batch, AUDIO_SAMPLES) if is_waveform else (batch, config.max_length, bins)
-        )
+    if name == "input_values":  # a waveform, or else a spectrogram
+        return torch.randn(batch, *([AUDIO_SAMPLES] if bins is None else [config.max_length, bins]))
     if bins and hasattr(config, "max_source_positions"):
         # Whisper takes exactly one window, which its stem halves.
         return torch.randn(batch, bins, 2 * config.max_source_positions)
     for key in ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"):
         if hasattr(config, key):
             return torch.randn(batch, AUDIO_FRAMES, getattr(config, key))
-    raise TunemillError(
-        f"the {config.model_type} config does not give the size of {name}; "
-        "wrap the model in a class with get_example_inputs(), and use `path:`"
-    )
+    model = config.model_type
+    raise TunemillError(f"the {model} config does not give the size of {name}; {_WRAP_IT}")

@@ -78,7 +78,7 @@ class ScriptGraph:
         return Call(tuple(_random_input(kind, signed=False) for kind in self.types))
 
     def with_recorded_strides(self, arguments: Sequence[Any]) -> list[Any]:
-        """A tensor that repeats no values, as an expanded one must, is left as it is."""
+        """A tensor stays as it is if the recorded strides are an expansion that would change it."""
         strided = list(arguments)
         for index, kind in enumerate(self.types):
             if kind.kind() == "TensorType":

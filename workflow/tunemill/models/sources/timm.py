@@ -6,7 +6,7 @@ from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Call, Folders, Listing, LoadedModel, Suite, unknown_model
 
 NOT_IN_CHECKPOINT = {"fbnetc_100": "bn_eps"}
-"""The argument that published weights change, and that leaves no trace in a state dict."""
+"""Arguments that timm changes for published weights, and that a state dict does not show."""
 
 
 class Timm(Suite):
@@ -48,20 +48,18 @@ class Timm(Suite):
         if entry.image_size and defaults and defaults.fixed_input_size:
             arguments.setdefault("img_size", entry.image_size)
         state = read_checkpoint(entry.checkpoint) if entry.checkpoint else None
+
+        def construct(**changes: Any) -> Any:
+            pretrained = state is not None or entry.weights == PRETRAINED
+            return timm.create_model(entry.ref, pretrained=pretrained, **changes | arguments)
+
         if state is None:
-            module = timm.create_model(
-                entry.ref, pretrained=entry.weights == PRETRAINED, **arguments
-            )
+            module = construct()
         else:
-
-            def build(**changes: Any) -> Any:
-                """As for the published weights, which timm 1.0 has no option to leave out."""
-                with mock.patch("timm.models._builder.load_pretrained"):
-                    return timm.create_model(entry.ref, pretrained=True, **changes | arguments)
-
-            module = with_classes_of(
-                state, build, (defaults or timm.models.PretrainedCfg()).num_classes
-            )
+            classes = (defaults or timm.models.PretrainedCfg()).num_classes
+            # timm 1.0 has no option to build a model for its published weights without them.
+            with mock.patch("timm.models._builder.load_pretrained"):
+                module = with_classes_of(state, construct, classes)
 
         channels, *sides = module.pretrained_cfg["input_size"]
         size = arguments.get("img_size", entry.image_size) or sides

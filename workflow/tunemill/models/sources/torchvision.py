@@ -30,7 +30,7 @@ NOT_IN_CHECKPOINT = {
     "maskrcnn_resnet50_fpn": _ZERO_EPS,
     "retinanet_resnet50_fpn": _ZERO_EPS,
 }
-"""What published weights change in a model's answers, and leaves no trace in a state dict."""
+"""Settings that torchvision changes for published weights, and that a state dict does not show."""
 
 
 class Torchvision(Suite):
@@ -45,10 +45,8 @@ class Torchvision(Suite):
 
     def assumption(self, entry: ModelEntry) -> str | None:
         setting = NOT_IN_CHECKPOINT.get(entry.ref)
-        if not (entry.checkpoint and setting) or entry.config.keys() & {
-            "weights",
-            "transform_input",
-        }:
+        is_settled = "weights" in entry.config or "transform_input" in entry.config
+        if not (entry.checkpoint and setting) or is_settled:
             return None
         return (
             f"{entry.name} is built as for torchvision's published weights, with {setting}. If its "
@@ -127,10 +125,7 @@ def _shown_by(state: Mapping[str, Any], family: str) -> dict[str, Any]:
     shown: dict[str, Any] = {}
     if family in _AUXILIARY_HEADS:
         shown[_AUXILIARY_HEADS[family]] = any(name.startswith(_AUXILIARY_WEIGHTS) for name in state)
-    if (
-        family == "vision_transformer"
-        and {"encoder.pos_embedding", "conv_proj.weight"} <= state.keys()
-    ):
+    if family == "vision_transformer" and {"encoder.pos_embedding", "conv_proj.weight"} <= {*state}:
         patches = math.isqrt(state["encoder.pos_embedding"].shape[1] - 1)
         shown["image_size"] = patches * state["conv_proj.weight"].shape[-1]
     if (points := state.get("roi_heads.keypoint_predictor.kps_score_lowres.bias")) is not None:
@@ -142,8 +137,8 @@ def _shown_by(state: Mapping[str, Any], family: str) -> dict[str, Any]:
 def builds_as_published(state: Mapping[str, Any]) -> Iterator[None]:
     """torchvision 0.29 has no way to build a model for its published weights without them.
 
-    Inside, its builders get `state` for a download, which some rename in place, and load nothing.
-    An argument that was given wins over the one that those weights would force.
+    In this context its builders load nothing. They get `state` in place of the download, as some
+    rename its old keys. An argument that was given wins over the one that the weights would force.
     """
     from unittest import mock
 
