@@ -5,11 +5,12 @@ import torch
 from tvm import s_tir
 
 import tunemill
-from tunemill.backends.spaces import design_space, workload
+from tunemill.backends.spaces import design_space
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.compile import stage
-from tunemill.compile.selection import Selected
+from tunemill.compile.selection import Selected, select
 from tunemill.importer.stage import import_module
+from tunemill.kernels.variant import Variant
 from tunemill.targets.target import Cpu
 
 # The spaces of AVX-512, AVX2 and Neon. LLVM builds any vector width for any processor.
@@ -25,23 +26,49 @@ class Function(torch.nn.Module):
         return self.function(*self.parts, *inputs)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """The tensors here are so small that a second thread would only spin."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def build(tmp_path_factory, host_target):
     """Compile an imported model whole, and return the loaded bundle and its kernels.
 
-    With a seed, the processor's shape, each variant and each schedule decision are drawn.
+    A seed draws the processor. `random_schedules` then draws each variant and each knob too.
+    `method` limits the variants to those of one method.
     """
 
-    def run(imported, seed=None, variant="", space="auto", may_fall_back=False, out=None):
+    def run(
+        imported,
+        seed=None,
+        random_schedules=False,
+        method=None,
+        space="auto",
+        may_fall_back=False,
+        out=None,
+    ):
         target, bundle = host_target, out or tmp_path_factory.mktemp("bundle")
+        draw = random.Random(seed)
+        if seed is not None:
+            width, registers = CPUS[seed % len(CPUS)]
+            cpu = Cpu(vector_bytes=width, vector_registers=registers, threads=draw.choice([2, 3]))
+            target = host_target.model_copy(update={"cpu": cpu})
+
+        def choose(task, *_):
+            names = [name for name in task.variants if Variant.named(name).method == method]
+            names = names or task.variants
+            if random_schedules:
+                return drawn(task, draw.choice(names), target, draw)
+            return select(task, target, None, default=names[0])
+
         with pytest.MonkeyPatch.context() as patch:
-            if seed is not None:
-                draw = random.Random(seed)
-                width, registers = CPUS[seed % len(CPUS)]
-                threads = draw.choice([2, 3])
-                cpu = Cpu(vector_bytes=width, vector_registers=registers, threads=threads)
-                target = host_target.model_copy(update={"cpu": cpu})
-                patch.setattr(stage, "select", lambda task, *_: drawn(task, target, draw, variant))
+            if random_schedules or method:
+                patch.setattr(stage, "select", choose)
             stage.extract_and_compile(imported, target, None, space, bundle)
         loaded, kernels = tunemill.load(bundle), KernelList.read(bundle / KERNELS_FILE).kernels
         assert loaded.manifest.fallback_ops == 0, loaded.manifest
@@ -53,26 +80,30 @@ def build(tmp_path_factory, host_target):
 
 @pytest.fixture
 def check(imported, build):
-    """Compile `function(*parts, *inputs)`, compare it with PyTorch, and return its kernels."""
+    """Compile `function(*parts, *inputs)`, compare it with PyTorch, and return its kernels.
+
+    With a seed, both the default schedules and random ones are compared.
+    """
 
     def run(function, *inputs, parts=(), rtol=2e-5, **options):
         model = Function(function, parts)
-        loaded, kernels = build(imported(model, *inputs), **options)
+        folder = imported(model, *inputs)
         with torch.no_grad():
             expected = model(*inputs)
         expected = expected if isinstance(expected, tuple) else (expected,)
-        for ours, theirs in zip(loaded.run(inputs), expected, strict=True):
-            scale = float(torch.nan_to_num(theirs.double(), 0, 0, 0).abs().max())
-            torch.testing.assert_close(ours, theirs, rtol=rtol, atol=rtol * scale, equal_nan=True)
+        for random_schedules in (False, True) if "seed" in options else (False,):
+            loaded, kernels = build(folder, random_schedules=random_schedules, **options)
+            for ours, theirs in zip(loaded.run(inputs), expected, strict=True):
+                atol = rtol * float(torch.nan_to_num(theirs.double(), 0, 0, 0).abs().max())
+                torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
         return kernels
 
     return run
 
 
-def drawn(task, target, draw, prefix):
-    variant = draw.choice([v for v in task.variants if v.startswith(prefix)] or task.variants)
+def drawn(task, variant, target, draw):
     space = design_space(task, variant, target)
-    sch = s_tir.Schedule(workload(task, variant, target))
+    sch = s_tir.Schedule(space.implementation.workload())
     space.apply(sch, {name: draw.randrange(len(values)) for name, values in space.knobs.items()})
     function = space.implementation.with_nonfinite_fallback(sch.mod["main"])
     return Selected(task, space.implementation, function, tuned=False)

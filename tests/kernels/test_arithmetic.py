@@ -7,31 +7,34 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-SPACES = pytest.mark.parametrize("space", ["auto", "stock"])
+from tunemill.kernels.variant import Variant
+
+SPACES = ("auto", "stock")
 FLOATS = torch.tensor([math.nan, math.inf, -math.inf, 0, -0.0, 1e30, 3e38, 1e-30, 7.3, -2.5, 0.1])
 
 
 @pytest.fixture
 def exact(imported, build):
-    """Compare to the bit, on inputs that the model was not exported with."""
+    """Compare to the bit, in both spaces, on inputs that the model was not exported with."""
 
     class Function(nn.Module):
         def forward(self, *inputs):
             return self.function(*inputs)
 
-    def run(function, *inputs, **options):
+    def run(function, *inputs):
         model = Function()
         model.function = function
-        bundle, _ = build(imported(model, *map(torch.ones_like, inputs)), **options)
-        for ours, theirs in zip(bundle.run(inputs), function(*inputs), strict=True):
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
-            assert (ours.signbit() == theirs.signbit())[theirs == 0].all()
+        folder = imported(model, *map(torch.ones_like, inputs))
+        for space in SPACES:
+            bundle, _ = build(folder, space=space)
+            for ours, theirs in zip(bundle.run(inputs), function(*inputs), strict=True):
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+                assert (ours.signbit() == theirs.signbit())[theirs == 0].all(), space
 
     return run
 
 
-@SPACES
-def test_floats_are_not_real_numbers(exact, space):
+def test_floats_are_not_real_numbers(exact):
     def function(x, y):
         return (
             x.masked_fill(~(x > 0), 5),
@@ -51,12 +54,11 @@ def test_floats_are_not_real_numbers(exact, space):
             torch.where((x < y)[:1].expand_as(x), x, y),
         )
 
-    exact(function, *torch.cartesian_prod(FLOATS, FLOATS).T.contiguous(), space=space)
+    exact(function, *torch.cartesian_prod(FLOATS, FLOATS).T.contiguous())
 
 
-@SPACES
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
-def test_integers_wrap(exact, dtype, space):
+def test_integers_wrap(exact, dtype):
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
     def function(x, y):
@@ -75,7 +77,7 @@ def test_integers_wrap(exact, dtype, space):
         )
 
     numbers = torch.tensor([low, low + 1, high, high // 4096 + 1, 0, 1, -1, 7, -12], dtype=dtype)
-    exact(function, *torch.cartesian_prod(numbers, numbers).T.contiguous(), space=space)
+    exact(function, *torch.cartesian_prod(numbers, numbers).T.contiguous())
 
 
 def test_an_epilogue_is_kept_too(check):
@@ -86,9 +88,8 @@ def test_an_epilogue_is_kept_too(check):
     assert kernel.family == "product"
 
 
-@SPACES
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_norms_of_equal_numbers_are_zero(imported, build, dtype, space):
+def test_norms_of_equal_numbers_are_zero(imported, build, dtype):
     class Norms(nn.Module):
         def forward(self, x):
             return (
@@ -100,11 +101,13 @@ def test_norms_of_equal_numbers_are_zero(imported, build, dtype, space):
             )
 
     x = torch.tensor([2.64, -1e4 / 3, 0.1, 7e-20], dtype=dtype).view(4, 1, 1).repeat(1, 6, 383)
-    bundle, _ = build(imported(Norms(), torch.randn_like(x)), space=space)
-    assert [int(output.count_nonzero()) for output in bundle.run([x])] == [0] * 5
+    folder = imported(Norms(), torch.randn_like(x))
+    for space in SPACES:
+        bundle, _ = build(folder, space=space)
+        assert [int(output.count_nonzero()) for output in bundle.run([x])] == [0] * 5, space
 
 
-@SPACES
+@pytest.mark.parametrize("space", SPACES)
 def test_deviations_neither_overflow_nor_vanish(check, space):
     def spreads(x, scale, long):
         large = x[:1] / scale[:1] * 1e19
@@ -115,10 +118,10 @@ def test_deviations_neither_overflow_nor_vanish(check, space):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "groups", "variant"),
-    [(3, 1, "winograd"), (3, 8, "panel"), (1, 8, "panel"), (3, 4, "winograd")],
+    ("kernel", "groups", "method"),
+    [(3, 1, "winograd"), (3, 8, "direct"), (1, 8, "direct"), (3, 4, "winograd")],
 )
-def test_a_convolution_keeps_nan_and_infinity_in_place(check, kernel, groups, variant):
+def test_a_convolution_keeps_nan_and_infinity_in_place(check, kernel, groups, method):
     channels = 16 if groups == 4 else 32
     x = torch.randn(2, 13, 14, channels)
     x[0, 4, 5, 3], x[1, 0, 13, 9], x[1, 7, 7, 15] = math.nan, math.inf, -math.inf
@@ -126,10 +129,10 @@ def test_a_convolution_keeps_nan_and_infinity_in_place(check, kernel, groups, va
         lambda conv, x: conv(x.permute(0, 3, 1, 2)).relu().movedim(1, 3),
         x,
         parts=[nn.Conv2d(channels, channels, kernel, padding=kernel // 2, groups=groups)],
+        method=method,
         seed=0,
-        variant=variant,
     )
-    assert built.variant.startswith(variant)
+    assert Variant.named(built.variant).method == method
 
 
 def test_uneven_pooling_windows_keep_an_infinity(check):

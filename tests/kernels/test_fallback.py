@@ -28,8 +28,8 @@ def refuse(monkeypatch):
 
 
 def dense(check):
-    parts = [nn.Linear(16, 128)]
-    return check(lambda f, x: f(x).relu(), torch.randn(40, 16), parts=parts, may_fall_back=True)
+    parts = [nn.Linear(4, 64)]
+    return check(lambda f, x: f(x).relu(), torch.randn(12, 4), parts=parts, may_fall_back=True)
 
 
 def test_other_knobs(check, refuse):

@@ -1,4 +1,4 @@
-"""Seeded property tests: drawn shapes and schedule decisions, compared with PyTorch."""
+"""Seeded property tests: drawn shapes, at default and at random schedules, against PyTorch."""
 
 import math
 import random
@@ -12,7 +12,7 @@ ACTIVATIONS = [F.relu, F.gelu, F.silu, F.relu6, torch.tanh, F.hardswish, lambda 
 
 
 def seeds(quick, whole=60, always=()):
-    """The first few run always, and all of them under `-m slow`."""
+    """The first few always run, and the rest under `-m slow`. Three cover every processor."""
     slow = set(range(quick, whole)) - set(always)
     marked = [pytest.param(n, marks=[pytest.mark.slow] * (n in slow)) for n in range(whole)]
     return pytest.mark.parametrize("seed", marked)
@@ -43,7 +43,7 @@ def families(kernels):
     return {kernel.family for kernel in kernels}
 
 
-@seeds(6)
+@seeds(3)
 def test_dense(check, draw, seed):
     rows, depth, columns = size(draw, 200), size(draw, 100), size(draw, 150)
     activation = draw.choice(ACTIVATIONS)
@@ -66,7 +66,7 @@ def test_batched_product(check, draw, seed):
     assert "generic" not in families(kernels)
 
 
-@seeds(9, 120)
+@seeds(4, 120)
 def test_convolution(check, draw, seed):
     groups = draw.choice([1, 1, 2, 4, 6])
     channels, outputs = groups * size(draw, 20), groups * size(draw, 70 // groups)
@@ -81,7 +81,7 @@ def test_convolution(check, draw, seed):
     assert "generic" not in families(kernels)
 
 
-@seeds(6, always=[18])  # 18: a block of tiles could cross the images of a batch
+@seeds(0, always=[1, 2, 18])  # 18: a block of tiles could cross the images of a batch
 def test_winograd(check, draw, seed):
     channels, outputs = draw.randint(16, 50), draw.randint(16, 80)
     layer = nn.Conv2d(channels, outputs, 3, padding=pair(draw, 0, 2))
@@ -93,12 +93,12 @@ def test_winograd(check, draw, seed):
         residual,
         parts=[layer],
         seed=seed,
-        variant="winograd",
+        method="winograd",
     )
     assert kernel.variant.startswith("winograd")
 
 
-@seeds(4)
+@seeds(3)
 def test_depthwise(check, draw, seed):
     channels = 1 + size(draw, 70)
     geometry = pair(draw, 1, 5), pair(draw, 1, 2), pair(draw, 0, 3), pair(draw, 1, 2)
@@ -110,7 +110,7 @@ def test_depthwise(check, draw, seed):
     assert "window" in families(kernels)
 
 
-@seeds(4, always=[4])  # 4: the window skips lines
+@seeds(1, always=[2, 4])  # 4: the window skips lines
 def test_expansion(check, draw, seed):
     narrow, wide = 1 + size(draw, 30), 1 + size(draw, 120)
     geometry = pair(draw, 1, 5), pair(draw, 1, 2), pair(draw, 0, 3), pair(draw, 1, 2)
@@ -125,7 +125,7 @@ def test_expansion(check, draw, seed):
     assert kernel.family == "expansion"
 
 
-@seeds(4)
+@seeds(3)
 def test_pooling(check, draw, seed):
     kernel = pair(draw, 2, 4)
     geometry = kernel, pair(draw, 1, 3), tuple(draw.randint(0, k // 2) for k in kernel)
@@ -140,7 +140,7 @@ def test_pooling(check, draw, seed):
     assert "window" in families(kernels)
 
 
-@seeds(6)
+@seeds(4)
 def test_attention(check, draw, seed):
     heads, queries, keys = draw.randint(1, 3), 1 + size(draw, 80), 1 + size(draw, 80)
     depth, breadth = 1 + size(draw, 40), 1 + size(draw, 70)
@@ -175,7 +175,7 @@ def test_rows(check, draw, seed):
     assert "rows" in families(check(function, torch.randn(shape), parts=[norm], seed=seed))
 
 
-@seeds(6, 120)
+@seeds(3, 120)
 def test_views_joins_and_elementwise(check, draw, seed):
     def step():
         a, b, n = draw.random(), draw.random(), draw.randint(1, 3)

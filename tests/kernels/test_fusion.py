@@ -2,10 +2,11 @@
 
 import math
 
-import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from tunemill.extract.stage import extract
 
 
 def calls(kernels):
@@ -93,11 +94,10 @@ def test_a_long_chain_that_reuses_values_is_cut_rather_than_blown_up(check):
     assert 1 < len(calls(check(chain, torch.randn(40)))) < 24
 
 
-def test_new_weights_give_the_same_tasks(check):
+def test_new_weights_give_the_same_tasks(imported, host_target, tmp_path):
     def tasks():
-        return [
-            k.task for k in check(residual_block, torch.ones(1, 3, 8, 8), parts=residual_parts())
-        ]
+        model = nn.Sequential(*residual_parts()[:2], nn.ReLU(), nn.Flatten(), nn.Linear(256, 10))
+        return extract(imported(model, torch.ones(1, 3, 8, 8)), host_target, "auto", tmp_path)
 
     assert tasks() == tasks()
 
@@ -106,15 +106,19 @@ def test_rounding_to_bfloat16_survives_fusion(check):
     assert check(lambda x: (x * 3).bfloat16().float() + 1, torch.randn(50), rtol=1e-6)
 
 
-@pytest.mark.parametrize("function", [torch.exp, torch.erf, torch.tanh, torch.sigmoid, F.relu6])
-def test_approximations_hold_at_every_scale_and_at_special_values(check, function):
+def test_approximations_hold_at_every_scale_and_at_special_values(check):
+    functions = [torch.exp, torch.erf, torch.tanh, torch.sigmoid, F.relu6]
     special = torch.tensor([0, math.inf, -math.inf, math.nan, 1e30, -1e30, 88.7, 88.8, -104])
     scales = torch.logspace(-30, math.log10(85), 4000)
     x = torch.cat([special, scales, -scales, torch.linspace(-12, 12, 8001)])
     # Dividing by the exact value makes the comparison relative at every element.
-    exact = function(x.double()).float()
-    divisor = torch.where(exact.isfinite() & (exact.abs() > 1e-37), exact, 1)
-    assert check(lambda x, divisor: function(x) / divisor, x, divisor, rtol=5e-7)
+    exact = torch.stack([function(x.double()).float() for function in functions])
+    divisors = torch.where(exact.isfinite() & (exact.abs() > 1e-37), exact, 1)
+
+    def ratios(x, divisors):
+        return tuple(function(x) / divisors[index] for index, function in enumerate(functions))
+
+    assert check(ratios, x, divisors, rtol=5e-7)
 
 
 def test_erf_and_tanh_saturate_exactly(check):

@@ -50,7 +50,8 @@ def no_stall():
 def test_random_graphs(first, imported, build, no_stall):
     graphs = [Graph(seed) for seed in range(first, first + TOGETHER)]
     folder = imported(Together(graphs), *(x for graph in graphs for x in graph.given))
-    bundles = {"default": build(folder), "random": build(folder, seed=first // TOGETHER)}
+    at_random = build(folder, seed=first // TOGETHER, random_schedules=True)
+    bundles = {"default": build(folder), "random": at_random}
     if first % 100 == 0:
         bundles["stock"] = build(folder, space="stock")
     problems, judged, elements = {}, 0, 0

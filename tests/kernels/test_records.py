@@ -12,10 +12,11 @@ from tunemill.errors import ModelError
 from tunemill.extract.stage import extract
 
 
-@pytest.fixture
-def tasks(imported, host_target, tmp_path):
+@pytest.fixture(scope="module")
+def tasks(imported, host_target, tmp_path_factory):
     folder = imported(nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 40)), torch.randn(30, 8))
-    return [use.task for use in extract(folder, host_target, "auto", tmp_path).tasks]
+    lowered = tmp_path_factory.mktemp("lowered")
+    return [use.task for use in extract(folder, host_target, "auto", lowered).tasks]
 
 
 def recorded(task, target):

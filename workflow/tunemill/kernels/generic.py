@@ -1,7 +1,7 @@
 """Kernels that come as TIR: operators outside our families, and all of `space: stock`."""
 
 import hashlib
-from functools import cached_property
+from functools import lru_cache
 from math import prod
 
 import tvm
@@ -11,6 +11,9 @@ from tvm.s_tir.analysis import estimate_tir_flops
 from tunemill.kernels.access import Access
 from tunemill.kernels.kernel import Kernel, dimensions
 from tunemill.support.rewriting import find
+
+_load = lru_cache(maxsize=256)(tvm.ir.load_json)
+"""Parsing is slow, and each use of a task makes its kernel anew."""
 
 
 class Generic(Kernel):
@@ -23,9 +26,9 @@ class Generic(Kernel):
     source: str
     """The function as TVM's JSON."""
 
-    @cached_property
+    @property
     def function(self) -> tirx.PrimFunc:
-        return tvm.ir.load_json(self.source)
+        return _load(self.source)
 
     @property
     def identity(self) -> str:
