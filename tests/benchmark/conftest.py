@@ -2,10 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from tunemill.benchmark import stage
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, Measurement
+from tunemill.benchmark.process import InProcess
+from tunemill.benchmark.session import RunnerSession
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.model import ModelSpec
 from tunemill.config.target import TargetConfig
+from tunemill.support.machine import thread_environment
 
 # Files beside the model steer it, so that one export serves the tests of a misbehaving peer too.
 MODEL = """
@@ -69,13 +73,31 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture
+def threads_restored(monkeypatch):
+    """Runners in this process set it to one thread."""
+    import torch
+
+    for name in thread_environment(1):
+        monkeypatch.setenv(name, "1")
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["shared", pytest.param("separate", marks=pytest.mark.slow)])
+def runner_processes(request, monkeypatch, threads_restored):
+    """For a test of what runners do, and not of their processes: each would import torch anew."""
+    if request.param == "shared":
+        monkeypatch.setattr(stage, "RunnerProcess", lambda job: InProcess(RunnerSession(job)))
+
+
+@pytest.fixture
 def measure(built, tmp_path):
     """Runs the benchmark stage, into `tmp_path / "out"`."""
-    from tunemill.benchmark.stage import benchmark
 
     def run(bundle=built.bundle, untuned=None, target=built.target, rpc=None, **settings):
         config = BenchmarkConfig(**{"against": ["eager"], "warmup": 1, "repeat": 6} | settings)
-        benchmark(built.export, bundle, untuned, target, config, rpc, tmp_path / "out")
+        stage.benchmark(built.export, bundle, untuned, target, config, rpc, tmp_path / "out")
         measurement = Measurement.read(tmp_path / "out" / MEASUREMENT_FILE)
         return measurement, {row.runner: row for row in measurement.rows}
 

@@ -55,6 +55,7 @@ def job_for(runner, built, scratch):
     )
 
 
+@pytest.mark.usefixtures("runner_processes")
 def test_every_runner_is_checked_and_timed(measure, built, tmp_path):
     peers = ["onnxruntime", "openvino", "torchscript", "tvm_untuned"]
     measurement, rows = measure(untuned=built.bundle, against=peers, repeat=14, blocks=4)
@@ -83,6 +84,7 @@ def test_inductor(measure):
     assert (rows["inductor"].status, rows["inductor"].setting) == ("pass", "freezing")
 
 
+@pytest.mark.usefixtures("runner_processes")
 def test_wrong_answers_get_no_time_and_warmup_is_counted(measure, built, order, tmp_path):
     order("count")
     measurement, rows = measure(scaled_bundle(built, tmp_path / "wrong", 1.01), warmup=1000)
@@ -99,11 +101,12 @@ def test_wrong_answers_get_no_time_and_warmup_is_counted(measure, built, order, 
 def test_the_metric_decides_and_a_crashing_peer_costs_only_its_row(measure, built, order, tmp_path):
     order("crash")
     nearly = scaled_bundle(built, tmp_path / "nearly", 1.01)
-    _, rows = measure(nearly, metric="cosine", against=["tvm_untuned"])
+    measurement, rows = measure(nearly, metric="cosine", against=["tvm_untuned"])
 
     assert (rows["eager"].status, "SIGABRT" in rows["eager"].reason) == ("fail_run", True)
     assert (rows["tvm"].status, rows["tvm"].speedup) == ("pass", None)
     assert len(rows["tvm"].blocks) == 6
+    assert measurement.kernels and measurement.peak_gflops and measurement.notes == ()
     assert rows["tvm_untuned"].status == "fail_build"
 
 

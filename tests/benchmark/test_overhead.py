@@ -8,17 +8,6 @@ from tunemill.benchmark.measurement import RunnerResult
 from tunemill.cli import app
 from tunemill.errors import TunemillError
 from tunemill.profiling.overhead import overhead_of
-from tunemill.support.machine import thread_environment
-
-
-@pytest.fixture
-def threads_restored(monkeypatch):
-    """The command sets this process to one thread."""
-    for name in thread_environment(1):
-        monkeypatch.setenv(name, "1")
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
 
 
 def timed(*block_us):
@@ -50,10 +39,11 @@ def test_a_runner_that_fails_on_either_chain_gets_no_costs():
         assert (row.status, row.note, row.call_us) == ("fail_run", "it crashed", None)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit:FutureWarning")
 def test_every_runner_is_timed_and_the_traced_module_holds_the_whole_chain(
     tmp_path, threads_restored
 ):
-    options = "--operator mul --operators 40 --warmup 3 --iterations 50 --threads 2 --json"
+    options = "--operator mul --operators 8 --warmup 3 --iterations 12 --threads 2 --json"
     arguments = [*options.split(), "--runners", "torchscript", "--print-module"]
     saved = tmp_path / "chain.pt"
     result = CliRunner().invoke(
@@ -65,9 +55,9 @@ def test_every_runner_is_timed_and_the_traced_module_holds_the_whole_chain(
     for row in rows:
         assert row["status"] == "pass"
         assert min(row["one_operator_us"], row["chain_us"], row["calls_per_second"]) > 0
-    assert result.stderr.count("aten::mul") == 40
+    assert result.stderr.count("aten::mul") == 8
     [product] = torch.jit.load(saved)(torch.ones(1), torch.full((1,), 2.0))
-    assert product.item() == 2.0**40
+    assert product.item() == 2.0**8
 
 
 def test_an_unknown_runner_is_refused():

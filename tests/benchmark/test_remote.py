@@ -8,6 +8,7 @@ from tunemill.benchmark.runners.remote import RemoteEngine
 from tunemill.config.target import RpcConfig
 from tunemill.errors import TunemillError
 from tunemill.profiling.table import time_kernels
+from tunemill.timing import rpc
 
 
 def test_a_benchmark_outlasts_a_restart_of_the_server(measure, built, board, monkeypatch):
@@ -38,7 +39,9 @@ def test_kernels_are_timed_on_the_device(built, board):
     assert table.rows and all(row.time_us > 0 for row in table.rows)
 
 
-def test_a_missing_tracker_fails_the_job_and_not_the_model(measure):
+def test_a_missing_tracker_fails_the_job_and_not_the_model(measure, monkeypatch):
+    connect = rpc.connect
+    monkeypatch.setattr(rpc, "connect", lambda config, patience: connect(config, patience=0))
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(TunemillError, match="no RPC tracker answers"):

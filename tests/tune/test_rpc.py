@@ -1,5 +1,6 @@
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,6 +31,22 @@ def test_tuning_outlasts_a_restart_of_the_server(site, product, board, monkeypat
     assert Database(site.database).best(task, site.target) is not None
 
 
+@pytest.mark.slow
+def test_tuning_outlasts_the_end_of_a_session(site, product, board, monkeypatch):
+    """The same recovery as after a restart, with the server ending the session itself."""
+    task, add_trial = product(), Journal.add_trial
+
+    def add_trial_then_wait(journal, trial, record):
+        add_trial(journal, trial, record)
+        if len(journal.history.trials) == 1:
+            time.sleep(5)
+
+    monkeypatch.setattr(Journal, "add_trial", add_trial_then_wait)
+    brief = board.config.model_copy(update={"session_seconds": 5})
+    site.tune({"net": [task]}, rpc=brief, trials_per_task=3)
+    assert [trial.status for trial in site.trials(task)] == ["ok"] * 3
+
+
 def test_a_busy_device_is_waited_for(board):
     session = rpc.connect(board.config)
     with ThreadPoolExecutor() as pool:
@@ -46,7 +63,8 @@ def test_a_missing_key_is_named_beside_those_that_exist(board):
 
 
 @pytest.mark.parametrize("listens", [False, True])
-def test_a_missing_or_silent_tracker_is_named(listens):
+def test_a_missing_or_silent_tracker_is_named(listens, monkeypatch):
+    monkeypatch.setattr(rpc, "_ANSWER_SECONDS", 0.2)
     with socket.socket() as placeholder:
         placeholder.bind((HOST, 0))
         if listens:

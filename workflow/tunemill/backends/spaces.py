@@ -48,12 +48,6 @@ class DesignSpace:
     def knobs(self) -> Knobs:
         return self.implementation.knobs()
 
-    @property
-    def weights(self) -> tuple[int, ...]:
-        """The positions of the weights. In a whole model, these arguments are not in cache."""
-        inputs = self.implementation.kernel.inputs
-        return tuple(index for index, access in enumerate(inputs) if access.constant)
-
     def apply(self, sch: s_tir.Schedule, decisions: dict[str, int] | None) -> None:
         """Schedule the workload. A knob left out takes its default; None samples them all."""
         choice = {}

@@ -1,5 +1,6 @@
 """Where a runner's session lives: in a process of its own, or in this one."""
 
+import gc
 import os
 import signal
 import sys
@@ -71,6 +72,8 @@ class InProcess:
 
 
 if __name__ == "__main__":
+    # At the default of 700, collecting garbage takes a fifth of the time of importing torch.
+    gc.set_threshold(50_000)
     # The warning says that a bundle is unchecked, and this process is about to check it.
     warnings.simplefilter("ignore", AccuracyWarning)
     parent = Connection(int(sys.argv[1]))

@@ -38,9 +38,9 @@ class TuningConfig(Section):
     min_repeat_ms: float = Field(default=2, ge=0, le=60_000)
     """One sample takes more than `number` calls if it would be shorter than this."""
     cpu_flush: bool = False
-    """Flush a kernel's arguments from every cache before each sample. With `number: 1` and
-    `min_repeat_ms: 0`, every timed call is then cold. Without it only weights are cold, as in a
-    running model."""
+    """Flush a kernel's arguments but the first from every cache before each timed call. A sample
+    is then one call, whatever `number` and `min_repeat_ms` say. Without it only weights are cold,
+    as in a running model."""
     adaptive_training: bool = True
     """Retrain the XGBoost model of `evolutionary` only when its data has grown by a fifth."""
     timeout_seconds: float = Field(default=60, gt=0, le=86_400)

@@ -158,19 +158,20 @@ class Timer:
     def _make_arguments(self, task_id: str, variant: str) -> _Arguments:
         task = self.tasks[task_id].task
         arrays = example_arguments(task, variant, self.target, self.settings.seed)
-        weights = []
-        if task.has_design_space:
-            # The ring's bytes are no valid indices or divisors, so such constants stay in place.
-            space = spaces.design_space(task, variant, self.target)
-            function = spaces.workload(task, variant, self.target)["main"]
-            weights = [at for at in space.weights if required_range(function, at, {}) is None]
+        implementation = spaces.implementation_of(task, variant, self.target)
+        inputs, function = implementation.kernel.inputs, implementation.function()
+        # The ring's bytes are no valid indices or divisors, so such constants stay in place.
+        weights = [
+            position
+            for position, access in enumerate(inputs if task.has_design_space else ())
+            if access.constant and required_range(function, position, {}) is None
+        ]
         # Variants share their activations, or they would evict each other's when they take turns.
         siblings = [each for key, each in self._arguments.items() if key[0] == task_id]
-        inputs = len(spaces.kernel_of(task).inputs)
         tensors = []
         for index, array in enumerate(arrays):
             shared = siblings[0].tensors[index] if siblings and self._ring else None
-            if shared is not None and index >= inputs:
+            if shared is not None and index >= len(inputs):
                 tensors.append(shared._create_view(array.shape))
             elif shared is not None and np.array_equal(shared.numpy(), array):
                 tensors.append(shared)
