@@ -45,13 +45,13 @@ class Database:
     def history(self, task_id: str, target: Target) -> History | None:
         return self.contents.histories.get((setup_key(target), task_id))
 
-    def verdict(self, task_id: str, target: Target) -> FinishedSearch | None:
+    def best_search(self, task_id: str, target: Target) -> FinishedSearch | None:
         history = self._winners_only.histories.get((setup_key(target), task_id))
         return history.best_search() if history else None
 
     def best(self, task: Task, target: Target) -> Winner | None:
         """The confirmed winner on this kind of machine. Raises if the task's tuning failed."""
-        search = self.verdict(task.id, target)
+        search = self.best_search(task.id, target)
         if search is not None and search.failure:
             raise ModelError("fail_tune", f"tuning {task.name} failed: {search.failure}")
         if search is None or search.winner is None:
@@ -63,7 +63,7 @@ class Database:
         """Changes when, and only when, `best` would answer differently for one of these tasks."""
         answers = {}
         for task_id in task_ids:
-            search = self.verdict(task_id, target)
+            search = self.best_search(task_id, target)
             if search is not None and (search.winner or search.failure):
                 answers[task_id] = search.winner.id if search.winner else search.failure
         return digest(json.dumps(answers, sort_keys=True).encode())

@@ -60,13 +60,7 @@ class Tuner:
                 candidates[candidate] = search
                 self._prepare(search, [search.baseline] if search.baseline else [])
                 if candidate.schedule is not None:
-                    variant, timeout = (
-                        candidate.variant,
-                        self._budget.timeout(search, self._timeout),
-                    )
-                    trace = variant.space.trace_json(candidate.schedule)
-                    built = self._workers.build(timeout, search.task.id, variant.name, trace)
-                    self._kernels[candidate] = built
+                    self._kernels[candidate] = self._build(search, candidate)
             self._charge([search])
         self._workers.finish_building()
         self._charge(list(candidates.values()))
@@ -81,6 +75,11 @@ class Tuner:
             reason = one_line(f"{type(error).__name__}: {error}", 300)
             search.failure = f"no candidate could be made: {reason}"
             return None
+
+    def _build(self, search: TaskSearch, candidate: Candidate) -> Future[BuiltKernel]:
+        timeout = self._budget.timeout(search, self._timeout)
+        trace = candidate.variant.space.trace_json(candidate.schedule)
+        return self._workers.build(timeout, search.task.id, candidate.variant.name, trace)
 
     def _prepare(self, search: TaskSearch, trials: Sequence[Trial]) -> None:
         """Start the task's reference run, and the builds of trials that an earlier job made."""

@@ -162,11 +162,11 @@ class Merge(Job):
         failures = {job: job.failure() for job in set(jobs.values())}
 
         def failure_of(task: str) -> Failure | None:
-            job, verdict = jobs.get(task, self), database.verdict(task, target)
-            if failures.get(job) or verdict is None or not verdict.failure:
+            job, search = jobs.get(task, self), database.best_search(task, target)
+            if failures.get(job) or search is None or not search.failure:
                 return failures.get(job)
             log = str(job.log_file.relative_to(self.layout.root))
-            reason = f"task {task}: {verdict.failure}"
+            reason = f"task {task}: {search.failure}"
             return Failure(stage=Tune.STAGE, status="fail_tune", reason=reason, log=log)
 
         digests = {}

@@ -26,7 +26,7 @@ from tunemill.targets.tvm_target import tvm_target
 from tunemill.tune.space import Choice, Proposal, Space
 
 # TVM's default population of 512 suits hours of search: one generation would take our minutes.
-_EVOLUTION = {"population_size": 64, "init_min_unmeasured": 8, "genetic_num_iters": 2}
+EVOLUTION = {"population_size": 64, "init_min_unmeasured": 8, "genetic_num_iters": 2}
 _BATCH = 16
 _NO_LIMIT = 2**30
 _FOREIGN_RECORDS_TRIED = 2
@@ -91,7 +91,7 @@ class MetaScheduleSearch:
             sample = partial(_sample_knobs, space)
             generator = ms.space_generator.ScheduleFn(sample, [], postprocs, mutators)
             threads = 1
-        options = _EVOLUTION if self._name == "evolutionary" else {}
+        options = EVOLUTION if self._name == "evolutionary" else {}
         strategy = ms.SearchStrategy.create(self._name, **options)
         target, log = tvm_target(space.target), get_logging_func(get_logger(__name__))
         # TVM 0.27's Python constructor would load every target's intrinsics; see `intrinsics`.
