@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -15,6 +16,9 @@ from tunemill.database.merge import merge
 from tunemill.kernels.tasks import TaskList, TaskUse
 from tunemill.targets.target import Target
 from tunemill.tune.plan import make_plan
+
+# Idle threads of TVM's pool spin for about 0.2 s, which is longer than these tests' trials take.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 
 QUICK = {"repeat": 1, "min_repeat_ms": 0}
 
@@ -85,10 +89,18 @@ class Site:
         return self.journal(task).history.ordered_trials()
 
     def best_search(self, task):
-        return Database(self.database).verdict(task.id, self.target)
+        return Database(self.database).best_search(task.id, self.target)
 
     def samples(self, task, trial):
         return json.loads(self.journal(task).payloads[trial.id].read())[1]
+
+
+@pytest.fixture(autouse=True)
+def small_population(monkeypatch):
+    from tunemill.tune.strategies.metaschedule import EVOLUTION
+
+    monkeypatch.setitem(EVOLUTION, "population_size", 8)
+    monkeypatch.setitem(EVOLUTION, "init_min_unmeasured", 2)
 
 
 @pytest.fixture

@@ -114,7 +114,8 @@ def test_a_task_that_the_budget_passed_over_gets_no_allowance(site, release, wri
 
 def test_the_database_alone_knows_what_was_searched(site, release):
     task = release(rows=(1, 2))
-    site.tune({"net": [task]}, trials=2, minutes=1)
+    search(site, task, trials=2, minutes=1)
+    site.merge()
     old = site.trials(task)
     shutil.rmtree(site.folder)
     task = release(rows=(1, 2, 4))

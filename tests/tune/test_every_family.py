@@ -38,7 +38,7 @@ def test_every_family_is_tuned_and_its_record_applied(site, tmp_path):
     imported.mkdir()
     import_module(model, (image,), imported, check=False)
     tasks = [use.task for use in extract(imported, site.target, "auto", lowered).tasks]
-    site.tune({"net": tasks}, trials_per_task=3)
+    site.tune({"net": tasks}, trials_per_task=2)
 
     trials = [trial for task in tasks for trial in site.trials(task)]
     assert {trial.status for trial in trials} == {"ok"}

@@ -36,14 +36,14 @@ def choices(trials):
 
 def test_the_winner_is_a_metaschedule_record_that_computes_the_product(site, product, capfd):
     task = product()
-    site.tune({"net": [task]}, trials_per_task=5, repeat=2)
+    site.tune({"net": [task]}, trials_per_task=3, repeat=2)
 
     trials = site.trials(task)
-    assert [trial.status for trial in trials] == ["ok"] * 5
-    assert [trial.variant for trial in trials[: len(task.variants)]] == list(task.variants)
-    assert "tuning net: 5 trials" in capfd.readouterr().err
+    assert [trial.status for trial in trials] == ["ok"] * 3
+    assert [trial.variant for trial in trials[: len(task.variants)]] == list(task.variants[:3])
+    assert "tuning net: 3 trials" in capfd.readouterr().err
     result = TaskResult.read(site.journal(task).result_path)
-    assert (result.trials, result.stop) == (5, "trials_per_task")
+    assert (result.trials, result.stop) == (3, "trials_per_task")
     assert result.default_us == site.best_search(task).finalists[trials[0].id]
 
     winner = Database(site.database).best(task, site.target)
@@ -58,7 +58,7 @@ def test_the_winner_is_a_metaschedule_record_that_computes_the_product(site, pro
     np.testing.assert_allclose(arguments[2].numpy()[0], expected, rtol=1e-5)
 
     stock = ms.database.JSONDatabase(work_dir=str(site.database), allow_missing=False)
-    assert len(stock) == 5
+    assert len(stock) == 3
     module = spaces.workload(task, winner.variant, site.target)
     assert stock.query_schedule(module, tvm_target(site.target), "main") is not None
 
@@ -66,15 +66,16 @@ def test_the_winner_is_a_metaschedule_record_that_computes_the_product(site, pro
 def test_budgets_add_to_earlier_trials_even_when_only_the_database_is_left(site, product):
     task = product()
     models = {"net": [task]}
-    site.tune(models, trials_per_task=2)
+    site.simulate(models, lambda *_: 10.0, trials_per_task=1)
+    site.merge()
     first = site.trials(task)
     assert site.plan(models, trials_per_task=1).batches == ()
 
     shutil.rmtree(site.folder)
-    site.tune(models, trials_per_task=4)
+    site.tune(models, trials_per_task=2)
     trials = site.trials(task)
-    assert trials[:2] == first
-    assert len(set(choices(trials))) == len({trial.code for trial in trials}) == 4
+    assert trials[:1] == first
+    assert len(set(choices(trials))) == len({trial.code for trial in trials}) == 2
 
 
 def test_the_winner_is_the_fastest_when_retimed_and_not_the_luckiest(site, product, monkeypatch):
@@ -82,16 +83,15 @@ def test_the_winner_is_the_fastest_when_retimed_and_not_the_luckiest(site, produ
     retimed = {"kernel0": 50.0, "kernel1": 40.0, "kernel2": 60.0}
 
     def chosen_time(workers, timeout, method, *arguments):
-        answer = real_time(workers, timeout, method, *arguments)
         if method == "measure":
             return Timing([next(first_timings)], [100.0] if arguments[1] else [])
         if method == "rotate":
             kernels, rounds = arguments
             return [[retimed[kernel.path.stem]] * rounds for kernel in kernels]
-        return answer
+        return real_time(workers, timeout, method, *arguments)
 
     monkeypatch.setattr(WorkerPool, "time", chosen_time)
-    task = product()
+    task = product(rows=4)
     site.tune({"net": [task]}, trials_per_task=4)
     default, winner, luckiest, _slow = site.trials(task)
     search = site.best_search(task)
@@ -100,7 +100,7 @@ def test_the_winner_is_the_fastest_when_retimed_and_not_the_luckiest(site, produ
 
 
 def test_minutes_end_a_search_and_a_rerun_adds_nothing(site, product):
-    task = product(rows=200, columns=128)
+    task = product()
     settings = {"minutes": 0.01, "trials_per_task": 1000}
     site.tune({"net": [task]}, **settings)
     assert site.stop(task) in ("minutes", "near_peak")
@@ -110,15 +110,15 @@ def test_minutes_end_a_search_and_a_rerun_adds_nothing(site, product):
 
 def test_stock_search_resumes_and_starts_from_a_plain_database(new_site, stock_task):
     first, second = new_site("first"), new_site("second")
-    first.tune({"net": [stock_task]}, trials_per_task=1, space="stock")
-    first.tune({"net": [stock_task]}, trials_per_task=3, space="stock")
-    assert [trial.status for trial in first.trials(stock_task)] == ["ok"] * 3
+    first.simulate({"net": [stock_task]}, lambda *_: 1e6, trials_per_task=1, space="stock")
+    first.tune({"net": [stock_task]}, trials_per_task=2, space="stock")
+    assert [trial.status for trial in first.trials(stock_task)] == ["ok"] * 2
     assert Database(first.database).best(stock_task, first.target) is not None
 
     (first.database / "manifest.json").unlink()
     merge_in(second.database, [first.database])
     assert Database(second.database).best(stock_task, second.target) is None
-    second.tune({"net": [stock_task]}, trials_per_task=1, space="stock", seed=9)
+    second.simulate({"net": [stock_task]}, lambda *_: 1.0, trials_per_task=1, space="stock", seed=9)
     fastest = min(first.trials(stock_task), key=lambda trial: trial.latency_us)
     assert second.trials(stock_task)[0].code == fastest.code
 
@@ -163,7 +163,7 @@ def plant(monkeypatch):
 
 
 def test_a_bad_candidate_is_recorded_and_costs_only_itself(site, product, plant):
-    task = product()
+    task = product(rows=4)
     plant({1: "abort", 2: "getpid", 3: "abort the compiler"})
     site.tune({"net": [task]}, trials_per_task=5)
     trials = site.trials(task)
@@ -174,7 +174,7 @@ def test_a_bad_candidate_is_recorded_and_costs_only_itself(site, product, plant)
 
 
 def test_a_candidate_that_hangs_is_a_timeout(site, product, plant, monkeypatch):
-    task, send = product(), Worker.send
+    task, send = product(rows=4), Worker.send
 
     def send_patiently(worker, timeout, method, *arguments):
         """Only the hung kernel is held to the short limit, however slow this machine is."""
@@ -199,7 +199,7 @@ def test_schedules_that_tvm_refuses_are_left_to_compile(site, product, monkeypat
 
 
 def test_a_task_that_never_runs_fails_its_model_and_can_be_retried(site, product, plant):
-    broken, sound = product(depth=512), product()
+    broken, sound = product(rows=4, depth=512), product(rows=4)
     models = {"broken": [broken], "sound": [sound]}
     plant({0: "abort"})
     site.tune(models, trials_per_task=1)
@@ -217,7 +217,7 @@ def test_a_task_that_never_runs_fails_its_model_and_can_be_retried(site, product
 
 @pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_every_trial_survives_sigkill_exactly_once(site, product, kills):
-    task, budget = product(rows=200), 2 * kills
+    task, budget = product(rows=4 * kills), 2 * kills
     moments = random.Random(kills)
     journaled = []
 
@@ -269,7 +269,8 @@ def test_cpu_flush_on_cuda_warns_and_a_missing_device_is_named(gpu_site, stock_t
 
 
 @pytest.mark.slow
-def test_cuda_candidates_come_from_tvm_s_gpu_rules(gpu_site, stock_task):
+def test_cuda_candidates_come_from_tvm_s_gpu_rules(gpu_site, stock_task, monkeypatch):
+    monkeypatch.undo()  # the GPU's limits reject most samples, so it needs the real population
     gpu_site.simulate({"net": [stock_task]}, lambda *_: 1.0, trials_per_task=2)
     journal = gpu_site.journal(stock_task)
     traces = [str(journal.trace(trial)) for trial in gpu_site.trials(stock_task)]

@@ -15,6 +15,7 @@ from tunemill.database.merge import merge_in
 from tunemill.tune.job import TuningJob
 from tunemill.tune.space import Space
 from tunemill.tune.strategies.guided import GuidedSearch
+from tunemill.tune.variant import VariantSearch
 from tunemill.tune.warm_start import WarmStart
 
 
@@ -55,6 +56,16 @@ def test_metaschedule_s_strategies_search_our_spaces(site, one_variant, strategy
         space.apply(schedule, {name: texts[name].index(trial.knobs[name]) for name in texts})
         assert f"{tvm_ffi.structural_hash(schedule.mod):x}" == trial.code
     assert Database(site.database).best(task, site.target) is not None
+
+
+def test_a_resumed_evolutionary_search_trains_on_its_earlier_trials(site, one_variant):
+    task = one_variant()
+    site.simulate({"net": [task]}, lambda *_: 10.0, trials=3)
+    settings = TuningConfig(strategy="evolutionary")
+    job = TuningJob(site.target, settings, Database(site.database), cores=1)
+    candidate = VariantSearch(task, task.variants[0], site.journal(task), job).propose()
+    assert candidate.code not in {trial.code for trial in site.trials(task)}
+    assert (job.cost_model.data_size, job.cost_model.booster is not None) == (3, True)
 
 
 def test_the_seed_and_the_strategy_decide_the_candidates(new_site, one_variant):

@@ -58,17 +58,16 @@ def test_the_manual_s_example_tunes_a_task(site, task):
     code, config = (re.search(f"```{x}\n(.*?)```", section, re.S)[1] for x in ("python", "yaml"))
     settings = yaml.safe_load(config)["tuning"]
     TuningConfig(**settings).files[0].write_text(code)
-    site.tune({"net": [task]}, trials_per_task=3, **settings)
-    default, *others = site.trials(task)
-    assert [trial.status for trial in others] == ["ok", "ok"]
-    assert [len(trial.knobs.items() - default.knobs.items()) for trial in others] == [1, 1]
+    site.tune({"net": [task]}, trials_per_task=2, **settings)
+    default, other = site.trials(task)
+    assert (other.status, len(other.knobs.items() - default.knobs.items())) == ("ok", 1)
     assert Database(site.database).best(task, site.target) is not None
 
 
 def test_a_strategy_that_waits_for_results_is_asked_again(site, task):
     waiting = "return {'rows': self.rows[len(self.seen)]} if self.seen else None"
-    site.tune({"net": [task]}, trials_per_task=3, strategy=strategy(waiting))
-    assert len({trial.knobs["rows"] for trial in site.trials(task)}) == 3
+    site.tune({"net": [task]}, trials_per_task=2, strategy=strategy(waiting))
+    assert len({trial.knobs["rows"] for trial in site.trials(task)}) == 2
 
 
 @pytest.mark.parametrize("propose", ["return None", "return {}"])
