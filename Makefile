@@ -62,7 +62,8 @@ slurm: $(INSTALLED)  ## The workflow on a one-node Slurm; as root
 	tests/workflow/with_slurm.sh $(BIN)/pytest -m slurm $(ARGS)
 
 oldest-snakemake: $(INSTALLED)  ## The workflow's tests on the oldest Snakemake that pyproject.toml allows
-	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest \
+	grep -v '^snakemake==' envs/constraints.txt > .venv/oldest.txt
+	$(BIN)/pip install --quiet --upgrade --constraint .venv/oldest.txt --target .venv/oldest \
 		snakemake==$$(sed -n 's/.*"snakemake>=\([0-9.]*\).*/\1/p' pyproject.toml)
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/workflow $(ARGS)
 
