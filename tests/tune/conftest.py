@@ -53,7 +53,7 @@ class Site:
             tune(batch, self.target, TuningConfig(**settings), rpc, self.folder, self.database)
         self.merge()
 
-    def simulate(self, models, latency_of, peak_gflops=None, kill_after=None, **keys):
+    def simulate(self, models, latency_of, measure_peak=None, kill_after=None, **keys):
         """Plan and search without building. A trial takes one second, and has the latency
         `latency_of(task, variant, knobs)`. After `kill_after` trials the job ends unfinished."""
         from tunemill.tune.budget import Budget
@@ -65,7 +65,7 @@ class Site:
         for batch in self.plan(models, **keys).batches:
             job = TuningJob(self.target, settings, Database(self.database), cores=1)
             searches = [TaskSearch(each, self.journal(each.task), job) for each in batch.tasks]
-            budget = Budget(searches, batch.allowances, settings, peak_gflops)
+            budget = Budget(searches, batch.allowances, settings, measure_peak)
             while search := budget.next_search(max_in_flight=1):
                 if candidate := search.propose():
                     if next(count) == kill_after:
@@ -73,6 +73,7 @@ class Site:
                     search.charge(1.0)
                     latency = latency_of(search.task, candidate.variant.name, candidate.proposal)
                     search.add_timing(candidate, Timing([latency], []))
+                    budget.check_peak()
             for search, stop in budget.stops().items():
                 search.finish(stop, {each.id: each.latency_us for each in search.finalists()}, [])
 

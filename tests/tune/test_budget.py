@@ -43,11 +43,13 @@ def test_minutes_are_per_model_and_a_shared_task_splits_its_cost(site, product, 
     assert (site.stop(task), len(site.trials(task))) == ("minutes", trials)
 
 
+@pytest.mark.parametrize("first_peak", [100, 40], ids=["quiet start", "noisy start"])
 @pytest.mark.parametrize(("share", "stop"), [(0.5, "trials"), (0.97, "near_peak")])
-def test_a_task_near_the_peak_stops_early(site, product, share, stop):
+def test_a_task_near_the_peak_stops_early(site, product, share, stop, first_peak):
+    peaks = iter([first_peak, 100])
     task = product(rows=200)
     latency_us = task.flops / (share * 100e3)
-    site.simulate({"net": [task]}, lambda *_: latency_us, peak_gflops=100, trials=8)
+    site.simulate({"net": [task]}, lambda *_: latency_us, lambda: next(peaks), trials=8)
     assert site.stop(task) == stop
     assert len(site.trials(task)) >= len(task.variants) + 4
 

@@ -42,6 +42,7 @@ def test_doctor_names_what_would_stop_a_run(project):
     ("change", "message"),
     [
         ({"tuning": {"minuets": 1}}, "did you mean 'minutes'"),
+        ({"tuning": {"strategy": "path:mine.py,class:Mine"}}, "there is no file"),
         ({"models": ["torchvision:resnet19"]}, "resnet18"),
     ],
 )

@@ -50,7 +50,7 @@ def _work(job: Job, scratch: Path) -> Outcome:
     ending = supervise(work, job.log_file, limits.minutes(job.STAGE), memory_gb, job.ECHO)
     return Outcome(
         key=job.key(),
-        failure=ending.fault and _failure(job, ending.fault),
+        failure=_failure(job, ending.fault) if ending.fault else None,
         files=list_files(job.layout.root, *job.artifacts(), *job.written_in_place()),
         limits=job.limits(),
         seconds=round(ending.seconds, 2),

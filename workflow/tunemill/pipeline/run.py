@@ -66,6 +66,8 @@ class Run(Record):
                 folder = layout.database(target.name)
                 Database(folder).tuned_target()
                 databases[target.name] = digest(_contents(sorted(folder.glob("[!.]*"))))
+        elif (own := config.tuning.user_strategy) and not own[0].is_file():
+            raise TunemillError(f"tuning.strategy: there is no file {own[0]}; check the path")
         entries = expand(config.models, base=Path.cwd(), torchbench_dir=config.torchbench_dir)
         return cls(
             config=config,

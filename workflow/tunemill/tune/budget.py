@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.history import StopReason
@@ -27,13 +27,23 @@ class Budget:
         searches: Sequence[TaskSearch],
         allowances: Mapping[str, Allowance],
         settings: TuningConfig,
-        peak_gflops: float | None,
+        measure_peak: Callable[[], float] | None,
     ) -> None:
         self.searches = searches
         self.by_model = {model: [s for s in searches if model in s.calls] for model in allowances}
         self._allowances = allowances
         self._settings = settings
-        self._peak_gflops = peak_gflops
+        self._measure_peak = measure_peak
+        self._peak_gflops = measure_peak() if measure_peak else math.inf
+        self._peak_checked_for: set[TaskSearch] = set()
+
+    def check_peak(self) -> None:
+        """Measures the peak again for each search that has come near it. One measurement in a
+        slow moment would end searches far below the true peak. No build may be running."""
+        near = set(filter(self._is_near_peak, self.searches)) - self._peak_checked_for
+        if near and self._measure_peak:
+            self._peak_gflops = max(self._peak_gflops, self._measure_peak())
+            self._peak_checked_for |= near
 
     def next_search(self, max_in_flight: int) -> TaskSearch | None:
         """Every task gets one trial, the costliest first. Then trials follow each task's share of
@@ -110,7 +120,7 @@ class Budget:
         return seconds
 
     def _is_near_peak(self, search: TaskSearch) -> bool:
-        if self._peak_gflops is None or search.best is None or search.task.can_beat_peak:
+        if search.best is None or search.task.can_beat_peak:
             return False
         share = search.task.flops / search.latency_us / 1e3 / self._peak_gflops
         # The first trials are the variants' defaults, which search no knob.

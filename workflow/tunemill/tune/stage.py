@@ -4,6 +4,7 @@ import logging
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from tunemill.config.target import RpcConfig
@@ -58,6 +59,6 @@ def tune(
     ):
         workers.check_device()
         has_peak = settings.minutes is not None and target.cpu is not None and rpc is None
-        peak_gflops = workers.time(None, "peak") if has_peak else None
-        budget = Budget(searches, batch.allowances, settings, peak_gflops)
+        measure_peak = partial(workers.time, None, "peak") if has_peak else None
+        budget = Budget(searches, batch.allowances, settings, measure_peak)
         Tuner(job, budget, workers, started).run()

@@ -51,6 +51,7 @@ class Tuner:
         self._report_progress()
 
     def _build_round(self) -> dict[Candidate, TaskSearch]:
+        self._budget.check_peak()
         candidates: dict[Candidate, TaskSearch] = {}
         while len(candidates) < self._builders * _CANDIDATES_PER_BUILDER:
             search = self._budget.next_search(max(self._builders, _CANDIDATES_PER_TASK))

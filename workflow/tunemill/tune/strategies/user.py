@@ -19,8 +19,6 @@ class StrategyError(TunemillError):
 
 
 def load_strategy(file: Path, name: str) -> type:
-    if not file.is_file():
-        raise StrategyError(f"there is no file {file}; check the path")
     with _reporting_errors(f"importing {file}"):
         loaded = load_class(file, name)
     for method in ("propose(self)", "observe(self, choice, latency_us)"):
