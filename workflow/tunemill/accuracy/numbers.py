@@ -21,9 +21,10 @@ def difference(
     if absolute is None:
         agrees = actual == expected
     else:
-        pair = (np.asarray(x, np.promote_types(x.dtype, np.float32)) for x in (actual, expected))
+        wide = np.promote_types(expected.dtype, np.float32)
+        got, want = np.asarray(actual, wide), np.asarray(expected, wide)
         with np.errstate(over="ignore"):
-            agrees = np.isclose(*pair, relative, np.float64(absolute), equal_nan=True)
+            agrees = np.isclose(got, want, relative, np.float64(absolute), equal_nan=True)
     if agrees.all():
         return None
     place = tuple(np.argwhere(~agrees)[0].tolist())

@@ -61,6 +61,7 @@ def _benchmark(
     tuned: Job, untuned: Path | None, settings: BenchmarkConfig, rpc: RpcConfig | None, out: Path
 ) -> None:
     bundles = {"tvm": tuned.bundle, "tvm_untuned": untuned}
+    figures: dict[str, Any] = {"threads": tuned.target.threads, "kernels": (), "peak_gflops": None}
     with closing(Benchmark(settings)) as bench:
         jobs = []
         for runner in settings.runners:
@@ -68,7 +69,6 @@ def _benchmark(
                 jobs.append(tuned.changed(runner=runner, bundle=bundles.get(runner)))
             else:
                 bench.withdraw(runner, "fail_build", "it did not compile; see its compile log")
-        figures = {"threads": tuned.target.threads, "kernels": (), "peak_gflops": None}
         figures |= _time_remotely(bench, jobs, rpc, out) if rpc else _time_here(bench, jobs, out)
         if bench.results["tvm"].status == "fail_accuracy":
             _look_for_wrong_operator(bench, tuned)
