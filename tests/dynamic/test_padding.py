@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tunemill.bundle.routes import Capacity, Routes
+from tunemill.bundle.routes import Routes
 from tunemill.errors import ModelError
 from tunemill.export.check_sizes import sizes_to_check
-from tunemill.importer.dynamic.stage import planner_of
+from tunemill.importer.dynamic.plan import Planner
 from tunemill.importer.partition import refusals
 from tunemill.runtime.dispatch import Dispatcher
 
@@ -20,7 +20,7 @@ TABLE = torch.randn(20, 4)
 
 
 def plan(exported):
-    return planner_of(exported.program, exported.signature)
+    return Planner(exported.program, exported.signature.dimensions)
 
 
 def in_pytorch(graph):
@@ -40,17 +40,16 @@ def in_pytorch(graph):
 @torch.no_grad()
 def assert_exact(exported):
     planner = plan(exported)
-    statics = [(planned, planner.rewrite(planned)) for planned in planner.programs()]
-    capacities = [Capacity(**vars(p), scalars=s.scalars, outputs=s.outputs) for p, s in statics]
+    graphs, capacities = zip(*map(planner.build, planner.programs()), strict=True)
     routes = Routes(capacities=capacities, split=planner.split)
-    runs = [in_pytorch(static.graph) for _, static in statics]
+    runs = list(map(in_pytorch, graphs))
     dispatcher = Dispatcher(exported.signature, routes, runs)
     torch.manual_seed(0)
     for length in range(LENGTH["min"], LENGTH["max"] + 1):
         x = torch.randn(1 + length % BATCH["max"], length, 4)
         outputs = map(torch.from_numpy, dispatcher.run([x.numpy()], False))
         torch.testing.assert_close(tuple(outputs), exported.flat(x), rtol=1e-4, atol=1e-5)
-    assert not refusals(statics[-1][1].graph), "masks must not send operators to PyTorch"
+    assert not refusals(graphs[-1]), "masks must not send operators to PyTorch"
     return planner
 
 
@@ -168,8 +167,7 @@ def test_the_accuracy_gate_reaches_every_program_of_a_length(traced, model, long
     exported = traced(lambda x: model(x).cumsum(1), EXAMPLE, batch=batch, length=length)
     planner = plan(exported)
     programs = planner.programs()
-    capacities = [Capacity(**vars(each), scalars=(), outputs=()) for each in programs]
-    routes = Routes(capacities=capacities, split=planner.split)
+    routes = Routes(capacities=programs, split=planner.split)
     check_sizes = sizes_to_check(exported.signature.dimensions)
     reached = {piece.program for sizes in check_sizes for piece in routes.pieces(sizes)}
     assert reached >= {

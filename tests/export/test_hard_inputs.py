@@ -78,7 +78,7 @@ def test_masks_get_a_tail_in_their_own_sense(export_code):
             def get_example_inputs(self):
                 return torch.randn(2, 8), torch.ones(2, 8), torch.zeros(2, 8, dtype=torch.bool)
     """)
-    _, keep, hide = exported.hard_arrays()["padding"].inputs
+    _, keep, hide = exported.case_set().hard["padding"].inputs
     assert keep.tolist() == [[1] * 4 + [0] * 4, [1] * 2 + [0] * 6]
     assert (hide == (keep == 0)).all()
 

@@ -34,12 +34,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 MAX_EXACT_SIZES = 32
 """A dimension that cannot be padded gets a program for each size, if it has no more than this."""
 PIECE_GROWTH = 4
-"""Along a dimension that calls are cut on, each program holds this many times the last's rows."""
+"""Along a dimension that calls are split on, each program has this many times the rows before."""
 
 _FIXED_COST = 8
-"""In positions. Reading the weights takes the same time at any size, so low buckets are wider."""
+"""Reading the weights costs as much as this many positions, so small buckets can be wider."""
 _NEAR = 0.93
-"""A sample this far below a bucket takes its place."""
+"""A sample of at least this fraction of a bucket's ideal size becomes that bucket."""
 
 
 class Dimension(Value):
@@ -50,6 +50,11 @@ class Dimension(Value):
     axes: tuple[tuple[int, int], ...]
     """Where it appears: an input's position among the flat inputs, and that input's axis."""
     rung_ratio: float = 1.2
+    """About how many times larger each bucket is than the one below."""
+
+    @property
+    def is_leading(self) -> bool:
+        return any(axis == 0 for _, axis in self.axes)
 
     @property
     def buckets(self) -> list[int]:

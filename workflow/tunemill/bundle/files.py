@@ -1,4 +1,4 @@
-"""The files of a bundle that the workflow names before it may import NumPy."""
+"""A bundle's file names that the workflow needs. They are apart so that it imports no NumPy."""
 
 MANIFEST_FILE = "manifest.json"
 CHECKS_FILE = "checks.json"

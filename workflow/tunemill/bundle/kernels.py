@@ -25,7 +25,7 @@ class CompiledKernel(Value):
     """The inputs, then the outputs."""
     modules: tuple[str, ...]
     fallback: str = ""
-    """If TVM refused its schedule: what it said, and what stands in for it."""
+    """If TVM refused its schedule: the error, and which schedule is used instead."""
     replaces: tuple[str, ...] = ()
     """The fused tasks that TVM refused, of which this kernel is a part."""
 

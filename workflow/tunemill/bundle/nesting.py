@@ -135,7 +135,7 @@ def _constructor(tree: Tree) -> Callable[[list[Any]], Any]:
 
 
 def _imported_class(tree: Tree) -> Any:
-    """The model's own class if the process has it. Nothing is imported for a name in a file."""
+    """The model's own class, if already imported. A name in a file must not cause an import."""
     module, _, name = str(tree.class_name).partition(":")
     cls: Any = getattr(sys.modules.get(module), name, None)
     if dataclasses.is_dataclass(cls):
@@ -156,62 +156,39 @@ def _stand_in(tree: Tree) -> Any:
 
 
 def flattener(tree: Tree, name: str) -> Flattener:
-    if tree.kind == "tensor":
-        return _tensor_flattener(name)
-    if tree.kind == "constant":
-        return _constant_flattener(tree.constant, name)
-    members_of = _member_reader(tree, name)
-    named_children = zip(tree.keys, tree.children, strict=True)
+    kind, keys, constant = tree.kind, tree.keys, tree.constant
+    named_children = zip(keys, tree.children, strict=True)
     parts = [flattener(child, tree.child_name(name, key)) for key, child in named_children]
 
     def flatten(value: Any) -> list[Any]:
+        if kind == "tensor":
+            if is_tensor(value):
+                return [value]
+            raise TunemillError(f"{name} must be a tensor or an array, not {type(value).__name__}")
+        if kind == "constant":
+            if not is_tensor(value) and value == constant:
+                return []
+            raise TunemillError(
+                f"{name} must be {constant!r}, as it was when the model was exported; "
+                "only tensors can change from call to call"
+            )
         tensors = []
-        for part, member in zip(parts, members_of(value), strict=True):
+        for part, member in zip(parts, _expected_members(value, kind, keys, name), strict=True):
             tensors += part(member)
         return tensors
 
     return flatten
 
 
-def _tensor_flattener(name: str) -> Flattener:
-    def flatten(value: Any) -> list[Any]:
-        if not is_tensor(value):
-            raise TunemillError(f"{name} must be a tensor or an array, not {type(value).__name__}")
-        return [value]
-
-    return flatten
-
-
-def _constant_flattener(constant: Any, name: str) -> Flattener:
-    def flatten(value: Any) -> list[Any]:
-        if is_tensor(value) or value != constant:
-            raise TunemillError(
-                f"{name} must be {constant!r}, as it was when the model was exported; "
-                "only tensors can change from call to call"
-            )
-        return []
-
-    return flatten
-
-
-def _member_reader(tree: Tree, name: str) -> Callable[[Any], Sequence[Any]]:
-    keys: Any = tree.keys
-
-    def items(value: Any) -> Sequence[Any]:
-        if not isinstance(value, (tuple, list)) or len(value) != len(keys):
-            raise TunemillError(f"{name} must be a tuple or a list of {len(keys)} items")
-        return value
-
-    def entries(value: Any) -> Sequence[Any]:
+def _expected_members(value: Any, kind: Kind, keys: Any, name: str) -> Sequence[Any]:
+    if kind == "dict":
         if not isinstance(value, Mapping) or set(value.keys()) != set(keys):
             raise TunemillError(f"{name} must be a mapping with the keys {list(keys)}")
         return [value[key] for key in keys]
-
-    def attributes(value: Any) -> Sequence[Any]:
+    if kind in ("dataclass", "model_output"):
         if not all(hasattr(value, key) for key in keys):
             raise TunemillError(f"{name} must have the attributes {list(keys)}")
         return [getattr(value, key) for key in keys]
-
-    if tree.kind == "dict":
-        return entries
-    return attributes if tree.kind in ("dataclass", "model_output") else items
+    if not isinstance(value, (tuple, list)) or len(value) != len(keys):
+        raise TunemillError(f"{name} must be a tuple or a list of {len(keys)} items")
+    return value

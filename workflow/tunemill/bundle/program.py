@@ -4,7 +4,7 @@ Values live in numbered slots. A graph's inputs fill the first slots, and each s
 slots and fills others.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -32,6 +32,11 @@ class Guard(Value):
     from_end: bool
     """Whether negative indices are allowed."""
     message: str
+
+    def holds(self, value: Any) -> bool:
+        if self.size is None:
+            return value.all()
+        return value.max() < self.size and value.min() >= (-self.size if self.from_end else 0)
 
 
 class Fallback(Value):
@@ -104,7 +109,7 @@ class Program(Record):
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        """Of a dynamic model's programs, only one runs: the one with the most counts."""
+        """A call runs one of a dynamic model's programs, so only the worst of them counts."""
         graphs = self.graphs
         if self.dynamic:
             graphs = [max(graphs, key=lambda graph: len(graph.fallbacks))]

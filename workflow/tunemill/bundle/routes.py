@@ -13,9 +13,9 @@ class Capacity(Value):
     padded: tuple[str, ...]
     """The dimensions that may be smaller than `sizes`. Its graph takes, after the model's inputs,
     the value of each of `scalars` at the true sizes."""
-    scalars: tuple[tuple[Formula, str], ...]
+    scalars: tuple[tuple[Formula, str], ...] = ()
     """Each with its dtype."""
-    outputs: tuple[tuple[tuple[Formula, ...], ...], ...]
+    outputs: tuple[tuple[tuple[Formula, ...], ...], ...] = ()
     """For each axis of each output, the sizes that were flattened into it, outermost first.
     Empty if the program serves only `sizes` itself."""
     is_sample: bool
@@ -36,7 +36,7 @@ class Piece:
 class Routes(Value):
     capacities: tuple[Capacity, ...]
     split: str | None
-    """A dimension along which the model mixes nothing, so that a call can be cut into pieces."""
+    """A dimension whose rows are independent, so that a call can be cut into pieces along it."""
 
     def pieces(self, sizes: Sizes) -> list[Piece]:
         """A sample's own program, else the cheapest way. The sizes must be within range."""

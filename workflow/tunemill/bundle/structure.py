@@ -1,4 +1,4 @@
-"""A model's signature: the bridge between its own calls and flat lists of tensors."""
+"""A model's signature, which converts between its own calls and flat lists of tensors."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -71,7 +71,7 @@ class Signature(Value):
         return list(map(tuple, shapes))
 
     def sizes_of(self, shapes: Sequence[Sequence[int] | None]) -> Sizes:
-        """The dimensions' sizes in a call. An input whose shape is None has no say."""
+        """The dimensions' sizes in a call. An input whose shape is None is ignored."""
         dimensions = {dimension.name: dimension for dimension in self.dimensions}
         patterns = self.input_shapes({name: name for name in dimensions})
         found: dict[str, tuple[int, str]] = {}

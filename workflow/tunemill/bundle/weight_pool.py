@@ -5,14 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tunemill.bundle.weights import (
-    ALIGNMENT,
-    SHARED_FILE,
-    Placement,
-    WeightIndex,
-    map_weights,
-    weight_files,
-)
+from tunemill.bundle import weights
+from tunemill.bundle.weights import SHARED_FILE, Placement, WeightIndex, weight_files
 
 
 class WeightPool:
@@ -20,7 +14,6 @@ class WeightPool:
         self._folder = folder
         self._offsets: dict[bytes, int] = {}
         self._segments: dict[str, tuple[Placement, ...]] = {}
-        self._size = 0
         folder.mkdir(parents=True, exist_ok=True)
         (folder / SHARED_FILE).write_bytes(b"")
 
@@ -28,23 +21,17 @@ class WeightPool:
         """Copy in the segment's weights from `source`, or move in those that it has here."""
         placements = []
         with (self._folder / SHARED_FILE).open("ab") as file:
-            for array in map_weights(source or self._folder, segment):
-                content = array.reshape(-1).view(np.uint8).data
-                digest = hashlib.sha256(content).digest()
+            for array in weights.map_weights(source or self._folder, segment):
+                digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
                 if digest not in self._offsets:
-                    file.write(bytes(-file.tell() % ALIGNMENT))
-                    self._offsets[digest] = file.tell()
-                    file.write(content)
-                offset = self._offsets[digest]
-                placements.append(
-                    Placement(offset=offset, shape=array.shape, dtype=array.dtype.name)
-                )
-            self._size = file.tell()
+                    self._offsets[digest] = weights.append_aligned(file, array)
+                placements.append(Placement.of(array, self._offsets[digest]))
         self._segments[segment] = tuple(placements)
         weight_files(self._folder, segment)[0].unlink(missing_ok=True)
 
     def finish(self) -> None:
         """Write the indices. Until then, the segments' weights cannot be read."""
+        size = (self._folder / SHARED_FILE).stat().st_size
         for segment, placements in self._segments.items():
-            index = WeightIndex(size=self._size, tensors=placements, shared=True)
+            index = WeightIndex(size=size, tensors=placements, shared=True)
             index.write(weight_files(self._folder, segment)[1])

@@ -1,13 +1,13 @@
 """A segment's weights: one file of raw, aligned tensors, and an index beside it.
 
-The file is the image of the memory that kernels read, so loading it is one read and no copy.
-safetensors cannot be that, as it allows no padding between tensors.
+The file is laid out as kernels need their memory, so loading it is one read and no copy.
+safetensors cannot do that, as it allows no padding between tensors.
 The segments of a dynamic model have indices of their own into one shared file.
 """
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -26,6 +26,10 @@ class Placement(Value):
     shape: tuple[int, ...]
     dtype: str
 
+    @classmethod
+    def of(cls, array: np.ndarray, offset: int) -> "Placement":
+        return cls(offset=offset, shape=array.shape, dtype=array.dtype.name)
+
 
 class WeightIndex(Record):
     FORMAT = "tunemill-weights"
@@ -36,12 +40,7 @@ class WeightIndex(Record):
 
     def views(self, memory: np.ndarray) -> list[np.ndarray]:
         """The tensors inside the bytes of the weights file."""
-        arrays = []
-        for tensor in self.tensors:
-            size = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
-            raw = memory[tensor.offset : tensor.offset + size]
-            arrays.append(raw.view(tensor.dtype).reshape(tensor.shape))
-        return arrays
+        return [np.ndarray(each.shape, each.dtype, memory, each.offset) for each in self.tensors]
 
 
 def weight_files(folder: Path, segment: str) -> tuple[Path, Path]:
@@ -52,15 +51,17 @@ def weight_files(folder: Path, segment: str) -> tuple[Path, Path]:
 def save_weights(out: Path, segment: str, arrays: Sequence[np.ndarray]) -> None:
     data, index = weight_files(out, segment)
     out.mkdir(parents=True, exist_ok=True)
-    placements = []
     with data.open("wb") as file:
-        for array in arrays:
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            placement = Placement(offset=file.tell(), shape=array.shape, dtype=array.dtype.name)
-            placements.append(placement)
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        size = file.tell()
-    WeightIndex(size=size, tensors=tuple(placements)).write(index)
+        placements = tuple(Placement.of(array, append_aligned(file, array)) for array in arrays)
+    WeightIndex(size=data.stat().st_size, tensors=placements).write(index)
+
+
+def append_aligned(file: BinaryIO, array: np.ndarray) -> int:
+    """Returns the offset at which the array was written."""
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    offset = file.tell()
+    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return offset
 
 
 def map_weights(folder: Path, segment: str) -> list[np.ndarray]:

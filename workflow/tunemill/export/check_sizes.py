@@ -1,4 +1,4 @@
-"""The sizes at which a dynamic model is checked, and its inputs and answers there."""
+"""The sizes at which a dynamic model is checked, and its inputs and reference outputs at each."""
 
 import functools
 import math
@@ -25,35 +25,34 @@ from tunemill.support.text import one_line
 
 
 def sizes_to_check(dimensions: Sequence[Dimension]) -> list[Sizes]:
-    """Where to check besides the samples. Which programs there will be is not known yet, so each
-    dimension is walked in every way that it may be served, and then the smaller combinations."""
+    """The sizes to check besides the samples.
+
+    Import has not chosen the programs yet. So each dimension is varied on its own, enough to reach
+    any program that it could get, and the smaller combinations of the dimensions are added.
+    """
     lowest = {dimension.name: dimension.samples[0] for dimension in dimensions}
-    along = [lowest | {each.name: size} for each in dimensions for size in _line(each)]
+    along = [lowest | {each.name: size} for each in dimensions for size in _boundary_sizes(each)]
     largest = max(math.prod(sizes.values()) for sizes in along)
-    coarse = combinations({each.name: _coarse_line(each) for each in dimensions})
+    coarse = combinations({each.name: _program_sizes(each) for each in dimensions})
     across = [sizes for sizes in coarse if math.prod(sizes.values()) <= largest]
     corner = {each.name: min(each.max, each.min + 2) for each in dimensions}
     ends = [corner | {each.name: each.max} for each in dimensions]
-    check_sizes = {tuple(sizes.values()): sizes for sizes in [*along, *across, *ends]}
-    return [sizes for sizes in check_sizes.values() if sizes not in sample_sizes(dimensions)] or [
-        lowest
-    ]
+    distinct = {tuple(sizes.values()): sizes for sizes in [*along, *across, *ends]}.values()
+    return [sizes for sizes in distinct if sizes not in sample_sizes(dimensions)] or [lowest]
 
 
-def _line(dimension: Dimension) -> list[int]:
-    """Every size of a narrow range, else each bucket at its emptiest and its fullest."""
+def _boundary_sizes(dimension: Dimension) -> list[int]:
+    """Every size of a narrow range, else the smallest and the largest size in each bucket."""
     if dimension.max - dimension.min < MAX_EXACT_SIZES:
         return list(range(dimension.min, dimension.max + 1))
     starts = [dimension.min, *(bucket + 1 for bucket in dimension.buckets[:-1])]
-    ends = [
-        max(bucket - (bucket in dimension.samples), dimension.min) for bucket in dimension.buckets
-    ]
+    ends = [max(size - (size in dimension.samples), dimension.min) for size in dimension.buckets]
     return sorted({*starts, *ends, dimension.max})
 
 
-def _coarse_line(dimension: Dimension) -> list[int]:
-    """The sizes of its programs: pieces if it is a leading axis, else buckets."""
-    if all(axis for _, axis in dimension.axes):
+def _program_sizes(dimension: Dimension) -> list[int]:
+    """The sizes of its likely programs: pieces if it lies on axis 0, else buckets."""
+    if not dimension.is_leading:
         return dimension.buckets
     sizes = [dimension.min]
     while sizes[-1] < dimension.max:
@@ -62,8 +61,8 @@ def _coarse_line(dimension: Dimension) -> list[int]:
 
 
 def resized(examples: Sequence[Tensors], signature: Signature, sizes: Sizes) -> Tensors:
-    """Evenly spaced picks from the first example, which keep the form of a padded mask. A batch
-    of one is filled from the other examples, and stretched data is drawn anew."""
+    """The first example at other sizes, by evenly spaced picks, so a mask keeps its padded tail.
+    A batch of one is filled from the other examples. Data that had to grow is drawn anew."""
     results = []
     for alike, shape in zip(
         zip(*examples, strict=True), signature.input_shapes(sizes), strict=True

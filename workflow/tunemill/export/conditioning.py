@@ -1,7 +1,7 @@
-"""Tells whether PyTorch's answer to an input is one that every right implementation must give.
+"""Tells whether a model is well conditioned on an input, so that its answer can be checked.
 
 The model runs with a small error added to each operator that may round, as another order of
-summation or another algorithm would. If that moves the answer, the input proves nothing.
+summation would. If that changes the answer, a correct bundle could fail on this input.
 """
 
 import math
@@ -33,7 +33,7 @@ _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.dot, ate
 _SUMS = {aten.sum, aten.mean, aten.var, aten.std, aten.var_mean, aten.linalg_vector_norm}
 _NORMS = {aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm}
 _SINGLE_STEPS = {*_PRODUCTS, *_SUMS, *_NORMS, aten._local_scalar_dense}
-"""Their operands are left as they are. A norm must be exact on a row that is truly constant."""
+"""Only their results are perturbed. Noise on a norm's operand would spoil a constant row."""
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_VALUE_READS = 10_000
 _CHECKED_NAMESPACES = ("aten", "prim", "profiler", "quantized")
@@ -44,11 +44,11 @@ _LARGEST_COUNT = 2**16
 
 
 class IllConditioned(Exception):
-    pass
+    """The input has no single right answer, or is unsafe to run the model on."""
 
 
 class PerturbedRounding(TorchDispatchMode):
-    """Raises where the input has no single right answer, or is not safe to go on with."""
+    """Adds rounding noise to each operator, and raises `IllConditioned` for a useless input."""
 
     def __init__(self, inputs: Tensors, hardness: Hardness) -> None:
         super().__init__()
@@ -113,12 +113,12 @@ class PerturbedRounding(TorchDispatchMode):
         self._scale(result, step)
 
     def _scale(self, tensor: torch.Tensor, step: float) -> None:
-        # Whole numbers are counts and masks, and come out exact.
+        # Whole numbers get no noise: they are counts and masks, which any algorithm gets exactly.
         is_count = tensor.abs().clamp_(max=_LARGEST_COUNT).round_() == tensor.abs()
         tensor.mul_(self._noise(tensor).masked_fill_(is_count, 0).mul_(step).add_(1))
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
-        """From 0.5 to 1 in size, of either sign. Drawing is slow, so a prime count is repeated."""
+        """From 0.5 to 1 in size, of either sign. Drawing is slow, so a prime-length run repeats."""
         count = like.numel()
         drawn = torch.empty(min(count, 65_521), dtype=like.dtype)
         drawn.uniform_(-0.5, 0.5, generator=self.generator)
@@ -127,7 +127,7 @@ class PerturbedRounding(TorchDispatchMode):
 
 
 def unstable_outputs(expected: Tensors, perturbed: Tensors) -> tuple[int, ...]:
-    """Those that other rounding moves too far. `perturbed` may be in a wider dtype."""
+    """The indices of the outputs that the noise moved too far. `perturbed` may be a wider dtype."""
 
     def is_stable(plain: torch.Tensor, moved: torch.Tensor) -> bool:
         moved = moved.to(plain.dtype)
@@ -140,7 +140,7 @@ def unstable_outputs(expected: Tensors, perturbed: Tensors) -> tuple[int, ...]:
 
 
 def _hides_steps(func: Any) -> bool:
-    """As fused attention does, whose softmax may magnify the rounding of its scores."""
+    """Whether it may magnify rounding inside itself, as the softmax in fused attention does."""
     is_simple = func.overloadpacket in _SINGLE_STEPS or torch.Tag.pointwise in func.tags
     return not (is_simple or func._schema.is_mutable)
 

@@ -32,15 +32,14 @@ class _Origin:
     is_discrete: bool
     """Integers or booleans, even if they were then cast to floats."""
     operators: frozenset[Any] = frozenset()
-    """Those that made it, since the last continuous values."""
+    """For a discrete tensor, the operators between it and the floats that it comes from."""
     operands: frozenset[int] = frozenset()
-    """Those continuous values, as indices into `_Origins.operands`."""
+    """Those floats, as indices into `_Origins.operands`."""
 
 
 def steady_outputs(module: FlatModule, cases: Sequence[Case]) -> tuple[int, ...]:
-    """Among the outputs that are equal in all the cases: those that are not computed from the
-    inputs' values, and the positions, counts and validity flags of values that do move. These are
-    compared exactly and often repeat."""
+    """The indices of the outputs that are equal in all the cases for a good reason: they ignore the
+    inputs' values, or they are positions, counts or validity flags of values that do vary."""
     first = cases[0].outputs
     equal = [
         index
@@ -93,7 +92,7 @@ class _Origins(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         kind = getattr(func, "overloadpacket", func)
         if kind in (aten.eq, aten.ne) and args[0] is args[1]:
-            kind = aten.isnan  # which is also how `isfinite` starts
+            kind = aten.isnan  # `x != x` tests for NaN, and `isfinite` decomposes to it
         tensors = filter(torch.is_tensor, tree_leaves((args, kwargs)))
         reads = [(tensor, origin) for tensor in tensors if (origin := self.of(tensor))]
         if reads and kind not in _READS_SHAPE_ONLY and not getattr(func, "is_view", False):

@@ -43,7 +43,7 @@ def with_dimensions(
             Dimension(name=name, min=spec.min, max=spec.max, samples=distinct, axes=axes)
         )
     dimensions = _with_few_buckets(dimensions)
-    # A fresh one, as a copy would keep the cached properties.
+    # `model_copy` would keep the cached properties of the old signature.
     fields = {name: getattr(signature, name) for name in Signature.model_fields}
     return Signature.model_validate(fields | {"dimensions": tuple(dimensions)})
 
@@ -53,20 +53,20 @@ def _with_few_buckets(dimensions: list[Dimension]) -> list[Dimension]:
 
     A dimension that alone lies on axis 0 does not count, since calls are usually split along it.
     """
-    leading = [each.name for each in dimensions if not all(axis for _, axis in each.axes)]
+    leading = [each.name for each in dimensions if each.is_leading]
     cut = leading[0] if len(leading) == 1 else None
     while True:
         padded = (each for each in dimensions if each.name != cut)
-        if math.prod(len(each.buckets) for each in padded) <= _MOST_COMBINATIONS:
-            return dimensions
+        programs = math.prod(len(each.buckets) for each in padded)
         ratio = dimensions[0].rung_ratio * 1.1
-        if ratio > _COARSEST_RATIO:  # the samples are buckets at any ratio; import says what to do
+        # Samples are buckets at any ratio. If too many remain, import refuses them with advice.
+        if programs <= _MOST_COMBINATIONS or ratio > _COARSEST_RATIO:
             return dimensions
         dimensions = [each.model_copy(update={"rung_ratio": ratio}) for each in dimensions]
 
 
 def _axes(signature: Signature, name: str, spec: DimensionSpec) -> tuple[tuple[int, int], ...]:
-    """A parameter's name stands for all its tensors; one of them is named as errors name it."""
+    """A key of `axes` names all the tensors of a parameter, or one of them, as in `pair[0]`."""
     inputs = signature.inputs
     position_of = {info.name: position for position, info in enumerate(inputs)}
     tensors = {info.name: [info.name] for info in inputs} | {
@@ -88,8 +88,8 @@ def _axes(signature: Signature, name: str, spec: DimensionSpec) -> tuple[tuple[i
                     "correct `axes`"
                 )
             found += [(position, axis % rank) for axis in axes]
-    # An attention mask that callers may leave out is as large as the tokens, listed or not. Those
-    # are the first input of its shape: a decoder's tokens come later.
+    # An optional attention mask follows its tokens' dimensions, listed or not. Its tokens are the
+    # first input of the same shape, since a decoder's tokens come later.
     shapes = [info.shape for info in inputs]
     for parameter_info in signature.parameters:
         if parameter_info.fill is not None and parameter_info.name not in spec.axes:
@@ -106,7 +106,7 @@ def _draw(spec: DimensionSpec, count: int, seed: str) -> list[int]:
 
 
 def tracing_inputs(example: Tensors, signature: Signature) -> Tensors:
-    """Away from the low end, where a derived size may be 1 and so pass for a constant."""
+    """In the middle of each range. Lower down a derived size may be 1, which export makes fixed."""
     middles = {each.name: (each.min + each.max) // 2 for each in signature.dimensions}
     return resized(
         [example], signature, {n: max(size, _LEAST_TRACED) for n, size in middles.items()}

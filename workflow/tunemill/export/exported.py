@@ -41,7 +41,7 @@ class ExportInfo(Record):
     """Whether PyTorch itself gives one answer for one input."""
     torch_version: str
     sizes: str = ""
-    """Tells a dynamic model's samples apart, where their shapes as shown would not."""
+    """A dynamic sample's sizes, if `shape` would otherwise read the same as another sample's."""
     hard_cases: tuple[str, ...] = ()
     """What each of the padded, constant and extreme inputs holds. They follow the other cases."""
     skipped_outputs: dict[str, tuple[int, ...]] = Field(default_factory=dict)
@@ -103,18 +103,14 @@ class Exported:
         """The cases as NumPy arrays. The first is the one to time."""
         return [self._case(index) for index in range(self.info.cases)]
 
-    def hard_arrays(self) -> dict[str, Case]:
-        """The padded, constant and extreme cases as NumPy arrays, by what they hold."""
-        names = enumerate(self.info.hard_cases, start=self.info.cases)
-        skipped = self.info.skipped_outputs
-        return {
-            name: replace(self._case(index), skipped_outputs=skipped.get(name, ()))
-            for index, name in names
-        }
-
     def case_set(self) -> CaseSet:
-        """All the cases, as NumPy arrays."""
-        return CaseSet(self.arrays(), self.hard_arrays(), self.info.steady_outputs)
+        """All the cases as NumPy arrays, with the padded, constant and extreme ones."""
+        skipped = self.info.skipped_outputs
+        hard = {
+            name: replace(self._case(index), skipped_outputs=skipped.get(name, ()))
+            for index, name in enumerate(self.info.hard_cases, start=self.info.cases)
+        }
+        return CaseSet(self.arrays(), hard, self.info.steady_outputs)
 
     def _case(self, index: int) -> Case:
         inputs, outputs = len(self.info.signature.inputs), len(self.info.signature.outputs)
@@ -130,7 +126,7 @@ class Exported:
 
 
 def save_samples(out: Path, whole: ExportInfo, samples: Sequence[CaseSet]) -> None:
-    """What a static export at each sample would be, so that peers run as they would there."""
+    """Writes each sample as a static export, which the benchmark then treats like any other."""
     infos = [_sample_info(whole, case_set.cases) for case_set in samples]
     are_alike = len({info.shape for info in infos}) < len(infos)
     all_sizes = sample_sizes(whole.signature.dimensions)

@@ -67,7 +67,7 @@ def _attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    # One tensor for all three makes one projection of them.
+    # PyTorch projects query, key and value together if they are one object, so keep them one.
     swapped = {id(each): each.transpose(1, 0) for each in (query, key, value)}
     masks = {} if mask is None else _masks(mask, mask_type, query.dtype)
     output, weights = functional.multi_head_attention_forward(

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def pad_tokens(model: nn.Module, program: ExportedProgram | None) -> list[int]:
-    """The numbers that the model compares integers with, its embeddings' padding, and zero."""
+    """Likely pad tokens: what the model compares integers with and its `padding_idx`, else 0."""
     comparisons = (torch.ops.aten.eq.Scalar, torch.ops.aten.ne.Scalar)
     compared = [
         node.args[1]
@@ -55,7 +55,7 @@ def pad_tokens(model: nn.Module, program: ExportedProgram | None) -> list[int]:
 def collect(module: FlatModule, first: Case, pads: Sequence[int], extreme: bool) -> dict[str, Case]:
     """The hard inputs on which PyTorch's answer is well defined, by what they hold.
 
-    `extreme` is for models whose Python code does not read values, and so ends on any input.
+    Set `extreme` only if the model's Python code reads no values; else NaN might loop it forever.
     """
     cases: dict[str, Case] = {}
     for name, inputs, hardness in _candidates(first.inputs, pads):
@@ -79,11 +79,11 @@ def collect(module: FlatModule, first: Case, pads: Sequence[int], extreme: bool)
 
 
 def confirmed_in_float64(module: FlatModule, cases: Mapping[str, Case]) -> dict[str, Case]:
-    """Without the answers that are PyTorch's own rounding noise, as its instance norm's is on a
+    """Skips the outputs that float64 shows to be rounding noise, such as instance norm's on a
     constant row. This casts the module in place."""
     confirmed = {}
     for name, case in cases.items():
-        # Float64 overflows elsewhere, so it is no reference for the extreme inputs.
+        # Float64 overflows at other values, so it is no reference for the extreme inputs.
         if name.startswith(_EXTREME):
             confirmed[name] = case
             continue
@@ -122,7 +122,7 @@ def _candidates(first: Tensors, pads: Sequence[int]) -> Iterator[tuple[str, Tens
     integers = [at for at, each in enumerate(first) if is_integer(each) and not _is_mask(each)]
     for at in integers[:_MOST_INTEGER_INPUTS]:
         limits = torch.iinfo(first[at].dtype)
-        # Dividing the very lowest by -1 stops the process.
+        # The lowest integer is left out, since dividing it by -1 kills the process.
         ends = _sprinkled(first[at], [limits.max, limits.min + 1, limits.max // 2 + 1])
         which = f" in input {at + 1}" * (len(integers) > 1)
         yield _LIMITS + which, (*first[:at], ends, *first[at + 1 :]), "extreme"
@@ -144,7 +144,7 @@ def _with_tail(tensor: Tensor, pad: int) -> Tensor:
     tail = torch.arange(length) >= (shares * length).clamp(min=1).long()
     if not _is_mask(tensor):
         return rows.masked_fill(tail, torch.tensor(pad).to(rows.dtype)).view_as(tensor)
-    # Masks come in both senses. Rows start with a token that counts.
+    # A 1 may mean "keep" or "hide". The value that most rows start with is taken as "keep".
     kept = rows[:, 0].double().mode().values.item()
     others = rows[rows != kept]
     hidden = others[0].item() if len(others) else 1 - kept
@@ -161,7 +161,7 @@ def _plain_rows(tensor: Tensor) -> Tensor:
 
 
 def _sprinkled(tensor: Tensor, values: Sequence[float]) -> Tensor:
-    """At the start and near the end, which vectorised code and its remainder loop handle."""
+    """With the values at both ends, so that they reach a vector loop and its remainder loop."""
     flat = tensor.flatten().clone()
     for index, value in enumerate(values[: len(flat)]):
         flat[index] = value
@@ -175,7 +175,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _is_mask(tensor: Tensor) -> bool:
-    """Zeros and ones, or zeros and what hides a score. Zeros alone, as floats, are data."""
+    """Whether it has zeros and ones, or zeros and large negatives. Float zeros alone are data."""
     if not (is_integer(tensor) or tensor.dtype in (torch.bool, *_FLOATS)):
         return False
     marks = tensor[tensor != 0]

@@ -1,4 +1,4 @@
-"""Puts into what a model's calls change the values that many more calls could leave there."""
+"""Changes to a model's attributes that imitate many more calls, to test whether they are state."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ _MOST_BYTES = 2**28
 
 
 class Perturbations:
-    """`early` is the model after each probe, and `late` after more rounds of the same probes.
+    """`early` is the model after each test input, and `late` after more rounds of those inputs.
 
     The writes apply to `early[0]`. Scratch space and caches are the same after every round, so
     only counters and histories differ between `early[-1]` and `late`.
@@ -30,7 +30,7 @@ class Perturbations:
         self.base, self.early, self.late, self.calls = early[0], early, late, calls
         self.drifting = {path for other in late for path in early[-1].differences(other)}
         changed = {path for other in early[1:] for path in self.base.differences(other)}
-        # A delay line or a ring buffer is written further and further, and so counts as a whole.
+        # Later calls write to more and more of a delay line or ring buffer, so all of it changes.
         self.spreading = {
             _without_indices(path)
             for path in self.drifting & self.base.leaves.keys()
@@ -52,7 +52,7 @@ class Perturbations:
         return list(dict.fromkeys(map(attribute_of, paths)))
 
     def of_values(self, attributes: Collection[str]) -> Iterator[Writes]:
-        """Each kind on its own, since a position that the model refuses would hide the rest."""
+        """Other values, a kind at a time: an index that makes the model raise hides the rest."""
         floats: Writes = []
         nearby: Writes = []
         largest: Writes = []
@@ -85,7 +85,7 @@ class Perturbations:
 
     @functools.cached_property
     def _thresholds(self) -> list[int]:
-        """The numbers in the user's code and beside what changes, unless calls have passed them."""
+        """Counts not yet reached that stand in the user's code or in neighbouring attributes."""
         paths = [*self.drifting, *self.base.iterators]
         owners = {attribute_of(path).rpartition(".")[0] for path in paths}
         beside = [
@@ -115,7 +115,7 @@ class Perturbations:
         return writes
 
     def _lengthened(self, attributes: Collection[str], length: int) -> Writes:
-        """By repeating what they hold. The model may concatenate it, so the size is limited."""
+        """Repeats the items of what grows, within limits, as the model may concatenate them."""
         writes: Writes = []
         for path in self.growing:
             if attribute_of(path) in attributes:
@@ -136,7 +136,7 @@ class Perturbations:
         return writes
 
     def _filled(self, attributes: Collection[str]) -> Writes:
-        """A delay line may start as a row of `None`."""
+        """Fills the slots of a delay line that still hold `None`."""
         writes: Writes = []
         for path, container in self.base.containers.items():
             if attribute_of(path) in attributes and self._spreads(f"{path}[0]"):
@@ -149,7 +149,7 @@ class Perturbations:
         return _without_indices(path) in self.spreading
 
     def _changed(self, path: str, snapshots: Sequence[Snapshot]) -> torch.Tensor:
-        """By element: the rest of an array may be constants, such as a padded copy's margin."""
+        """A mask of the elements that changed. The others may be constants, such as a margin."""
         value = self.base.leaves[path].value
         if not torch.is_tensor(value):
             return torch.tensor(True)

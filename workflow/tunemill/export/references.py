@@ -10,6 +10,7 @@ from tunemill.accuracy import gate
 from tunemill.accuracy.cases import Case, CaseSet
 from tunemill.errors import TunemillError
 from tunemill.export.dependence import steady_outputs
+from tunemill.export.snapshot import same
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import candidates, is_continuous
 
@@ -17,7 +18,7 @@ CASES = 3
 MAX_CASES = 6
 """More are added while the first few cannot tell right from wrong."""
 _SHIFT = 2.0**-36
-"""Large enough to change how sums with larger terms round; its square is far below the last bit."""
+"""A relative change to inputs that alters how sums round. Its square is far below the last bit."""
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,7 @@ def copied(tensors: Tensors) -> Tensors:
 
 
 def identical(first: Tensors, second: Tensors) -> bool:
-    pairs = zip(first, second, strict=True)
-    return _same_types(first, second) and all(((a == b) | (a != a)).all() for a, b in pairs)
+    return len(first) == len(second) and all(map(same, first, second))
 
 
 def collect(module: FlatModule, first: Case, draw: Callable[[int], Tensors]) -> list[Case]:
@@ -86,8 +86,8 @@ def with_exact_outputs(module: FlatModule, cases: Sequence[Case]) -> Sequence[Ca
 
 
 def _exact(module: FlatModule, case: Case) -> Tensors:
-    """Nothing is wider than float64. There, a change of the inputs' last bit shows what rounding
-    does. It is the mean of two runs on either side, whose shifts cancel but round otherwise."""
+    """A float64 input has no wider type to compare with. It is shifted a little up and down
+    instead: in the mean of the two runs the shifts cancel, and only the rounding differs."""
     shifts = (_SHIFT, -_SHIFT) if any(map(_can_shift, case.inputs)) else (0.0,)
     runs = [run(module, tuple(_widened(each, shift) for each in case.inputs)) for shift in shifts]
     for outputs in runs:

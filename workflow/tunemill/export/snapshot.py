@@ -26,16 +26,16 @@ class Leaf:
     """A number, a text or an array."""
 
     attribute: str
-    """What the user calls it, or the list or dict that holds it."""
+    """Its name in messages. For an item of a list or dict, that of the container."""
     value: Any
-    """An array's is a copy, as a tensor."""
+    """For an array, a copy as a tensor."""
     write: Callable[[Any], None] | None
 
 
 @dataclass(frozen=True)
 class Container:
     items: list[Any]
-    """A dict's are its values."""
+    """For a dict, its values."""
     write: Callable[[list[Any]], None]
 
 
@@ -61,7 +61,7 @@ class Snapshot:
         while self._pending:
             path, value, write = self._pending.popleft()
             if isinstance(value, _PLAIN):
-                self._add(path, value, write)
+                self.leaves[path] = Leaf(attribute_of(path), value, write)
             elif isinstance(value, torch.Tensor | np.ndarray):
                 self._add_array(path, value)
             elif id(value) not in seen:
@@ -82,9 +82,6 @@ class Snapshot:
             if not (path in ours and path in theirs and same(ours[path].value, theirs[path].value))
         ]
 
-    def _add(self, path: str, value: Any, write: Callable[[Any], None] | None) -> None:
-        self.leaves[path] = Leaf(attribute_of(path), value, write)
-
     def _add_array(self, path: str, array: Any) -> None:
         if isinstance(array, np.ndarray):
             is_numeric = array.dtype.kind in "biuf" and array.dtype.isnative
@@ -98,7 +95,7 @@ class Snapshot:
             return
         known = self._like[path].value if path in self._like else None
         copy = known if same(known, array) else array.detach().clone()
-        self._add(path, copy, functools.partial(_overwrite, array))
+        self.leaves[path] = Leaf(attribute_of(path), copy, functools.partial(_overwrite, array))
         self._undo.append(functools.partial(_overwrite, array, copy))
 
     def _look_into(self, path: str, value: Any, write: Callable[[Any], None] | None) -> None:
@@ -121,7 +118,7 @@ class Snapshot:
             self._add_namespace(value)
         elif isinstance(value, torch.jit.ScriptModule):
             self._add_script_module(prefix, value)
-        elif _is_record(value):
+        elif _holds_model_data(value):
             self._add_attributes(prefix, value)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators[path] = Leaf(attribute_of(path), value, write)
@@ -185,7 +182,7 @@ class Snapshot:
 
     def _add_namespace(self, owner: type | types.ModuleType) -> None:
         module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
-        if not _is_users(getattr(module, "__file__", None)):
+        if not is_users_file(getattr(module, "__file__", None)):
             return
         for key, value in vars(owner).items():
             if callable(value) or not key.startswith("__"):
@@ -195,7 +192,7 @@ class Snapshot:
     def _add_function(self, function: types.FunctionType) -> None:
         code, names = function.__code__, function.__globals__
         self._add_mapping(vars(function), lambda key: f"{function.__name__}.{key}")
-        if not _is_users(code.co_filename):
+        if not is_users_file(code.co_filename):
             return
         self.literals += code.co_consts
         for name in dict.fromkeys(_names_in(code)):
@@ -261,15 +258,15 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _is_record(value: Any) -> bool:
-    """Not the machinery of Python or PyTorch: a logger or a graph leads to very many objects."""
+def _holds_model_data(value: Any) -> bool:
+    """Whether to look inside it. Python's and PyTorch's own objects lead to too many others."""
     package = type(value).__module__.partition(".")[0]
     is_machinery = package == "torch" or package in sys.stdlib_module_names
     return isinstance(value, nn.Module | types.SimpleNamespace) or not is_machinery
 
 
 @functools.cache
-def _is_users(file: str | None) -> bool:
+def is_users_file(file: str | None) -> bool:
     """Whether the code is neither installed nor ours."""
     path = Path(file or "")
     libraries = Path(collections.__file__).parents[1], Path(__file__).parents[1]

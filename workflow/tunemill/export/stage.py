@@ -6,7 +6,6 @@ import errno
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -33,10 +32,8 @@ from tunemill.support.text import one_line
 log = logging.getLogger(__name__)
 
 
-class _Mismatch(NamedTuple):
-    shape: int
-    which: str
-    outputs: Tensors
+_Mismatch = tuple[int, str, Tensors]
+"""The index of a case set, the description of one of its cases, and the program's outputs there."""
 
 
 @torch.no_grad()
@@ -105,7 +102,7 @@ def export(entry: ModelEntry, out: Path) -> None:
     ]
     if difference := _beyond_rounding(mismatches, signature, case_sets):
         refusal = tracing.other_path(difference, queries)
-        # TorchDynamo may still agree, since it is not `is_exporting`. The import stage finds out.
+        # `is_exporting()` is false under TorchDynamo, so the import stage may still succeed.
         if entry.dynamic or any("compiling" in query for query in queries):
             raise ModelError("fail_export", refusal)
         (out / PROGRAM_FILE).unlink()
@@ -156,7 +153,7 @@ def _case_set(
 def _mismatches(
     program: ExportedProgram, signature: Signature, case_sets: list[CaseSet]
 ) -> Iterator[_Mismatch]:
-    """The program's answers that are not eager's. Float64 may yet show that it is only rounding."""
+    """Where the program differs from eager. Float64 may later show that it is only rounding."""
     traced = program.module()
     for shape, case_set in enumerate(case_sets):
         for which, case in case_set.described().items():
@@ -166,7 +163,7 @@ def _mismatches(
                 log.warning("the program fails %s: %r", which, error)
                 continue
             if tracing.difference(outputs, case, which, signature):
-                yield _Mismatch(shape, which, outputs)
+                yield shape, which, outputs
 
 
 def _beyond_rounding(
@@ -180,7 +177,7 @@ def _beyond_rounding(
 
 
 def _takes_gradients(module: FlatModule, inputs: Tensors, now: Snapshot) -> bool:
-    """A custom autograd function records a node too, and yet runs in inference mode."""
+    """Tries inference mode, since a custom autograd function records nodes without needing them."""
     try:
         with torch.inference_mode():
             references.run(module, inputs)

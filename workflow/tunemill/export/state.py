@@ -1,7 +1,7 @@
 """Refuses a model whose answer depends on its earlier calls, since a bundle keeps nothing.
 
-What a call changes is not yet state: it may be a call counter, a result kept for inspection, or a
-table that is filled once. It is state if the order of calls, or a change to it, moves an output.
+Not everything that a call changes is state: it may be a call counter, a result kept for inspection,
+or a table that is filled once. It is state if changing it or the order of calls changes an output.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from tunemill.accuracy import gate
 from tunemill.errors import TunemillError
 from tunemill.export import references
 from tunemill.export.perturbations import Perturbations, Writes
-from tunemill.export.snapshot import Snapshot, attribute_of, same
+from tunemill.export.snapshot import Snapshot, attribute_of
 from tunemill.models.calls import FlatModule, Tensors
 from tunemill.models.variations import is_integer, redrawn
 
@@ -44,39 +44,39 @@ def refuse_state(
     """
     now = Snapshot(module.model, like=since or start)
     before = since or start
-    # A history of zeros looks the same after token 0.
+    # Versions count too: writing token 0 into a history of zeros changes no value.
     if before.differences(now) or before.versions != now.versions or now.iterators:
-        probes = _probes(examples)
+        test_inputs = _test_inputs(examples)
         with _random_state_kept():
-            attributes = _Calls(module, start, probes).state()
+            attributes = _StateSearch(module, start, test_inputs).state()
         if attributes:
             raise TunemillError(refusal(attributes))
         now.restore()
     return now
 
 
-def _probes(examples: Sequence[Tensors]) -> list[Tensors]:
-    """With a next step of the first example: a cache shows only once its position moves."""
+def _test_inputs(examples: Sequence[Tensors]) -> list[Tensors]:
+    """The examples and two variations. One adds 1 to integers, to move a cache's position."""
     first = examples[0]
     others = tuple(redrawn(each) if each.is_floating_point() else each for each in first)
     stepped = tuple(each + 1 if is_integer(each) else each for each in others)
-    probes: list[Tensors] = []
+    distinct: list[Tensors] = []
     for inputs in (*examples, stepped, others):
-        if not any(references.identical(inputs, known) for known in probes):
-            probes.append(inputs)
-    return probes
+        if not any(references.identical(inputs, known) for known in distinct):
+            distinct.append(inputs)
+    return distinct
 
 
-class _Calls:
-    """Each probe as the model's first call: its answer, and the model after it."""
+class _StateSearch:
+    """Runs each test input as the model's first call, and keeps the answer and a snapshot."""
 
-    def __init__(self, module: FlatModule, start: Snapshot, probes: Sequence[Tensors]) -> None:
+    def __init__(self, module: FlatModule, start: Snapshot, examples: Sequence[Tensors]) -> None:
         self.module = module
         self.start = start
         self.cases: list[tuple[Tensors, Tensors]] = []
         self.snapshots: list[Snapshot] = []
         self._unperturbed: dict[tuple[int, ...], list[Tensors]] = {}
-        for inputs in probes:
+        for inputs in examples:
             start.restore()
             if (outputs := self._run(inputs)) is not None:
                 self.cases.append((inputs, outputs))
@@ -87,7 +87,7 @@ class _Calls:
         iterators = [leaf.attribute for leaf in self.start.iterators.values()]
         self.start.restore()
         if not self.cases or not self._agrees(*self.cases[0]):
-            return iterators  # without any it is random, which makes it `unchecked`
+            return iterators  # with no iterator to blame it is random, and ends as `unchecked`
         order_matters = False
         for case in self._round:
             order_matters |= not self._agrees(*case)
@@ -111,7 +111,7 @@ class _Calls:
 
     @property
     def _round(self) -> list[tuple[Tensors, Tensors]]:
-        """To follow the first probe. That comes last, since a model may keep its last answer."""
+        """The calls after the first. Its input comes last, as a model may cache its last answer."""
         return [*self.cases[1:], self.cases[0]]
 
     def _replay(self) -> tuple[bool, int]:
@@ -131,10 +131,10 @@ class _Calls:
 
     def _is_read(self, perturbations: Perturbations, attributes: set[str]) -> bool:
         """Whether other values, counts or lengths in these attributes give other answers."""
-        probes = range(len(self.cases))
-        second_calls = [(at,) for at in probes[1:] or probes]
+        count = len(self.cases)
+        second_calls = [(at,) for at in range(1, count) or [0]]
         # What happens at a count may show only in the call after it.
-        next_calls = [tuple(at % len(probes) for at in range(1, max(3, len(probes)) + 1))]
+        next_calls = [tuple(at % count for at in range(1, max(3, count) + 1))]
         for all_writes, orders in (
             (perturbations.of_values(attributes), second_calls),
             (perturbations.of_counts(attributes), next_calls),
@@ -147,7 +147,7 @@ class _Calls:
         return False
 
     def _answers(self, writes: Writes, order: Sequence[int]) -> Iterator[Tensors]:
-        """To these probes after the first, until the model raises."""
+        """After the first call and the writes, the answers to these inputs until one raises."""
         self.snapshots[0].restore()
         for write, value in writes:
             write(value)
@@ -169,13 +169,12 @@ class _Calls:
         np.random.seed(0)
         try:
             return references.run(self.module, inputs)
-        except Exception:  # a probe may be outside what the model accepts
+        except Exception:  # a test input may be outside what the model accepts
             return None
 
 
 def _differ(outputs: Tensors, expected: Tensors) -> bool:
-    is_same = len(outputs) == len(expected) and all(map(same, outputs, expected))
-    return not (is_same or gate.compare(outputs, expected).passed)
+    return not (references.identical(outputs, expected) or gate.compare(outputs, expected).passed)
 
 
 @contextlib.contextmanager

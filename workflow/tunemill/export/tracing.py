@@ -57,7 +57,7 @@ def scripted_parts(model: torch.nn.Module) -> list[str]:
 
 
 def _make_buffers_of_written_constants(program: ExportedProgram) -> None:
-    """PyTorch decomposes no program that writes to a plain tensor attribute, even a counter."""
+    """PyTorch cannot decompose a program that writes to a plain tensor attribute, as to a count."""
     written = set()
     for node in reversed(program.graph.nodes):
         schema = getattr(node.target, "_schema", None)

@@ -1,5 +1,6 @@
-"""Writes a partitioned graph's segments, and numbers the slots that connect them."""
+"""Turns one traced graph into the files of its segments, and numbers the slots between them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,38 @@ from torch.fx import Node
 
 from tunemill.bundle.program import Fallback, Graph, Guard, Step
 from tunemill.bundle.weights import save_weights
-from tunemill.importer.builder import Builder, Condition
+from tunemill.errors import ModelError
+from tunemill.importer.builder import Builder
+from tunemill.importer.check import first_fault, of_its_kind
 from tunemill.importer.convert import Conversion
 from tunemill.importer.graph import AtenGraph, describe, module_path, operator_name
-from tunemill.importer.partition import partition
+from tunemill.importer.partition import partition, refusals
 from tunemill.importer.segments import RelaxSegment
 from tunemill.importer.torch_code import write_torch_segment
 from tunemill.runtime.tensors import to_numpy
 
 
-def assemble(
-    graph: AtenGraph, outputs: list[Node], refused: dict[Node, str], out: Path, prefix: str = ""
+def import_graph(
+    graph: AtenGraph,
+    outputs: list[Node],
+    examples: Sequence[torch.Tensor] | None,
+    out: Path,
+    prefix: str = "",
+    keep_in_torch: dict[Node, str] | None = None,
 ) -> Graph:
-    """`prefix` keeps apart the files of several graphs in one folder."""
+    """The conversion is checked on `examples`, if any. `prefix` starts the names of the files."""
+    refused = refusals(graph, keep_in_torch)
+    while examples is not None and (fault := first_fault(graph, refused, examples, quick=True)):
+        if fault.builds:
+            raise ModelError("fail_import", str(fault))
+        unbuilt = dict.fromkeys(of_its_kind(graph, fault.node), f"it {fault.problem}")
+        refused = refusals(graph, refused | unbuilt)
+    return _assemble(graph, outputs, refused, out, prefix)
+
+
+def _assemble(
+    graph: AtenGraph, outputs: list[Node], refused: dict[Node, str], out: Path, prefix: str
+) -> Graph:
     assembly = _Assembly(graph, out, prefix)
     segments = partition(graph, refused)
     segment_of = {node: at for at, segment in enumerate(segments) for node in segment.operations}
@@ -58,15 +78,15 @@ class _Assembly:
 
     def add_tvm(self, operations: list[Node], results: list[Node]) -> None:
         builder = Builder()
-        conditions: list[tuple[Condition, Node]] = []
+        descriptions: list[str] = []
         with builder.function():
             conversion = Conversion(self.graph, builder)
             for node in operations:
                 conversion.convert(node)
-                conditions += [(new, node) for new in builder.conditions[len(conditions) :]]
+                descriptions += [describe(node)] * (len(builder.guards) - len(descriptions))
             # A checked tensor that is no input has to leave the segment for the runtime to see it.
             input_nodes = dict(zip(builder.inputs, conversion.inputs, strict=True))
-            checked = dict.fromkeys(condition.tensor for condition, _ in conditions)
+            checked = dict.fromkeys(tensor for tensor, _ in builder.guards)
             extra = [tensor for tensor in checked if tensor not in input_nodes]
             for tensor in [*(conversion.values[node] for node in results), *extra]:
                 builder.output(tensor)
@@ -74,14 +94,10 @@ class _Assembly:
             name = self._add_step("tvm", conversion.inputs, [*results, *extra])
             weights = [to_numpy(weight) for weight in builder.weights]
             RelaxSegment(self.out, name).save(builder.module(), weights, builder.modules)
-        for condition, node in conditions:
-            guard = Guard(
-                slot=self.slots[input_nodes.get(condition.tensor, condition.tensor)],
-                size=condition.size,
-                from_end=condition.from_end,
-                message=f"{describe(node)}: {condition.problem}",
-            )
-            self.guards.append(guard)
+        for (tensor, guard), operator in zip(builder.guards, descriptions, strict=True):
+            slot = self.slots[input_nodes.get(tensor, tensor)]
+            message = f"{operator}: {guard.message}"
+            self.guards.append(guard.model_copy(update={"slot": slot, "message": message}))
 
     def add_torch(self, operations: list[Node], results: list[Node]) -> None:
         reads = dict.fromkeys(read for node in operations for read in node.all_input_nodes)

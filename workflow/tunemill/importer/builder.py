@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import tvm
 from tvm import relax
 
+from tunemill.bundle.program import Guard
 from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.importer.tensor import Scalar, Tensor
 from tunemill.runtime.tensors import dtype_name, to_numpy
@@ -24,22 +24,13 @@ class Unsupported(Exception):
     """A converter cannot give PyTorch's answer for these arguments, so the operator stays there."""
 
 
-@dataclass(frozen=True)
-class Condition:
-    """What the runtime must check of a tensor: see `runtime.program.Guard`."""
-
-    tensor: Tensor
-    size: int | None
-    from_end: bool
-    problem: str
-
-
 class Builder:
     def __init__(self) -> None:
         self.inputs: list[Tensor] = []
         self.weights: list[torch.Tensor] = []
         self.outputs: list[Tensor] = []
-        self.conditions: list[Condition] = []
+        self.guards: list[tuple[Tensor, Guard]] = []
+        """What the runtime must check of each tensor. Slots are filled in once they are known."""
         self.modules: dict[str, str] = {}
         self.module_path = ""
         """The PyTorch module whose operator is being converted."""
@@ -102,22 +93,22 @@ class Builder:
         return self.emit(op, *(operand.compact() for operand in operands)).expand(*shape)
 
     def compute(self, name: str, definition: Callable[..., Any], *operands: Tensor) -> Tensor:
-        """For what Relax has no exact operator for: a kernel from a tensor expression."""
+        """Emits a kernel from a tensor expression, where Relax has no exact operator."""
         expressions = [self._argument(operand)[0] for operand in operands]
         return self._bind(self._blocks.call_te(definition, *expressions, primfunc_name_hint=name))
 
     def require_indices(self, indices: Tensor, size: int, from_end: bool = False) -> None:
         problem = f"an index lies outside an axis of size {size}"
-        if not indices.is_constant:
-            self.conditions.append(Condition(indices, size, from_end, problem))
-        elif indices.value.max() >= size or indices.value.min() < (-size if from_end else 0):
-            raise Unsupported(problem)
+        self._require(indices, Guard(slot=-1, size=size, from_end=from_end, message=problem))
 
     def require_nonzero(self, tensor: Tensor, problem: str) -> None:
+        self._require(tensor, Guard(slot=-1, size=None, from_end=False, message=problem))
+
+    def _require(self, tensor: Tensor, guard: Guard) -> None:
         if not tensor.is_constant:
-            self.conditions.append(Condition(tensor, None, False, problem))
-        elif not tensor.value.all():
-            raise Unsupported(problem)
+            self.guards.append((tensor, guard))
+        elif not guard.holds(tensor.value):
+            raise Unsupported(guard.message)
 
     def _bind(self, expression: relax.Expr) -> Tensor:
         try:

@@ -20,7 +20,7 @@ DTYPES = {
 
 
 class Conversion:
-    """What is read and was not converted here becomes an input of the function."""
+    """An operand that is neither constant nor converted here becomes an input of the function."""
 
     def __init__(self, graph: AtenGraph, builder: Builder) -> None:
         self.graph = graph
@@ -43,14 +43,11 @@ class Conversion:
 
         example = node.meta.get("val")
         if isinstance(example, tuple | list):
-            items = self.items(node)
-            self.values[node] = {i: _conform(result[i], example[i]) for i in items}
+            results = dict(enumerate(result if isinstance(result, list) else [result]))
+            read = sorted({user.args[1] for user in node.users if user not in self.graph.constants})
+            self.values[node] = {i: _conform(results.get(i), example[i]) for i in read}
         elif example is not None:
             self.values[node] = _conform(result, example)
-
-    def items(self, node: Node) -> list[int]:
-        """Which of an operator's several results are read."""
-        return sorted({user.args[1] for user in node.users if user not in self.graph.constants})
 
     def _operand(self, node: Node) -> Tensor:
         if node in self.values:

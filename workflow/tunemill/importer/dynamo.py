@@ -15,8 +15,8 @@ from tunemill.bundle.program import Fallback, Program, Subgraph
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
 from tunemill.export import fast_paths, tracing
+from tunemill.importer.assemble import import_graph
 from tunemill.importer.graph import AtenGraph, trace
-from tunemill.importer.importer import import_graph
 from tunemill.importer.partition import views_behind
 from tunemill.importer.recording import Recording, SubgraphCall
 from tunemill.models.calls import FlatModule
@@ -86,12 +86,11 @@ def subgraph_runs(
 def import_subgraph(call: SubgraphCall, out: Path, key: str = "", prefix: str = "") -> Subgraph:
     """For the call's shapes and numbers, with its weights built in."""
     graph, position_of = _trace(call)
-    tensors = [output for output in graph.outputs if isinstance(output, Node)]
+    views = _shared_views(graph)
     examples = [call.args[position].detach() for position in position_of.values()]
-    outputs = [*graph.updates.values(), *tensors]
     return Subgraph(
         key=key,
-        graph=import_graph(graph, outputs, examples, out, prefix, _shared_views(graph, tensors)),
+        graph=import_graph(graph, graph.results, examples, out, prefix, keep_in_torch=views),
         inputs=tuple(position_of.values()),
         updates=tuple(position_of[node] for node in graph.updates),
         results=tuple("tensor" if isinstance(each, Node) else each for each in graph.outputs),
@@ -132,8 +131,9 @@ def _trace(call: SubgraphCall) -> tuple[AtenGraph, dict[Node, int]]:
     return graph, {node: positions[index] for node, index in graph.inputs.items()}
 
 
-def _shared_views(graph: AtenGraph, outputs: list[Node]) -> dict[Node, str]:
-    """Results that share memory must go on sharing it: later code may write through one."""
+def _shared_views(graph: AtenGraph) -> dict[Node, str]:
+    """The views that stay in PyTorch so that results share memory: later code may write to one."""
+    outputs = (output for output in graph.outputs if isinstance(output, Node))
     chains = [views_behind(output) for output in outputs if output not in graph.constants]
     owners = Counter([*graph.inputs, *(base for _, base in chains)])
     reason = "it is a view that the model's Python code may write through"

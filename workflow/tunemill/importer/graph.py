@@ -42,6 +42,11 @@ class AtenGraph:
     learned: set[Node] = field(default_factory=set)
     """The constants that come from weights. No kernel may be specialised on their values."""
 
+    @property
+    def results(self) -> list[Node]:
+        """The tensors that it computes: the updated inputs' values, then the outputs."""
+        return [*self.updates.values(), *(each for each in self.outputs if isinstance(each, Node))]
+
     def evaluate(self, inputs: Sequence[torch.Tensor]) -> Iterator[tuple[Node, Mapping[Node, Any]]]:
         """Run in PyTorch. Yields each operation with the values that it read and wrote."""
         values = self.constants | dict(zip(self.inputs, inputs, strict=True))
@@ -82,8 +87,8 @@ def trace(program: ExportedProgram, weights: Mapping[int, torch.Tensor] | None =
     graph.learned = set(graph.constants) - _literal_tensors(program)
 
     assertions = [node for node in program.graph.nodes if node.target in _ASSERTIONS]
-    live = _ancestors([*graph.outputs, *graph.updates.values(), *assertions])
-    read = _ancestors([*graph.outputs, *graph.updates.values()], _values_read)
+    live = _ancestors([*graph.results, *assertions], lambda node: node.all_input_nodes)
+    read = _ancestors(graph.results, _values_read)
     if kept := [name for name in changed_state if name in state and state[name][0] in read]:
         raise ModelError(
             "fail_import", refusal(f"self.{name.removeprefix('model.')}" for name in kept)
@@ -145,7 +150,7 @@ def _literal_tensors(program: ExportedProgram) -> set[Node]:
 
 
 def _values_read(node: Node) -> list[Node]:
-    """Leaves out what the operator overwrites in fixed places, as in a scratch buffer."""
+    """Its operands, but for one that it overwrites in fixed places, such as a scratch buffer."""
     return [
         read
         for read in node.all_input_nodes
@@ -153,12 +158,9 @@ def _values_read(node: Node) -> list[Node]:
     ]
 
 
-def _ancestors(
-    roots: Iterable[Any],
-    reads: Callable[[Node], list[Node]] = operator.attrgetter("all_input_nodes"),
-) -> set[Node]:
+def _ancestors(roots: Iterable[Node], reads: Callable[[Node], list[Node]]) -> set[Node]:
     found: set[Node] = set()
-    pending = [root for root in roots if isinstance(root, Node)]
+    pending = list(roots)
     while pending:
         node = pending.pop()
         if node not in found:
@@ -187,11 +189,8 @@ def fold(graph: AtenGraph, nodes: list[Node]) -> None:
             graph.operations.append(node)
 
     # Folding by shape alone can leave an operation without readers.
-    roots = [*graph.outputs, *graph.updates.values()]
-    needed = {root for root in roots if isinstance(root, Node)}
-    for node in reversed(graph.operations):
-        if node in needed or node.target in _ASSERTIONS:
-            needed.update((node, *node.all_input_nodes))
+    roots = [*graph.results, *(node for node in graph.operations if node.target in _ASSERTIONS)]
+    needed = _ancestors(roots, lambda node: [] if node in graph.constants else node.all_input_nodes)
     graph.operations = [node for node in graph.operations if node in needed]
     graph.constants = {node: value for node, value in graph.constants.items() if node in needed}
 
@@ -202,11 +201,15 @@ def _random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def callable_target(node: Node) -> Any:
+    """`reshape` for `view`, which may be impossible if the real strides are not the traced ones."""
+    return aten.reshape.default if node.target is aten.view.default else node.target
+
+
 def call_operator(node: Node, value_of: Callable[[Node], Any]) -> Any:
-    # A view that was possible with the traced strides may not be with the real ones.
-    target = aten.reshape.default if node.target is aten.view.default else node.target
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
     try:
-        return target(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+        return callable_target(node)(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError) as error:
         reason = f"{describe(node)} fails in PyTorch: {one_line(str(error))}"
         raise ModelError("fail_import", reason) from error

@@ -75,7 +75,7 @@ def _max_pool2d(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 
 
 def _binary(blocks: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """TVM writes a number into the kernel and simplifies that at once, before any pass of ours."""
+    """TVM inlines a constant operand and simplifies at once. Where that is wrong, pass it in."""
     if not any(_is_simplified_wrongly(call, operand) for operand in call.args):
         return call.op.get_attr("FLegalize")(blocks, call)
     return blocks.call_te(getattr(topi, call.op.name.removeprefix("relax.")), *call.args)

@@ -50,7 +50,7 @@ def views_behind(node: Node) -> tuple[list[Node], Node]:
 
 
 def partition(graph: AtenGraph, refused: dict[Node, str]) -> list[Segment]:
-    """TVM and PyTorch take turns, and each operator runs in the first turn that it can."""
+    """TVM and PyTorch segments alternate. Each operator joins the earliest one that it can."""
     turn_of: dict[Node, int] = {}
     turns: dict[int, list[Node]] = defaultdict(list)
     for node in graph.operations:

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 from tunemill.bundle.manifest import MODEL_FILE
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
+from tunemill.export.snapshot import is_users_file
 from tunemill.runtime.dynamo import SplitModel
 from tunemill.support.records import write_atomically
 from tunemill.support.text import one_line
@@ -90,7 +91,7 @@ class Recording:
         return paths[id(frame.f_locals["self"])] if frame else ""
 
     def _outside_subgraphs(self, inputs: Sequence[torch.Tensor]) -> list[str]:
-        """By the profiler, since TorchDynamo does not run under a dispatch mode."""
+        """Found with the profiler, since TorchDynamo does not run under a dispatch mode."""
         with profiler.profile(use_kineto=False) as profile:
             self._split(inputs)
 
@@ -123,7 +124,7 @@ def _pickled(model: torch.nn.Module) -> bytes:
     """Code that is not installed, such as the user's own file, goes into the pickle itself."""
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            if _is_loose(name, module):
+            if _is_users_module(name, module):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
@@ -138,13 +139,8 @@ def _pickled(model: torch.nn.Module) -> bytes:
             raise ModelError("fail_import", reason) from error
 
 
-def _is_loose(name: str, module: Any) -> bool:
+def _is_users_module(name: str, module: Any) -> bool:
     attributes = getattr(module, "__dict__", {})
-    file = Path(attributes.get("__file__") or "")
-    return (
-        attributes.get("__name__") == name
-        and name.partition(".")[0] not in ("tunemill", "torch", *sys.stdlib_module_names)
-        and file.is_absolute()
-        and file.suffix == ".py"
-        and not {"site-packages", "dist-packages"} & set(file.parts)
-    )
+    file = str(attributes.get("__file__"))
+    is_source = attributes.get("__name__") == name and file.endswith(".py")
+    return is_source and name.partition(".")[0] != "torch" and is_users_file(file)

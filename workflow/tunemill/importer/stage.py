@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 
 from tunemill.bundle.program import PROGRAM_FILE, Program
-from tunemill.bundle.structure import Signature
 from tunemill.export.exported import Exported
 from tunemill.export.tracing import export_program
+from tunemill.importer.assemble import import_graph
 from tunemill.importer.check import first_fault
-from tunemill.importer.dynamic.stage import import_dynamic, planner_of
+from tunemill.importer.dynamic.plan import Planner
+from tunemill.importer.dynamic.stage import import_dynamic
 from tunemill.importer.dynamo import import_split_model, subgraph_runs
 from tunemill.importer.graph import trace
-from tunemill.importer.importer import import_graph
 from tunemill.importer.partition import refusals
 from tunemill.models.calls import FlatModule, signature_of
 from tunemill.models.sources.base import Call
@@ -32,7 +32,9 @@ def import_model(export: Path, out: Path) -> None:
         first_sample = Exported(exported.samples[0]).cases()[0].inputs
         program = import_dynamic(exported.program(), signature, first_sample, out)
     elif refusal is None:
-        program = _import_whole(exported.program(), signature, examples[0], out)
+        traced = trace(exported.program())
+        graph = import_graph(traced, traced.outputs, examples[0], out)
+        program = Program(signature=signature, graph=graph)
     else:
         described = exported.case_set().described() if exported.info.repeatable else {}
         answers = {which: case.converted(to_torch) for which, case in described.items()}
@@ -50,15 +52,16 @@ def import_module(
     """Import a module that is at hand, without the export stage."""
     result = model(*(tensor.clone() for tensor in inputs))
     signature = signature_of(model, Call(tuple(inputs)), result, fills={})
-    exported = export_program(FlatModule(model, signature), tuple(inputs), signature)
-    program = _import_whole(exported, signature, inputs if check else None, out)
+    traced = trace(export_program(FlatModule(model, signature), tuple(inputs), signature))
+    graph = import_graph(traced, traced.outputs, inputs if check else None, out)
+    program = Program(signature=signature, graph=graph)
     program.write(out / PROGRAM_FILE)
     return program
 
 
 @torch.no_grad()
 def find_wrong_operator(export: Path) -> str | None:
-    """Check every operator, where the stage checks a sample: for a bundle that proved wrong."""
+    """For a bundle that proved wrong. It checks every operator; the stage checks only some."""
     exported = Exported(export)
     program = exported.program()
     signature = exported.info.signature
@@ -67,8 +70,8 @@ def find_wrong_operator(export: Path) -> str | None:
     if program is None:
         runs = subgraph_runs(exported.module(), signature, examples)
     elif exported.samples:
-        planner = planner_of(program, signature)
-        runs = [(planner.rewrite(planner.programs()[0]).graph, examples)]
+        planner = Planner(program, signature.dimensions)
+        runs = [(planner.build(planner.programs()[0])[0], examples)]
     else:
         runs = [(trace(program), examples)]
     for graph, all_inputs in runs:
@@ -77,13 +80,3 @@ def find_wrong_operator(export: Path) -> str | None:
             if fault := first_fault(graph, refused, inputs, quick=False):
                 return str(fault) if fault.builds else None
     return None
-
-
-def _import_whole(
-    exported: torch.export.ExportedProgram,
-    signature: Signature,
-    examples: Sequence[torch.Tensor] | None,
-    out: Path,
-) -> Program:
-    graph = trace(exported)
-    return Program(signature=signature, graph=import_graph(graph, graph.outputs, examples, out))

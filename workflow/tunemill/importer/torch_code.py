@@ -11,10 +11,8 @@ from torch.fx import GraphModule, Node
 from tunemill.bundle.torch_code import Function, Instruction, TorchCode, code_file
 from tunemill.bundle.weights import save_weights
 from tunemill.errors import ModelError
-from tunemill.importer.graph import describe
+from tunemill.importer.graph import callable_target, describe
 from tunemill.runtime.tensors import to_numpy
-
-aten = torch.ops.aten
 
 
 def write_torch_segment(
@@ -32,8 +30,8 @@ def write_torch_segment(
 
 
 def _in_traced_types(main: Function, inputs: int, results: Sequence[Node]) -> Function:
-    """Kernels take the traced dtype, and in half precision some of PyTorch's operators give
-    another, as batch norm does for its running statistics."""
+    """Casts the results that were traced as float32, as kernels expect. In half precision some
+    operators really return another dtype, as batch norm does for its running statistics."""
     instructions, returned = list(main.instructions), list(main.result)
     for index, node in enumerate(results):
         if getattr(node.meta.get("val"), "dtype", None) == torch.float32:
@@ -107,8 +105,7 @@ class _Encoder:
 
 
 def _target(node: Node) -> str:
-    # Tensors arrive from TVM with other strides than were traced, and a view may then be a copy.
-    target = aten.reshape.default if node.target is aten.view.default else node.target
+    target = callable_target(node)
     if isinstance(target, torch._ops.OpOverload):
         return f"torch:ops.{target}"
     if isinstance(target, torch._ops.HigherOrderOperator):

@@ -2,22 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tunemill.bundle.dimensions import Formula, Sizes, evaluate
 from tunemill.bundle.routes import Piece, Routes
 from tunemill.bundle.structure import Signature
+from tunemill.runtime.graph import FlatFunction
 from tunemill.runtime.tensors import Array, to_numpy, to_torch
-
-FlatFunction = Callable[[Sequence[Array], bool], list[Array]]
 
 _REMEMBERED_SHAPES = 4096
 
 
 class Dispatcher:
-    """It keeps nothing of one call for another but plans, which never change."""
+    """Calls share only the cached plans, which never change, so any thread may call it."""
 
     def __init__(
         self, signature: Signature, routes: Routes, programs: Sequence[FlatFunction]
@@ -41,23 +40,20 @@ class Dispatcher:
             for piece in pieces
         ]
         outputs = [[math.prod(_values(axis, sizes)) for axis in each] for each in first.outputs]
-        return _Plan(runs, outputs).run
+        return functools.partial(_run_pieces, runs, outputs)
 
 
-class _Plan:
-    def __init__(self, runs: list["_PaddedRun"], shapes: list[list[int]]) -> None:
-        self._runs = runs
-        self._shapes = shapes
-
-    def run(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
-        arrays = [to_numpy(value) for value in inputs] if as_torch else inputs
-        pieces, start = [], 0
-        for run in self._runs:
-            for _ in range(run.count):
-                pieces.append(run(arrays, start))
-                start += run.rows
-        outputs = list(map(_joined, zip(*pieces, strict=True), self._shapes))
-        return [to_torch(array) for array in outputs] if as_torch else outputs
+def _run_pieces(
+    runs: list["_PaddedRun"], shapes: list[list[int]], inputs: Sequence[Array], as_torch: bool
+) -> list[Array]:
+    arrays = [to_numpy(value) for value in inputs] if as_torch else inputs
+    pieces, start = [], 0
+    for run in runs:
+        for _ in range(run.count):
+            pieces.append(run(arrays, start))
+            start += run.rows
+    outputs = list(map(_joined, zip(*pieces, strict=True), shapes))
+    return [to_torch(array) for array in outputs] if as_torch else outputs
 
 
 def _joined(parts: Sequence[np.ndarray], shape: list[int]) -> np.ndarray:
@@ -67,7 +63,8 @@ def _joined(parts: Sequence[np.ndarray], shape: list[int]) -> np.ndarray:
 
 
 class _PaddedRun:
-    """Each output comes back as a matrix, whose second axis starts with the split dimension."""
+    """Pads a piece's inputs, runs it and trims the outputs. Each comes back as a matrix whose
+    second axis starts with the split dimension, so that pieces are joined along that axis."""
 
     def __init__(
         self, signature: Signature, routes: Routes, piece: Piece, program: FlatFunction

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import tvm
 
-from tunemill.bundle.program import Graph, Guard, Step
+from tunemill.bundle.program import Graph, Step
 from tunemill.errors import TunemillError
 from tunemill.runtime.tensors import Array, to_numpy, to_torch
 from tunemill.runtime.tvm_step import TvmStep
@@ -21,10 +20,6 @@ Instrument = Callable[[Step, FlatFunction], FlatFunction]
 """Gives what to call in place of a step's own function."""
 
 
-class LoadedStep(Protocol):
-    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]: ...
-
-
 class LoadedGraph:
     def __init__(
         self,
@@ -34,10 +29,10 @@ class LoadedGraph:
         threads: int,
         instrument: Instrument | None = None,
     ) -> None:
-        self.steps = {step.name: _load(step, bundle, target, threads) for step in graph.steps}
+        self.tvm_steps: dict[str, TvmStep] = {}
         self._plan = []
         for step in graph.steps:
-            run: FlatFunction = self.steps[step.name].run
+            run = self._load(step, bundle, target, threads)
             run = instrument(step, run) if instrument else run
             self._plan.append((run, step.inputs, step.outputs))
         self._empty_slots = [None] * (graph.slots - graph.inputs)
@@ -45,6 +40,23 @@ class LoadedGraph:
         self._guards = graph.guards
         self._needs_torch = any(step.kind == "torch" for step in graph.steps)
         self.run: FlatFunction = self._plan[0][0] if _is_one_tvm_step(graph) else self._run_steps
+
+    def _load(self, step: Step, bundle: Path, target: Target, threads: int) -> FlatFunction:
+        if step.kind == "constants":
+            # Each call gets its own copies, which the caller may change.
+            arrays = read_weights(bundle, step.name)
+            return lambda _, as_torch: [
+                to_torch(a.copy()) if as_torch else a.copy() for a in arrays
+            ]
+        if step.kind == "torch":
+            from tunemill.runtime.torch_step import TorchStep
+
+            return TorchStep(bundle, step.name).run
+        device = tvm.cuda() if target.tvm["kind"] == "cuda" else tvm.cpu()
+        if not device.exist:
+            raise TunemillError(f"the bundle {bundle} is for CUDA, and TVM finds no GPU; use one")
+        self.tvm_steps[step.name] = TvmStep(bundle, step.name, device, threads)
+        return self.tvm_steps[step.name].run
 
     def _run_steps(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
         if self._needs_torch and not as_torch:
@@ -56,44 +68,12 @@ class LoadedGraph:
                 slots[slot] = output
         for guard in self._guards:
             value = slots[guard.slot]
-            _check(guard, value.numpy() if as_torch else value)
+            if not guard.holds(value.numpy() if as_torch else value):
+                raise TunemillError(f"{guard.message}; check the inputs")
         return [slots[slot] for slot in self._outputs]
 
 
-class _Constants:
-    """Outputs that do not depend on the inputs. Each call gets its own, to change as it likes."""
-
-    def __init__(self, bundle: Path, name: str) -> None:
-        self._arrays = read_weights(bundle, name)
-
-    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
-        copies = [array.copy() for array in self._arrays]
-        return [to_torch(array) for array in copies] if as_torch else copies
-
-
 def _is_one_tvm_step(graph: Graph) -> bool:
-    """Then there is nothing to route, which for a small model is much of a call's cost."""
+    """Such a step is called directly, since filling slots is much of a small model's call."""
     steps = [(step.kind, step.inputs, step.outputs) for step in graph.steps]
     return not graph.guards and steps == [("tvm", tuple(range(graph.inputs)), graph.outputs)]
-
-
-def _load(step: Step, bundle: Path, target: Target, threads: int) -> LoadedStep:
-    if step.kind == "constants":
-        return _Constants(bundle, step.name)
-    if step.kind == "torch":
-        from tunemill.runtime.torch_step import TorchStep
-
-        return TorchStep(bundle, step.name)
-    device = tvm.cuda() if target.tvm["kind"] == "cuda" else tvm.cpu()
-    if not device.exist:
-        raise TunemillError(f"the bundle {bundle} is for CUDA, and TVM finds no GPU; use one")
-    return TvmStep(bundle, step.name, device, threads)
-
-
-def _check(guard: Guard, value: np.ndarray) -> None:
-    if guard.size is None:
-        holds = value.all()
-    else:
-        holds = value.max() < guard.size and value.min() >= (-guard.size if guard.from_end else 0)
-    if not holds:
-        raise TunemillError(f"{guard.message}; check the inputs")

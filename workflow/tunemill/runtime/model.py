@@ -16,7 +16,6 @@ from tunemill.runtime.dispatch import Dispatcher
 from tunemill.runtime.graph import FlatFunction, Instrument, LoadedGraph
 from tunemill.runtime.tensors import Array, dtype_name, to_torch
 from tunemill.runtime.threads import default_threads
-from tunemill.runtime.tvm_step import TvmStep
 from tunemill.targets.instructions import why_not_here
 
 
@@ -48,15 +47,15 @@ class Model:
         is_flat = all(each.tree.kind == "tensor" and not each.optional for each in parameters)
         self._flat_arguments = len(parameters) if is_flat else None
         self._run: FlatFunction
+        runs = [graph.run for graph in self._graphs]
         if program.dynamic:
-            runs = [graph.run for graph in self._graphs]
             self._run = Dispatcher(self.signature, program.dynamic.routes, runs).run
         elif program.graph:
-            self._run = self._graphs[0].run
+            self._run = runs[0]
         else:
             from tunemill.runtime.dynamo import DynamoModel
 
-            self._run = DynamoModel(bundle, program, [graph.run for graph in self._graphs]).run
+            self._run = DynamoModel(bundle, program, runs).run
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = not kwargs and len(args) == self._flat_arguments
@@ -76,14 +75,18 @@ class Model:
     @property
     def machines(self) -> dict[str, VirtualMachine]:
         """The calling thread's virtual machine for each TVM segment, for instruments."""
-        steps = (item for graph in self._graphs for item in graph.steps.items())
-        return {name: step.machine for name, step in steps if isinstance(step, TvmStep)}
+        steps = (item for graph in self._graphs for item in graph.tvm_steps.items())
+        return {name: step.machine for name, step in steps}
 
     def _run_any(self, inputs: Sequence[Array]) -> list[Array]:
         values = list(map(_checked, inputs, self.signature.inputs))
         if not self.signature.dimensions:  # else the dispatcher checks them
             for value, info in zip(values, self.signature.inputs, strict=True):
-                _check_shape(value, info)
+                if value.shape != info.shape:
+                    raise TunemillError(
+                        f"the input {info.name} has shape {tuple(value.shape)}, and the bundle "
+                        f"takes only {info.shape}; pad or resize it, or compile one for that shape"
+                    )
         if all(isinstance(value, np.ndarray) for value in values):
             return self._run(values, False)
         tensors = [to_torch(value) if isinstance(value, np.ndarray) else value for value in values]
@@ -108,11 +111,3 @@ def _checked(value: Any, info: TensorInfo) -> Array:
             f"the input {info.name} has dtype {dtype_name(value.dtype)}; convert it to {info.dtype}"
         )
     return value
-
-
-def _check_shape(value: Array, info: TensorInfo) -> None:
-    if value.shape != info.shape:
-        raise TunemillError(
-            f"the input {info.name} has shape {tuple(value.shape)}, and the bundle takes only "
-            f"{info.shape}; pad or resize it, or compile a bundle for that shape"
-        )

@@ -59,7 +59,7 @@ def _drops_padding(encoder: nn.TransformerEncoder, src: torch.Tensor) -> bool:
 
 
 def use_in_dynamo() -> None:
-    """For the rest of the process: a backend sees a graph only after it has been traced.
+    """Makes TorchDynamo trace our `forward` from now on. A backend is called too late to do it.
 
     Eager calls and TorchScript are not affected. `substitute_in_graph` does not reach methods.
     """

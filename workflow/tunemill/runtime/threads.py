@@ -20,7 +20,7 @@ _pool = _Pool()
 
 
 def default_threads(target: Target) -> int:
-    """Workers spin while they wait, so more of them than CPUs would be ruinous."""
+    """Workers spin while they wait, so more workers than CPUs would be very slow."""
     return min(target.threads, len(os.sched_getaffinity(0)))
 
 

@@ -13,7 +13,7 @@ from tunemill.errors import TunemillError
 from tunemill.runtime.tensors import to_torch
 from tunemill.runtime.weights import read_weights
 
-Reader = Callable[[list[Any]], Any]
+ArgumentReader = Callable[[list[Any]], Any]
 """Gives an argument's value from the registers."""
 
 _LITERALS: dict[str, Callable[[str], Any]] = {
@@ -53,7 +53,7 @@ class TorchStep:
 
         return run
 
-    def _reader(self, encoded: Any) -> Reader:
+    def _reader(self, encoded: Any) -> ArgumentReader:
         match encoded:
             case {"register": number}:
                 return operator.itemgetter(number)

@@ -1,4 +1,4 @@
-"""Runs a compiled segment. This is the path of every call, so what can be prepared is."""
+"""Runs a compiled segment. Every call passes here, so as much as possible is done beforehand."""
 
 import tempfile
 import threading
@@ -24,11 +24,11 @@ _CHEAPER_TO_COPY = 4096
 # Indexing the array in Python goes through slice handling that takes longer than a small kernel.
 _item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
 
-Reader = Callable[[tvm_ffi.Tensor], np.ndarray]
+OutputReader = Callable[[tvm_ffi.Tensor], np.ndarray]
 
 
-class _Caller:
-    """What one calling thread has to itself, as a virtual machine is not reentrant."""
+class _ThreadState:
+    """One thread's virtual machine and input buffers. A virtual machine is not reentrant."""
 
     def __init__(self, library: tvm_ffi.Module, device: tvm_ffi.Device) -> None:
         self.machine = VirtualMachine(library, device)
@@ -36,7 +36,7 @@ class _Caller:
         self._staging: dict[int, tuple[np.ndarray, tvm_ffi.Tensor]] = {}
 
     def arguments(self, inputs: Sequence[Array], as_torch: bool) -> list[tvm_ffi.Tensor]:
-        """The caller's own memory where kernels can read it as it lies, else aligned copies."""
+        """The inputs themselves if they are contiguous and aligned, else copies that are."""
         arguments = []
         for position, value in enumerate(inputs):
             if as_torch:
@@ -69,7 +69,7 @@ class TvmStep:
         weights = [to_tvm(array) for array in read_weights(bundle, name)]
         self._weights = tvm_ffi.Array(weights if self._on_cpu else self._on_device(weights))
         self._local = threading.local()
-        self._readers: list[tuple[int, Reader]] = []
+        self._readers: list[tuple[int, OutputReader]] = []
 
     @property
     def machine(self) -> VirtualMachine:
@@ -87,8 +87,8 @@ class TvmStep:
             outputs.append(read(_item(results, index)))
         return list(map(to_torch, outputs)) if as_torch else outputs
 
-    def _new_caller(self) -> _Caller:
-        self._local.caller = _Caller(self._library, self._device)
+    def _new_caller(self) -> _ThreadState:
+        self._local.caller = _ThreadState(self._library, self._device)
         return self._local.caller
 
     def _on_device(self, tensors: list[tvm_ffi.Tensor]) -> list[tvm_ffi.Tensor]:
@@ -96,13 +96,13 @@ class TvmStep:
 
     def _choose_readers(
         self, arguments: list[tvm_ffi.Tensor], results: Sequence[tvm_ffi.Tensor]
-    ) -> list[tuple[int, Reader]]:
+    ) -> list[tuple[int, OutputReader]]:
         """A result that is a view of other memory is copied, or a later write would change it.
 
         The program has no branches, so what is a view on the first call is one on every call.
         """
         taken = [_span(tensor) for tensor in (*arguments, *self._weights)]
-        readers: list[Reader] = []
+        readers: list[OutputReader] = []
         for result in results:
             span = _span(result)
             is_view = any(span.start < other.stop and other.start < span.stop for other in taken)
@@ -125,7 +125,7 @@ def _copied(tensor: tvm_ffi.Tensor) -> np.ndarray:
 
 
 def _load_library(file: Path) -> Any:
-    """The loader knows a library by its path, and would return the old code of a rebuilt bundle."""
+    """Under a new name: dlopen caches by path, and would return a rebuilt bundle's old code."""
     with tempfile.TemporaryDirectory() as folder:
         link = Path(folder, f"{uuid.uuid4().hex}.so")
         link.symlink_to(file.resolve())

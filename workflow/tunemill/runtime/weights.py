@@ -25,7 +25,7 @@ def read_weights(folder: Path, segment: str) -> list[np.ndarray]:
         with data.open("rb") as file:
             file.readinto(memory.data)
         if index.shared:
-            # NumPy makes this array, and not the one that it is cut from, the base of its views.
+            # Views must keep this very array alive. Those of a slice would refer to its parent.
             memory = _in_use[identity] = np.frombuffer(memory.data, np.uint8)
     return index.views(memory)
 

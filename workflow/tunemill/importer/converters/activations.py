@@ -1,4 +1,4 @@
-"""Activations. Those with a fast fused form in the lowering are kept whole."""
+"""Activations. Those that our kernels compute in a fast form are not decomposed."""
 
 from tvm import relax
 

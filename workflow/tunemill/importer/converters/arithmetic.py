@@ -26,10 +26,6 @@ _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _LARGEST_UNROLLED_POWER = 8
 
 
-def _name(call: AtenCall) -> str:
-    return call.node.target.overloadpacket.__name__
-
-
 def _overloads(*names: str) -> list[torch._ops.OpOverload]:
     return [getattr(getattr(aten, name), kind) for name in names for kind in ("Tensor", "Scalar")]
 
@@ -47,7 +43,7 @@ def _product(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _hide_zero(x: Tensor) -> Tensor:
-    """TVM 0.27's legalization folds `x * 0` and `0 / x` to 0, NaN or not, and refuses `x / 0`."""
+    """A zero as a weight: TVM 0.27 folds `x * 0` and `0 / x` even for NaN, and refuses `x / 0`."""
     if x.literal and x.dtype.is_floating_point and not x.value.any():
         return x.builder.constant(x.compact().value).expand(*x.shape)
     return x
@@ -89,7 +85,7 @@ def divide(call: AtenCall, x: Operand, y: Operand, *, rounding_mode: str | None 
 @converts(*_overloads("remainder", "fmod"), aten.remainder.Scalar_Tensor)
 def remainder(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     x, y = (call.builder.tensor(side, call.dtype).widened() for side in (x, y))
-    sign_of_divisor = _name(call) == "remainder"
+    sign_of_divisor = call.name == "remainder"
     if not x.dtype.is_floating_point:
         op = relax.op.floor_mod if sign_of_divisor else relax.op.mod
         return call.builder.elementwise(op, x, _integer_divisor(y))
@@ -122,7 +118,7 @@ def power(call: AtenCall, x: Operand, exponent: Operand) -> Tensor:
 
 @converts(aten.atan2.default, aten.hypot.default, aten.copysign.Tensor, aten.copysign.Scalar)
 def library_function(call: AtenCall, x: Operand, y: Operand) -> Tensor:
-    return libm(_name(call), call.operand(x), call.operand(y))
+    return libm(call.name, call.operand(x), call.operand(y))
 
 
 @converts(aten.maximum.default)
@@ -162,12 +158,12 @@ def compare(call: AtenCall, x: Tensor, y: Operand) -> Tensor:
     common = torch.result_type(*examples)
     if not _fits(y, common):
         raise Unsupported("it compares with a number outside the range of its type")
-    if x is y and _name(call) in ("eq", "ne", "le", "ge"):
+    if x is y and call.name in ("eq", "ne", "le", "ge"):
         # These only ask whether the number is NaN.
         is_nan = x.widened().isnan().expand(*x.shape)
-        return is_nan if _name(call) == "ne" else ~is_nan
+        return is_nan if call.name == "ne" else ~is_nan
     sides = (call.builder.tensor(side, common).widened() for side in (x, y))
-    return _COMPARISONS[_name(call)](*sides)
+    return _COMPARISONS[call.name](*sides)
 
 
 def _fits(number: Operand | None, dtype: torch.dtype) -> bool:
@@ -178,7 +174,7 @@ def _fits(number: Operand | None, dtype: torch.dtype) -> bool:
 
 @converts(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default)
 def logical(call: AtenCall, x: Operand, y: Operand) -> Tensor:
-    op = _LOGIC[_name(call).split("_")[1]]
+    op = _LOGIC[call.name.split("_")[1]]
     return op(call.builder.tensor(x, torch.bool), call.builder.tensor(y, torch.bool))
 
 
@@ -186,7 +182,7 @@ def logical(call: AtenCall, x: Operand, y: Operand) -> Tensor:
 def bitwise(call: AtenCall, x: Operand, y: Operand) -> Tensor:
     if call.dtype == torch.bool:
         return logical(call, x, y)
-    op = getattr(relax.op, _name(call))
+    op = getattr(relax.op, call.name)
     return call.builder.elementwise(op, call.operand(x), call.operand(y))
 
 

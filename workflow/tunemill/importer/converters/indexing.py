@@ -107,6 +107,6 @@ def _known(indices: Tensor) -> torch.Tensor:
 
 
 def _overwritten(x: Tensor, source: Tensor, write: Callable[..., torch.Tensor]) -> Tensor:
-    """A write to known places is a read from the old and the new elements, laid end to end."""
+    """Turns a write to known places into a `take` from the old and new elements, concatenated."""
     positions = write(numbered(x), numbered(source, start=x.numel))
     return concatenate([x.reshape(-1), source.to(x.dtype).reshape(-1)], 0).take(positions, 0)

@@ -24,7 +24,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def numbered(x: Tensor, start: int = 0) -> torch.Tensor:
-    """Each element's position. Moving these in PyTorch shows where an operator reads."""
+    """Each element's flat index. Running an operator on these shows which elements it reads."""
     return torch.arange(start, start + x.numel).reshape(x.shape)
 
 
@@ -34,12 +34,10 @@ def identity(call: AtenCall, x: Tensor, *, memory_format: Any = None) -> Tensor:
 
 
 @converts(aten.native_dropout.default)
-def dropout(
-    call: AtenCall, x: Tensor, probability: float, train: bool | None
-) -> tuple[Tensor, None]:
+def dropout(call: AtenCall, x: Tensor, probability: float, train: bool | None) -> Tensor:
     if train is not False and probability > 0:
         raise Unsupported("it is random")
-    return x, None
+    return x
 
 
 @converts(aten.view.default, aten.unsqueeze.default, aten.squeeze.dims, aten.squeeze.dim)

@@ -36,14 +36,14 @@ def batch_norm(
     variance: Tensor,
     momentum: float,
     epsilon: float,
-) -> list[Tensor | None]:
+) -> Tensor:
     x = x.widened()
     if not all(part is None or part.is_constant for part in (weight, bias, mean, variance)):
         scale = (per_channel(variance, x) + epsilon).apply(relax.op.rsqrt)
-        return [_affine((x - per_channel(mean, x)) * scale, weight, bias), None, None]
+        return _affine((x - per_channel(mean, x)) * scale, weight, bias)
     factor = (variance.value.double() + epsilon).rsqrt() * (1 if weight is None else weight.value)
     shift = (0 if bias is None else bias.value) - mean.value * factor
-    return [_affine(x, call.builder.constant(factor), call.builder.constant(shift)), None, None]
+    return _affine(x, call.builder.constant(factor), call.builder.constant(shift))
 
 
 @converts(aten._native_batch_norm_legit.no_stats)
@@ -55,12 +55,12 @@ def batch_norm_by_own_statistics(
     training: bool,
     momentum: float,
     epsilon: float,
-) -> list[Tensor | None]:
+) -> Tensor:
     """Instance norm arrives as this."""
     if not training:
         raise Unsupported("it has no statistics to use")
     axes = [0, *range(2, x.ndim)]
-    return [_affine(_standardized(x.widened(), axes, epsilon), weight, bias), None, None]
+    return _affine(_standardized(x.widened(), axes, epsilon), weight, bias)
 
 
 @converts(aten.native_layer_norm.default)
@@ -71,7 +71,7 @@ def layer_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     epsilon: float,
-) -> list[Tensor | None]:
+) -> Tensor:
     size = math.prod(shape)
     rows = x.widened().reshape(*x.shape[: x.ndim - len(shape)], size)
     scale = call.builder.tensor(weight or torch.ones(size), rows.dtype).reshape(size)
@@ -80,7 +80,7 @@ def layer_norm(
         normalized = rows.apply(relax.op.nn.layer_norm, scale, shift, [-1], epsilon=epsilon)
     else:  # TVM 0.27's own has no float64
         normalized = _standardized(rows, [rows.ndim - 1], epsilon) * scale + shift
-    return [normalized.reshape(*x.shape), None, None]
+    return normalized.reshape(*x.shape)
 
 
 @converts(aten.native_group_norm.default)
@@ -94,7 +94,7 @@ def group_norm(
     positions: int,
     groups: int,
     epsilon: float,
-) -> list[Tensor | None]:
+) -> Tensor:
     grouped = x.widened().reshape(batch, groups, channels // groups * positions)
     normalized = _standardized(grouped, [2], epsilon).reshape(*x.shape)
-    return [_affine(normalized, weight, bias), None, None]
+    return _affine(normalized, weight, bias)

@@ -13,7 +13,7 @@ from tunemill.importer.converters.registry import AtenCall, aten, converts, per_
 from tunemill.importer.converters.resize import resample
 from tunemill.importer.tensor import Tensor
 
-_RANKS = {
+POOLED_AXES = {
     aten.max_pool2d_with_indices.default: 2,
     aten.max_pool3d_with_indices.default: 3,
     aten.avg_pool2d.default: 2,
@@ -36,7 +36,7 @@ def _windows(
     call: AtenCall, x: Tensor, size: list[int], stride: list[int], padding: list[int], dilation: Any
 ) -> list[_Window]:
     """`ceil_mode` becomes padding at the end: TVM and PyTorch disagree about the last window."""
-    rank = _RANKS[call.node.target]
+    rank = POOLED_AXES[call.node.target]
     settings = (per_axis(each, rank) for each in (size, stride or size, dilation, padding))
     windows = []
     for axis, (width, step, gap, before) in enumerate(zip(*settings, strict=True), start=-rank):
@@ -73,9 +73,9 @@ def max_pool(
     padding: list[int],
     dilation: list[int],
     ceil_mode: bool,
-) -> list[Tensor | None]:
+) -> Tensor:
     windows = _windows(call, x, size, stride, padding, dilation)
-    return [_pool(relax.op.nn.max_pool2d, x.widened(), windows), None]
+    return _pool(relax.op.nn.max_pool2d, x.widened(), windows)
 
 
 @converts(aten.avg_pool2d.default, aten.avg_pool3d.default)
@@ -95,7 +95,7 @@ def average_pool(
     overhangs = any(window.after > window.before for window in windows)
     if divisor is None and not (overhangs and count_include_pad):
         return _pool(relax.op.nn.avg_pool2d, x, windows, count_include_pad=count_include_pad)
-    # On ones, PyTorch's result is its ratio to the mean over the elements that are there.
+    # Pooling ones in PyTorch gives the factor between its divisor and a plain mean's.
     ones = torch.ones(1, *x.shape[-len(windows) :], dtype=x.dtype)
     ratio = call.node.target(ones, size, stride, padding, ceil_mode, count_include_pad, divisor)
     pooled = _pool(relax.op.nn.avg_pool2d, x, windows, count_include_pad=False)
@@ -125,7 +125,7 @@ def adaptive_average_pool(call: AtenCall, x: Tensor, counts: list[int]) -> Tenso
 
 
 @converts(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def adaptive_max_pool(call: AtenCall, x: Tensor, counts: list[int]) -> list[Tensor | None]:
+def adaptive_max_pool(call: AtenCall, x: Tensor, counts: list[int]) -> Tensor:
     x = x.widened()
     for axis in range(x.ndim - len(counts), x.ndim):
         windows = _adaptive_windows(x.shape[axis], call.shape[axis])
@@ -136,4 +136,4 @@ def adaptive_max_pool(call: AtenCall, x: Tensor, counts: list[int]) -> list[Tens
         )
         largest = extreme(x.take(reads, axis), [axis + 1], largest=True)
         x = largest.reshape(*x.shape[:axis], len(windows), *x.shape[axis + 1 :])
-    return [x, None]
+    return x

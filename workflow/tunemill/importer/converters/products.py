@@ -47,7 +47,7 @@ def attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    """matmul, scale, mask, softmax, matmul: the lowering knows this pattern, so keep it whole."""
+    """Emits matmul, scale, mask, softmax, matmul: the pattern that becomes one attention kernel."""
     if dropout > 0:
         raise Unsupported("it is random")
     if is_causal and mask is not None:

@@ -20,9 +20,10 @@ _LONGEST_RUNNING_TOTAL = 4096
 """Each element of a running total is a reduction of its own, so the work is quadratic."""
 
 
-def _axes(x: Tensor, dims: Dims) -> list[int]:
+def reduced_axes(x: Any, dims: Dims) -> list[int]:
+    """A reduction that names no axis is over all of them."""
     dims = [dims] if isinstance(dims, int) else dims
-    return sorted(x.axis(dim) for dim in dims) if dims and x.ndim else list(range(x.ndim))
+    return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))
 
 
 def _kept_shape(x: Tensor, axes: Sequence[int]) -> list[int]:
@@ -48,8 +49,8 @@ def average(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def center(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The average for a norm to subtract, which for equal numbers must be that number. Kernels
-    sum float32 in float64. Nothing is wider than that, so its own rounding is added back."""
+    """The mean that a norm subtracts, which must be exact on equal numbers. Kernels get that by
+    summing float32 in float64. For float64, a second pass adds the rounding error back."""
     rough = average(x, axes)
     if x.dtype != torch.float64:
         return rough
@@ -85,39 +86,29 @@ def _position_of(best: Tensor, x: Tensor, axis: int) -> Tensor:
     return extreme(found, [axis], largest=False)
 
 
-@converts(aten.sum.dim_IntList, aten.sum.default)
-def total(
+@converts(
+    *(aten.sum.dim_IntList, aten.sum.default, aten.mean.dim, aten.mean.default),
+    *(aten.prod.dim_int, aten.prod.default),
+)
+def sum_mean_or_product(
     call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    if call.dtype == torch.bool:
-        return any_(call, x, _axes(x, dims))
-    return _reduce(relax.op.sum, call.operand(x), _axes(x, dims), keepdim).reshape(*call.shape)
-
-
-@converts(aten.mean.dim, aten.mean.default)
-def mean(
-    call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Tensor:
-    return _reduce(relax.op.mean, call.operand(x), _axes(x, dims), keepdim).reshape(*call.shape)
-
-
-@converts(aten.prod.dim_int, aten.prod.default)
-def product(
-    call: AtenCall, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Tensor:
-    return _reduce(relax.op.prod, call.operand(x), _axes(x, dim), keepdim).reshape(*call.shape)
+    op, axes = getattr(relax.op, call.name), reduced_axes(x, dims)
+    if call.name == "sum" and call.dtype == torch.bool:
+        return any_(call, x, axes)
+    return _reduce(op, call.operand(x), axes, keepdim).reshape(*call.shape)
 
 
 @converts(aten.any.default, aten.any.dim, aten.any.dims)
 def any_(call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-    axes = [] if dims == [] else _axes(x, dims)
+    axes = [] if dims == [] else reduced_axes(x, dims)
     return extreme(x.to(torch.bool).widened(), axes, largest=True).reshape(*call.shape)
 
 
 @converts(aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
 def extreme_value(call: AtenCall, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     largest = call.node.target in (aten.amax.default, aten.max.default)
-    return extreme(x.widened(), _axes(x, dims), largest).reshape(*call.shape)
+    return extreme(x.widened(), reduced_axes(x, dims), largest).reshape(*call.shape)
 
 
 @converts(aten.max.dim, aten.min.dim)
@@ -142,19 +133,18 @@ def extreme_position(call: AtenCall, x: Tensor, dim: int | None, keepdim: bool) 
 def variance(
     call: AtenCall, x: Tensor, dims: Dims, *, correction: Scalar | None, keepdim: bool
 ) -> Tensor | list[Tensor]:
-    x, axes = x.widened(), _axes(x, dims)
+    x, axes = x.widened(), reduced_axes(x, dims)
     count = math.prod(x.shape[axis] for axis in axes)
     freedom = count - (1 if correction is None else correction)
     if freedom <= 0:
         raise Unsupported("it has no degrees of freedom")
     middle = center(x, axes)
     deviation = x - middle
-    # PyTorch squares in float64. The lowering does too, but only within one kernel.
+    # PyTorch squares in float64. Our kernels do too, but a sum in two stages needs the cast.
     deviation = deviation.to(torch.float64) if count > _LONGEST_PLAIN_SUM else deviation
     spread = (_reduce(relax.op.sum, deviation * deviation, axes) / freedom).reshape(*call.shape)
-    name = call.node.target.overloadpacket.__name__
-    spread = spread.apply(relax.op.sqrt) if name.startswith("std") else spread
-    return [spread, middle.reshape(*call.shape)] if name.endswith("mean") else spread
+    spread = spread.apply(relax.op.sqrt) if call.name.startswith("std") else spread
+    return [spread, middle.reshape(*call.shape)] if call.name.endswith("mean") else spread
 
 
 @converts(aten.cumsum.default, aten.cumprod.default)

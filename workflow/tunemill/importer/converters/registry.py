@@ -1,7 +1,8 @@
 """The table of converters, and the rule that none of them can ignore an argument.
 
-A converter takes a `AtenCall`, then the operator's arguments in the order of its schema, with
-keyword-only ones by name. An argument that it has no parameter for must be at its default.
+A converter takes an `AtenCall`, then the operator's arguments in the order of its schema, with
+keyword-only ones by name. An argument that it has no parameter for must be at its default. Of
+several results it may return only the first; the operator stays in PyTorch if another is read.
 """
 
 import inspect
@@ -28,6 +29,11 @@ class AtenCall:
 
     builder: Builder
     node: Node
+
+    @property
+    def name(self) -> str:
+        """Without the overload, as in `add`."""
+        return self.node.target.overloadpacket.__name__
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,7 +92,7 @@ def converts(*operators: OpOverload) -> Callable[[Function], Function]:
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    """Down to core ATen, but for the operators that have a converter of their own."""
+    """Decomposes to core ATen, but keeps the operators that have a converter of their own."""
     table = torch.export.default_decompositions()
     for operator in CONVERTERS:
         if operator in table:

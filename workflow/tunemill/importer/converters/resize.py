@@ -39,7 +39,7 @@ def resample(x: Tensor, axis: int, shares: torch.Tensor) -> Tensor:
     taps = int(used.sum(1).max())
     reads = used.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :taps]
     weights = shares.gather(1, reads)
-    # A zero weight would make NaN of an infinity, so spare taps share the first one's.
+    # Zero times infinity is NaN, so unused taps repeat the first one and share its weight.
     repeats = weights == 0
     repeats[:, 0] = True
     reads = torch.where(repeats, reads[:, :1], reads)
@@ -86,9 +86,9 @@ def _resize(call: AtenCall, x: Tensor, scales: Scales, *options: Any) -> Tensor:
         size, new_size = x.shape[2 + index], call.shape[2 + index]
         # Channel `j` is one at position `j` of this axis. The other axes keep their size.
         identity = torch.eye(size, dtype=dtype).reshape(1, size, size, *[1] * (rank - 1))
-        probe = identity.expand(1, size, size, *[2] * (rank - 1)).movedim(2, 2 + index)
+        basis = identity.expand(1, size, size, *[2] * (rank - 1)).movedim(2, 2 + index)
         sizes = [new_size if other == index else 2 for other in range(rank)]
         factors = [scales[index] if scales and other == index else None for other in range(rank)]
-        resized = operator(probe.contiguous(), sizes, *options, *factors).movedim(2 + index, 2)
+        resized = operator(basis.contiguous(), sizes, *options, *factors).movedim(2 + index, 2)
         x = resample(x, 2 + index, resized.reshape(size, new_size, -1)[:, :, 0].T)
     return x

@@ -1,6 +1,5 @@
 """Functions of one number, and casts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,30 +9,13 @@ from tunemill.importer.builder import Unsupported
 from tunemill.importer.converters.registry import AtenCall, aten, converts
 from tunemill.importer.tensor import Tensor
 
-_IN_RELAX = {
-    aten.cos.default: relax.op.cos,
-    aten.erf.default: relax.op.erf,
-    aten.exp.default: relax.op.exp,
-    aten.log.default: relax.op.log,
-    aten.rsqrt.default: relax.op.rsqrt,
-    aten.sigmoid.default: relax.op.sigmoid,
-    aten.sin.default: relax.op.sin,
-    aten.sqrt.default: relax.op.sqrt,
-    aten.tanh.default: relax.op.tanh,
-}
+_IN_RELAX = ("cos", "erf", "exp", "log", "rsqrt", "sigmoid", "sin", "sqrt", "tanh")
 
 # TVM 0.27 lacks some of these, and builds others from formulas that lose digits near zero.
 _IN_LIBM = (
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh", "tan"),
     *("erfc", "exp2", "expm1", "lgamma", "log10", "log1p", "log2"),
 )
-
-_ROUNDINGS = {
-    aten.ceil.default: relax.op.ceil,
-    aten.floor.default: relax.op.floor,
-    aten.round.default: relax.op.round,
-    aten.trunc.default: relax.op.trunc,
-}
 
 
 def libm(name: str, *operands: Tensor) -> Tensor:
@@ -50,20 +32,19 @@ def libm(name: str, *operands: Tensor) -> Tensor:
     return operands[0].builder.compute(name, definition, *(x.expand(*shape) for x in operands))
 
 
-@converts(*_IN_RELAX)
+@converts(*(getattr(aten, name).default for name in _IN_RELAX))
 def function(call: AtenCall, x: Tensor) -> Tensor:
-    return call.operand(x).apply(_IN_RELAX[call.node.target])
+    return call.operand(x).apply(getattr(relax.op, call.name))
 
 
 @converts(*(getattr(aten, name).default for name in _IN_LIBM))
 def library_function(call: AtenCall, x: Tensor) -> Tensor:
-    return libm(call.node.target.overloadpacket.__name__, call.operand(x))
+    return libm(call.name, call.operand(x))
 
 
-@converts(*_ROUNDINGS)
+@converts(aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default)
 def rounding(call: AtenCall, x: Tensor) -> Tensor:
-    op: Callable[..., Any] = _ROUNDINGS[call.node.target]
-    return x.widened().apply(op) if x.dtype.is_floating_point else x
+    return x.widened().apply(getattr(relax.op, call.name)) if x.dtype.is_floating_point else x
 
 
 @converts(aten.abs.default)

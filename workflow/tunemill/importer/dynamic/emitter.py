@@ -23,8 +23,8 @@ class Padded:
 
     node: Node
     layout: Layout
-    counts: Any = None
-    """The size along which it is `arange`, if it is: as an index there, it moves nothing."""
+    arange_size: Any = None
+    """`n` if the tensor is `arange(n)`. Indexing an axis of size `n` with it moves nothing."""
     zero_along: int | None = None
     """An axis along which its padding is known to be zero."""
 
@@ -37,7 +37,7 @@ class Padded:
         return tuple(self.node.meta["val"].shape)
 
     @property
-    def rank(self) -> int:
+    def ndim(self) -> int:
         return len(self.layout)
 
 
@@ -81,7 +81,7 @@ class Emitter:
         return node
 
     def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        """An operator that the model does not have."""
+        """Adds an operator that is not in the model, and infers its result's shape."""
         example = target(*map_arg(args, lambda node: like(node.meta["val"])), **kwargs)
         return self.add(target, args, kwargs, example)
 
@@ -102,7 +102,7 @@ class Emitter:
     def mix(self, *axes: Axis) -> None:
         self.mixed |= dimensions_of(axes)
 
-    def is_true(self, layout: Layout, axes: Iterable[int]) -> Node | None:
+    def valid_mask(self, layout: Layout, axes: Iterable[int]) -> Node | None:
         """Which places along these axes are not padding, shaped to broadcast."""
         flags = [
             self._below(layout[axis], place, trailing=len(layout) - 1 - axis % len(layout))
@@ -114,20 +114,20 @@ class Emitter:
         return functools.reduce(both, flags) if flags else None
 
     def masked(self, x: Padded, axes: Iterable[int], fill: Any) -> Padded:
-        """For an operator that reads along these axes. It selects, as a product would keep NaN."""
-        padded = [axis % x.rank for axis in axes if is_padded(x.layout[axis])]
+        """`x` with `fill` as its padding along these axes. Multiplying by a mask would keep NaN."""
+        padded = [axis % x.ndim for axis in axes if is_padded(x.layout[axis])]
         self.mix(*(x.layout[axis] for axis in padded))
         if fill == 0:
             padded = [axis for axis in padded if axis != x.zero_along]
         return self._filled(x, padded, fill)
 
-    def harmless(self, x: Padded, fill: int, always: bool = False) -> Padded:
-        """For indices and divisors, whose padding could fail a guard. A constant is what the model
-        itself has at the padded size, and so cannot."""
-        return self._filled(x, range(x.rank), fill) if always or x.node in self._varying else x
+    def with_safe_padding(self, x: Padded, fill: int, always: bool = False) -> Padded:
+        """Fills the padding of indices or divisors, which could fail a guard. A constant needs no
+        filling, since the model itself would use those values at the padded size."""
+        return self._filled(x, range(x.ndim), fill) if always or x.node in self._varying else x
 
     def _filled(self, x: Padded, axes: Iterable[int], fill: Any) -> Padded:
-        if (flags := self.is_true(x.layout, axes)) is None:
+        if (flags := self.valid_mask(x.layout, axes)) is None:
             return x
         other = self.constant(torch.tensor(fill, dtype=x.dtype))
         return Padded(self.emit(aten.where.self, flags, x.node, other), x.layout)

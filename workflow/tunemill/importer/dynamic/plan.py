@@ -3,26 +3,29 @@
 import functools
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tunemill.bundle.dimensions import (
     MAX_EXACT_SIZES,
     PIECE_GROWTH,
+    Dimension,
     Sizes,
     combinations,
     sample_sizes,
 )
+from tunemill.bundle.routes import Capacity
 from tunemill.errors import ModelError
-from tunemill.importer.dynamic.rewrite import Refusal, Rewritten, rewrite
-from tunemill.importer.dynamic.symbols import Symbols, substituted
-from tunemill.importer.graph import AtenGraph, aten, is_item
+from tunemill.importer.dynamic.rewrite import Rewriter
+from tunemill.importer.dynamic.symbols import Symbols, Unpaddable, substituted
+from tunemill.importer.graph import AtenGraph, aten, is_item, trace
 
 MAX_PROGRAMS = 128
 
-# The costs of things other than a multiplication in a product, counted in those.
+# Estimated costs of reading a weight, computing an element and making a call, in multiplications.
 _WEIGHT_COST = 16
 _ELEMENT_COST = 8
 _CALL_COST = 4e6
@@ -32,64 +35,64 @@ _WORTH_A_PROGRAM = 0.8
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Planned:
-    sizes: Sizes
-    padded: tuple[str, ...]
-    is_sample: bool
-    cost: float
-
-
 class Planner:
     """Each dimension is split, padded, or served by a program for each of its sizes."""
 
-    def __init__(self, graph: AtenGraph, symbols: Symbols) -> None:
-        self._graph = graph
-        self._symbols = symbols
-        self._dimensions = symbols.dimensions
+    def __init__(self, exported: ExportedProgram, dimensions: Sequence[Dimension]) -> None:
+        self._graph = trace(exported)
+        self._symbols = Symbols(self._graph, dimensions)
+        self._symbols.check_assumptions(self._graph)
+        self._dimensions = self._symbols.dimensions
         paddable, mixed = self._analyse()
         free = [self._dimensions[name] for name in paddable if name not in mixed]
         outermost = min(free, key=lambda each: min(axis for _, axis in each.axes), default=None)
         self.split = outermost.name if outermost else None
         self.padded = tuple(name for name in paddable if name != self.split)
 
-    def programs(self) -> list[Planned]:
-        """The samples' come first."""
+    def programs(self) -> list[Capacity]:
+        """What each program serves, the samples first. `build` adds its scalars and outputs."""
         samples = sample_sizes(list(self._dimensions.values()))
-        ladders = {name: self._ladder(name) for name in self._dimensions}
-        count = len(samples) + math.prod(map(len, ladders.values()))
+        choices = {name: self._program_sizes(name) for name in self._dimensions}
+        count = len(samples) + math.prod(map(len, choices.values()))
         if count > MAX_PROGRAMS:
             raise ModelError(
                 "fail_import",
                 f"the ranges in `dynamic` need {count} programs, and a bundle holds at most "
                 f"{MAX_PROGRAMS}; narrow them, or use fewer samples or dimensions",
             )
-        buckets = combinations(ladders)
+        buckets = combinations(choices)
         larger = [sizes for bucket in buckets for sizes in self._larger_pieces(bucket)]
         buckets += larger[: MAX_PROGRAMS - count]
         between = [sizes for sizes in buckets if self.padded or sizes not in samples]
         return [
-            *(Planned(sizes, (), True, self._cost(sizes)) for sizes in samples),
-            *(Planned(sizes, self.padded, False, self._cost(sizes) + 1) for sizes in between),
+            Capacity(sizes=sizes, padded=(), is_sample=True, cost=self._cost(sizes))
+            for sizes in samples
+        ] + [
+            Capacity(sizes=sizes, padded=self.padded, is_sample=False, cost=self._cost(sizes) + 1)
+            for sizes in between
         ]
 
-    def rewrite(self, program: Planned) -> Rewritten:
+    def build(self, program: Capacity) -> tuple[AtenGraph, Capacity]:
+        rewriter = Rewriter(self._graph, self._symbols, program.sizes, program.padded, self.split)
         try:
-            result = rewrite(self._graph, self._symbols, program.sizes, program.padded, self.split)
-        except Refusal as refusal:
+            graph = rewriter.run()
+        except Unpaddable as refusal:
             raise ModelError("fail_import", f"{refusal}; narrow `dynamic`") from None
-        assert self.split not in result.mixed
-        return result
+        assert self.split not in rewriter.emitter.mixed
+        found = {"scalars": tuple(rewriter.emitter.scalars), "outputs": rewriter.output_layouts()}
+        return graph, program.model_copy(update=found)
 
-    def _analyse(self) -> tuple[list[str], frozenset[str]]:
+    def _analyse(self) -> tuple[list[str], set[str]]:
         """The dimensions that can be padded, and those along which the model mixes elements."""
         paddable = list(self._dimensions)
         largest = {name: dimension.max for name, dimension in self._dimensions.items()}
         while True:
+            rewriter = Rewriter(self._graph, self._symbols, largest, paddable)
             try:
-                return paddable, rewrite(self._graph, self._symbols, largest, paddable).mixed
-            except Refusal as refusal:
-                # One at a time, the narrowest first: the others may be innocent.
+                rewriter.run()
+                return paddable, rewriter.emitter.mixed
+            except Unpaddable as refusal:
+                # Give up only the narrowest dimension, since the others may then be paddable.
                 name = min(sorted(refusal.dimensions), key=self._width)
                 if self._width(name) > MAX_EXACT_SIZES:
                     raise ModelError(
@@ -103,7 +106,7 @@ class Planner:
     def _width(self, name: str) -> int:
         return self._dimensions[name].max - self._dimensions[name].min + 1
 
-    def _ladder(self, name: str) -> list[int]:
+    def _program_sizes(self, name: str) -> list[int]:
         dimension = self._dimensions[name]
         if name == self.split:
             return [dimension.min]

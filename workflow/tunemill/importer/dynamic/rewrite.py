@@ -1,7 +1,7 @@
 """One static graph from a symbolic one: exact at its sizes, or right for any smaller call too."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,46 +29,25 @@ _KEEP_VALUES = {aten.view.default, aten.unsqueeze.default, aten.expand.default, 
 _ON_SIZES = {aten._assert_scalar.default, aten.sym_constrain_range_for_size.default}
 
 
-class Refusal(Exception):
-    """An operator rules out padding along some dimensions."""
-
-    def __init__(self, node: Node, reason: str, dimensions: set[str]) -> None:
-        super().__init__(f"{describe(node)} {reason}")
-        self.dimensions = dimensions
-
-
-@dataclass(frozen=True)
-class Rewritten:
-    graph: AtenGraph
-    scalars: tuple[tuple[Formula, str], ...]
-    outputs: tuple[tuple[tuple[Formula, ...], ...], ...]
-    """The outputs' layouts. Empty where nothing is padded."""
-    mixed: frozenset[str]
-
-
-def rewrite(
-    source: AtenGraph,
-    symbols: Symbols,
-    sizes: Sizes,
-    padded: Collection[str],
-    split: str | None = None,
-) -> Rewritten:
-    """`split` is padded too, but with copies of true rows, and so it gets no masks."""
-    return _Rewriter(source, symbols, sizes, {*padded, *filter(None, [split])}, split).run()
-
-
-class _Rewriter:
+class Rewriter:
     def __init__(
-        self, source: AtenGraph, symbols: Symbols, sizes: Sizes, padded: set[str], split: str | None
+        self,
+        source: AtenGraph,
+        symbols: Symbols,
+        sizes: Sizes,
+        padded: Collection[str],
+        split: str | None = None,
     ) -> None:
+        """`split` is padded too, but with copies of true rows, and so it gets no masks."""
         self.source = source
         self.symbols = symbols
-        self.padded = padded
-        self.fixed = {name: size for name, size in sizes.items() if name not in padded}
+        self.padded = {*padded, *filter(None, [split])}
+        self.fixed = {name: size for name, size in sizes.items() if name not in self.padded}
         self.emitter = Emitter(sizes, split)
         self.values: dict[Node, Any] = {}
 
-    def run(self) -> Rewritten:
+    def run(self) -> AtenGraph:
+        """Raises `Unpaddable`, with the operator and the dimensions that it rules out."""
         emitter = self.emitter
         for node in self.source.inputs:
             self.values[node] = self._plain(emitter.input(self._example(node)), node.meta["val"])
@@ -81,19 +60,17 @@ class _Rewriter:
                 self.values[node] = self._rewritten(node)
             except Unpaddable as error:
                 blamed = error.dimensions or self._dimensions_of(node) or self.padded
-                raise Refusal(node, str(error), blamed) from None
+                operator = describe(node.args[0] if is_item(node) else node)
+                raise Unpaddable(f"{operator} {error}", blamed) from None
 
         outputs = [self.values[node] for node in self.source.outputs]
-        emitter.mixed |= names_in(output.counts for output in outputs)
-        layouts = tuple(
-            tuple(tuple(map(formula, axis)) for axis in output.layout) for output in outputs
-        )
-        return Rewritten(
-            emitter.finish([output.node for output in outputs]),
-            tuple(emitter.scalars),
-            layouts if self.padded else (),
-            frozenset(emitter.mixed),
-        )
+        emitter.mixed |= names_in(output.arange_size for output in outputs)
+        return emitter.finish([output.node for output in outputs])
+
+    def output_layouts(self) -> tuple[tuple[tuple[Formula, ...], ...], ...]:
+        """After `run`, as `Capacity.outputs` holds them."""
+        layouts = [self.values[node].layout for node in self.source.outputs] if self.padded else []
+        return tuple(tuple(tuple(map(formula, axis)) for axis in layout) for layout in layouts)
 
     def _rewritten(self, node: Node) -> Any:
         example = node.meta.get("val")
@@ -106,7 +83,9 @@ class _Rewriter:
         if node.target in _ON_SIZES and not isinstance(args[0], Padded):
             return None  # `Symbols.check_assumptions` has tried it at every size
         if is_item(node) and isinstance(args[0], list):
-            return self._item(node, *args)
+            if args[0][args[1]] is None:
+                raise Unpaddable("has a further result in use")
+            return args[0][args[1]]
         if node.target is aten.as_strided.default and not is_static(node.args[0].meta["val"]):
             if _moves_nothing(node):
                 return args[0]
@@ -123,13 +102,8 @@ class _Rewriter:
             raise Unpaddable("is not known to be safe on padded tensors")
         return self._track(node, call, rule(call, *call.complete_arguments()))
 
-    def _item(self, node: Node, results: list[Any], index: int) -> Padded:
-        if results[index] is None:
-            raise Refusal(node.args[0], "has a further result in use", self._dimensions_of(node))
-        return results[index]
-
     def _track(self, node: Node, call: PaddedCall, result: Any) -> Any:
-        """Note what the result means for cutting a call into pieces."""
+        """Notes the dimensions that the operator mixes, along which calls cannot be split."""
         tensors = [each for each in tree_leaves(result) if isinstance(each, Padded)]
         for tensor in tensors:
             factors = [factor for axis in tensor.layout for factor in axis if is_symbolic(factor)]
@@ -138,9 +112,9 @@ class _Rewriter:
             )
         adds_zero = node.target is aten.add.Tensor and call.args[1] == 0
         if node.target in _KEEP_VALUES or adds_zero:
-            return replace(result, counts=call.args[0].counts)
-        if node.target is not aten.index.Tensor:  # whose rule looks at `counts` itself
-            self.emitter.mixed |= names_in(operand.counts for operand in call.operands)
+            return replace(result, arange_size=call.args[0].arange_size)
+        if node.target is not aten.index.Tensor:  # whose rule looks at `arange_size` itself
+            self.emitter.mixed |= names_in(operand.arange_size for operand in call.operands)
         return result
 
     def _dimensions_of(self, node: Node) -> set[str]:
@@ -151,7 +125,7 @@ class _Rewriter:
         return names_in(values).union(*map(dimensions_of, layouts))
 
     def _plain(self, node: Node, example: Any) -> Padded:
-        """Only tensors have a layout, and nothing needs one where nothing is padded."""
+        """With its true elements first on each axis. Without padding, no layout is needed."""
         has_layout = self.padded and isinstance(example, torch.Tensor)
         layout: Layout = tuple(map(plain_axis, self._shape(example))) if has_layout else ()
         return Padded(node, layout)
@@ -176,7 +150,7 @@ class _Rewriter:
 
 
 def _moves_nothing(strided: Node) -> bool:
-    """As in PyTorch's global pooling, which changes only the strides of axes of size one."""
+    """Whether `as_strided` changes only the strides of axes of size one, as in global pooling."""
 
     def placement(tensor: torch.Tensor) -> list[str]:
         axes = zip(map(str, tensor.shape), map(str, tensor.stride()), strict=True)

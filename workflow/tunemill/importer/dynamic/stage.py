@@ -9,22 +9,13 @@ from torch.export import ExportedProgram
 
 from tunemill.bundle.dimensions import describe_sizes
 from tunemill.bundle.program import Dynamic, Program
-from tunemill.bundle.routes import Capacity, Routes
+from tunemill.bundle.routes import Routes
 from tunemill.bundle.structure import Signature
 from tunemill.bundle.weight_pool import WeightPool
+from tunemill.importer.assemble import import_graph
 from tunemill.importer.dynamic.plan import Planner
-from tunemill.importer.dynamic.symbols import Symbols
-from tunemill.importer.graph import trace
-from tunemill.importer.importer import import_graph
 
 log = logging.getLogger(__name__)
-
-
-def planner_of(exported: ExportedProgram, signature: Signature) -> Planner:
-    source = trace(exported)
-    symbols = Symbols(source, signature.dimensions)
-    symbols.check_assumptions(source)
-    return Planner(source, symbols)
 
 
 def import_dynamic(
@@ -35,19 +26,18 @@ def import_dynamic(
 ) -> Program:
     """`examples` are at the first sample's sizes. Only that program's operators are checked here:
     the others differ in size alone, and the accuracy gate checks the padding."""
-    planner = planner_of(exported, signature)
+    planner = Planner(exported, signature.dimensions)
     pool = WeightPool(out)
     graphs, capacities = [], []
     for index, planned in enumerate(planner.programs()):
         reach = "up to " if planned.padded else ""
         log.info("program %d serves %s%s", index, reach, describe_sizes(planned.sizes))
-        static = planner.rewrite(planned)
-        checked_on = None if index else examples
-        graph = import_graph(static.graph, static.graph.outputs, checked_on, out, f"p{index}_")
+        static, capacity = planner.build(planned)
+        graph = import_graph(static, static.outputs, None if index else examples, out, f"p{index}_")
         for step in graph.steps:
             pool.add(step.name)
         graphs.append(graph)
-        capacities.append(Capacity(**vars(planned), scalars=static.scalars, outputs=static.outputs))
+        capacities.append(capacity)
     pool.finish()
     routes = Routes(capacities=tuple(capacities), split=planner.split)
     dynamic = Dynamic(graphs=tuple(graphs), routes=routes)

@@ -40,7 +40,7 @@ class Unpaddable(Exception):
     def __init__(self, reason: str, dimensions: Iterable[str] = ()) -> None:
         super().__init__(reason)
         self.dimensions = set(dimensions)
-        """The ones to blame, if fewer than all those of the operands."""
+        """The dimensions that cannot be padded. A rule leaves it empty for all the operands'."""
 
 
 class Symbols:

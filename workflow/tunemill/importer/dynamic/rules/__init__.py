@@ -1,4 +1,4 @@
-"""What padding means to each operator. One without a rule never sees a padded tensor."""
+"""How each operator handles padding. One without a rule is never given a padded tensor."""
 
 from tunemill.importer.dynamic.rules import (  # noqa: F401  (each registers its rules)
     indexing,

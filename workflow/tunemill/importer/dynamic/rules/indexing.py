@@ -15,20 +15,20 @@ from tunemill.importer.graph import aten
 @pads(aten.embedding.default)
 def embedding(call: PaddedCall, table: Padded, ids: Padded, *_: Any) -> Padded:
     call.args[1] = _checked(call, ids, table.layout[0])
-    return call.same((*ids.layout, table.layout[1]))
+    return call.result((*ids.layout, table.layout[1]))
 
 
 @pads(aten.index_select.default)
 def index_select(call: PaddedCall, x: Padded, dim: int, indices: Padded) -> Padded:
-    if x.rank == 0:
+    if x.ndim == 0:
         raise Unpaddable("indexes a tensor that has no axes")
     call.args[2] = _checked(call, indices, x.layout[dim])
-    return call.same(layouts.replaced(x.layout, dim, indices.layout[0] if indices.rank else ()))
+    return call.result(layouts.replaced(x.layout, dim, indices.layout[0] if indices.ndim else ()))
 
 
 @pads(aten.gather.default)
 def gather(call: PaddedCall, x: Padded, dim: int, indices: Padded) -> Padded:
-    if x.rank == 0 or indices.rank == 0:
+    if x.ndim == 0 or indices.ndim == 0:
         raise Unpaddable("indexes a tensor that has no axes")
     others = (layouts.replaced(side.layout, dim) for side in (x, indices))
     for own, theirs in zip(*others, strict=True):
@@ -37,26 +37,26 @@ def gather(call: PaddedCall, x: Padded, dim: int, indices: Padded) -> Padded:
             layouts.require_plain(theirs)
             call.emitter.mix(own, theirs)
     call.args[2] = _checked(call, indices, x.layout[dim])
-    return call.same(indices.layout)
+    return call.result(indices.layout)
 
 
 @pads(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(call: PaddedCall, x: Padded, indices: list[Padded | None]) -> Padded:
     given = {axis: tensor for axis, tensor in enumerate(indices) if tensor is not None}
     checked = list(indices)
-    call.emitter.mixed |= names_in([x.counts])
+    call.emitter.mixed |= names_in([x.arange_size])
     for axis, tensor in given.items():
         if tensor.dtype in (torch.bool, torch.uint8):
             raise Unpaddable("indexes with a mask")
-        if x.layout[axis] != (tensor.counts,):
-            call.emitter.mixed |= names_in([tensor.counts])
+        if x.layout[axis] != (tensor.arange_size,):
+            call.emitter.mixed |= names_in([tensor.arange_size])
             checked[axis] = _checked(call, tensor, x.layout[axis], from_end=True)
     call.args[1] = checked
     # Adjacent indexed axes stay where they are; scattered ones go to the front.
     place = min(given) if max(given) - min(given) == len(given) - 1 else 0
     kept = [axis for position, axis in enumerate(x.layout) if position not in given]
     picked = layouts.broadcast(*(tensor.layout for tensor in given.values()))
-    return call.same((*kept[:place], *picked, *kept[place:]))
+    return call.result((*kept[:place], *picked, *kept[place:]))
 
 
 @pads(aten.index_put.default)
@@ -67,17 +67,17 @@ def index_put(
     mask = indices[0]
     if len(indices) > 1 or mask.dtype != torch.bool or any(values.layout):
         raise Unpaddable("writes at indices")
-    layouts.broadcast(x.layout[: mask.rank], mask.layout)
-    return call.same(x.layout)
+    layouts.broadcast(x.layout[: mask.ndim], mask.layout)
+    return call.result(x.layout)
 
 
 def _checked(call: PaddedCall, indices: Padded, axis: Axis, from_end: bool = False) -> Padded:
     emitter, emit = call.emitter, call.emitter.emit
     if not layouts.is_padded(axis):
-        return emitter.harmless(indices, 0)
+        return emitter.with_safe_padding(indices, 0)
     layouts.require_plain(axis)
     size = emitter.true_size(layouts.length(axis))
-    places = emitter.cast(emitter.harmless(indices, 0, always=True).node, torch.int64)
+    places = emitter.cast(emitter.with_safe_padding(indices, 0, always=True).node, torch.int64)
     if from_end:
         is_negative = emit(aten.lt.Scalar, places, 0)
         places = emit(aten.where.self, is_negative, emit(aten.add.Tensor, places, size), places)

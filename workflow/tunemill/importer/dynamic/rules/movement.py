@@ -1,4 +1,4 @@
-"""Operators that move elements. Whatever counts from the end of an axis reads at true offsets."""
+"""Operators that move elements. A negative index counts from the true end, not the padded one."""
 
 import itertools
 from typing import Any
@@ -9,7 +9,7 @@ from torch.fx import Node
 from tunemill.importer.dynamic import layouts
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import is_padded, length, replaced
-from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, Results, pads
 from tunemill.importer.dynamic.symbols import Unpaddable, is_symbolic
 from tunemill.importer.graph import aten
 
@@ -26,22 +26,22 @@ def reshape(call: PaddedCall, x: Padded, shape_or_axes: Any) -> Padded:
 
 @pads(aten.permute.default)
 def permute(call: PaddedCall, x: Padded, order: list[int]) -> Padded:
-    return call.same(tuple(x.layout[axis] for axis in order))
+    return call.result(tuple(x.layout[axis] for axis in order))
 
 
 @pads(aten.expand.default)
 def expand(call: PaddedCall, x: Padded, shape: list[Any]) -> Padded:
     call.use_padded_sizes(1)
-    own = ((),) * (len(shape) - x.rank) + x.layout
-    return call.same(tuple(axis or call.new_axis(place) for place, axis in enumerate(own)))
+    own = ((),) * (len(shape) - x.ndim) + x.layout
+    return call.result(tuple(axis or call.new_axis(place) for place, axis in enumerate(own)))
 
 
 @pads(aten.repeat.default)
 def repeat(call: PaddedCall, x: Padded, counts: list[Any]) -> Padded:
     call.use_padded_sizes(1)
-    own = ((),) * (len(counts) - x.rank) + x.layout
+    own = ((),) * (len(counts) - x.ndim) + x.layout
     pairs = zip(map(layouts.plain_axis, counts), own, strict=True)
-    return call.same(tuple(layouts.joined(outer + inner) for outer, inner in pairs))
+    return call.result(tuple(layouts.joined(outer + inner) for outer, inner in pairs))
 
 
 @pads(aten.slice.Tensor)
@@ -56,7 +56,7 @@ def slice_(call: PaddedCall, x: Padded, dim: int, start: Any, end: Any, step: An
     call.emitter.mix(axis, layout[dim])
     if _counts_from_start(start, axis):
         call.use_padded_sizes(3)
-        return call.same(layout)
+        return call.result(layout)
     offsets = torch.arange(call.example.shape[dim]) * step
     return Padded(_read_from(call, x, dim, start, offsets), layout)
 
@@ -67,7 +67,7 @@ def select(call: PaddedCall, x: Padded, dim: int, index: Any) -> Padded:
     call.emitter.mix(x.layout[dim])
     layout = replaced(x.layout, dim)
     if _counts_from_start(index, x.layout[dim]):
-        return call.same(layout)
+        return call.result(layout)
     picked = _read_from(call, x, dim, index, torch.arange(1))
     return Padded(call.emitter.emit(aten.view.default, picked, call.example.shape), layout)
 
@@ -81,9 +81,9 @@ def flip(call: PaddedCall, x: Padded, dims: list[int]) -> Padded:
 
 
 @pads(aten.split_with_sizes.default)
-def split(call: PaddedCall, x: Padded, sizes: list[Any], dim: int) -> list[Padded | None]:
+def split(call: PaddedCall, x: Padded, sizes: list[Any], dim: int) -> Results:
     layouts.require_fixed(x.layout[dim])
-    return call.several(*(replaced(x.layout, dim, layouts.plain_axis(size)) for size in sizes))
+    return call.results(*(replaced(x.layout, dim, layouts.plain_axis(size)) for size in sizes))
 
 
 @pads(aten.cat.default)
@@ -98,7 +98,7 @@ def cat(call: PaddedCall, parts: list[Padded], dim: int) -> Padded:
     for axis in axes:
         layouts.require_plain(axis)
     emitter.mix(*axes)
-    whole = call.same(layout)
+    whole = call.result(layout)
     if not any(map(is_padded, axes[:-1])):
         return whole
     # Close the gaps: a place past the true end of a part also skips that part's padding.
@@ -121,7 +121,7 @@ def pad(call: PaddedCall, x: Padded, widths: list[Any], fill: Any) -> Padded:
             layouts.require_plain(x.layout[-back])
             call.args[0] = call.emitter.masked(call.args[0], [-back], fill)
             layout = replaced(layout, -back, call.new_axis(-back))
-    return call.same(layout)
+    return call.result(layout)
 
 
 @pads(aten.slice_scatter.default)
@@ -136,7 +136,7 @@ def slice_scatter(
     layouts.require_plain(axis)
     layouts.require_plain(source.layout[dim])
     call.emitter.mix(axis)
-    return call.same(layouts.broadcast(x.layout, replaced(source.layout, dim, ())))
+    return call.result(layouts.broadcast(x.layout, replaced(source.layout, dim, ())))
 
 
 @pads(aten.select_scatter.default)
@@ -146,7 +146,7 @@ def select_scatter(call: PaddedCall, x: Padded, source: Padded, dim: int, index:
     layouts.require_plain(x.layout[dim])
     layouts.broadcast(replaced(x.layout, dim), source.layout)
     call.emitter.mix(x.layout[dim])
-    return call.same(x.layout)
+    return call.result(x.layout)
 
 
 def _counts_from_start(index: Any, axis: layouts.Axis) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import broadcast, length, require_fixed
-from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, Results, pads
 from tunemill.importer.dynamic.symbols import Unpaddable, is_symbolic, names_in
 from tunemill.importer.graph import aten
 
@@ -32,8 +32,8 @@ def pointwise(call: PaddedCall, *args: Any) -> Padded:
         call.args[1] = _number(call, args[1])
         call.target = family.Tensor_mode if "rounding_mode" in call.kwargs else family.Tensor
     elif family in _DIVISIONS and isinstance(args[1], Padded) and not call.dtype.is_floating_point:
-        call.args[1] = call.emitter.harmless(args[1], 1)
-    return call.same(broadcast(*(operand.layout for operand in call.operands)))
+        call.args[1] = call.emitter.with_safe_padding(args[1], 1)
+    return call.result(broadcast(*(operand.layout for operand in call.operands)))
 
 
 @pads(aten.alias.default, aten.clone.default)
@@ -42,9 +42,9 @@ def identity(call: PaddedCall, x: Padded) -> Padded:
 
 
 @pads(aten._native_batch_norm_legit_no_training.default)
-def batch_norm(call: PaddedCall, x: Padded, *_: Any) -> list[Padded | None]:
+def batch_norm(call: PaddedCall, x: Padded, *_: Any) -> Results:
     require_fixed(x.layout[1])
-    return call.several(x.layout)
+    return call.results(x.layout)
 
 
 @pads(aten.full.default, aten.full_like.default)
@@ -74,15 +74,15 @@ def arange(call: PaddedCall, start: Any, end: Any, step: Any) -> Padded:
         result = Padded(call.emitter.emit(aten.add.Tensor, offsets, first), (axis,))
     else:
         call.use_padded_sizes(1)
-        result = call.same((axis,))
+        result = call.result((axis,))
     if (start, step) == (0, 1) and len(axis) == 1:
-        return replace(result, counts=length(axis))
+        return replace(result, arange_size=length(axis))
     call.emitter.mix(axis)
     return result
 
 
 def _number(call: PaddedCall, size: Any) -> Padded:
-    """In a type that leaves the result's type as a Python number would."""
+    """The size as a tensor, in a dtype that promotes as a Python number would."""
     if call.dtype.is_floating_point:
         if call.dtype.itemsize < 4:
             raise Unpaddable(f"would round the size {size} to half precision", names_in([size]))

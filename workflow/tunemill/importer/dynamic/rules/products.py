@@ -25,21 +25,21 @@ def _with_bias(layout: Layout, bias: Padded | None) -> Layout:
 
 @pads(aten.matmul.default, aten.mm.default, aten.bmm.default)
 def matmul(call: PaddedCall, x: Padded, y: Padded) -> Padded:
-    _contract(call, 0, -1, 1, -2 if y.rank > 1 else -1)
-    rows, columns = x.layout[-2:-1], y.layout[-1:] if y.rank > 1 else ()
-    return call.same((*layouts.broadcast(x.layout[:-2], y.layout[:-2]), *rows, *columns))
+    _contract(call, 0, -1, 1, -2 if y.ndim > 1 else -1)
+    rows, columns = x.layout[-2:-1], y.layout[-1:] if y.ndim > 1 else ()
+    return call.result((*layouts.broadcast(x.layout[:-2], y.layout[:-2]), *rows, *columns))
 
 
 @pads(aten.linear.default)
 def linear(call: PaddedCall, x: Padded, weight: Padded, bias: Padded | None) -> Padded:
     _contract(call, 0, -1, 1, -1)
-    return call.same(_with_bias((*x.layout[:-1], *weight.layout[:-1]), bias))
+    return call.result(_with_bias((*x.layout[:-1], *weight.layout[:-1]), bias))
 
 
 @pads(aten.addmm.default)
 def addmm(call: PaddedCall, bias: Padded, x: Padded, y: Padded) -> Padded:
     _contract(call, 1, -1, 2, 0)
-    return call.same(_with_bias((x.layout[0], y.layout[1]), bias))
+    return call.result(_with_bias((x.layout[0], y.layout[1]), bias))
 
 
 @pads(aten.scaled_dot_product_attention.default)
@@ -68,10 +68,10 @@ def attention(
         call.emitter.mix(queries)
         if layouts.is_padded(keys) and keys != queries:
             raise Unpaddable("is causal over a dynamic number of keys that is not that of queries")
-    elif (visible := call.emitter.is_true((keys,), [0])) is not None:
+    elif (visible := call.emitter.valid_mask((keys,), [0])) is not None:
         row = Padded(call.emitter.emit(aten.unsqueeze.default, visible, 0), ((), keys))
         call.args[3] = row if mask is None else _narrowed(call, mask, row)
-    return call.same((*heads, queries, value.layout[-1]))
+    return call.result((*heads, queries, value.layout[-1]))
 
 
 def _narrowed(call: PaddedCall, mask: Padded, visible: Padded) -> Padded:

@@ -20,6 +20,7 @@ from tunemill.importer.dynamic.emitter import Emitter, Padded
 from tunemill.importer.dynamic.layouts import Axis, Layout, plain_axis
 from tunemill.importer.dynamic.symbols import Unpaddable, is_symbolic
 
+Results = list[Padded | None]
 Rule = Callable[..., Any]
 Function = TypeVar("Function", bound=Rule)
 
@@ -29,7 +30,7 @@ class PaddedCall:
     emitter: Emitter
     target: Any
     args: list[Any]
-    """A rule may replace some before it calls `same`."""
+    """A rule may replace some before it calls `result`."""
     kwargs: dict[str, Any]
     example: Any
     """The result at the padded sizes."""
@@ -69,14 +70,14 @@ class PaddedCall:
         args, kwargs = map_aggregate((self.args, self.kwargs), lowered)
         return self.emitter.add(self.target, args, dict(kwargs), self.example)
 
-    def same(self, layout: Layout) -> Padded:
-        """The operator itself, on `args` as they now are."""
+    def result(self, layout: Layout) -> Padded:
+        """Emits the operator itself, on `args` as they now are."""
         return Padded(self.copy(), layout)
 
-    def several(self, *layouts: Layout) -> list[Padded | None]:
+    def results(self, *layouts: Layout) -> Results:
         """Likewise, for an operator with several results. Those without a layout must be unused."""
         node = self.copy()
-        items: list[Padded | None] = [None] * len(self.example)
+        items: Results = [None] * len(self.example)
         for index, layout in enumerate(layouts):
             item = self.emitter.add(operator.getitem, (node, index), {}, self.example[index])
             items[index] = Padded(item, layout)
@@ -95,11 +96,6 @@ def pads(*operators: OpOverload | torch.Tag) -> Callable[[Function], Function]:
 
 
 def rule_for(target: Any) -> Rule | None:
-    if not isinstance(target, OpOverload) or target in _RULES:
-        return _RULES.get(target)
-    is_random = torch.Tag.nondeterministic_seeded in target.tags
-    return (
-        _RULES[torch.Tag.pointwise]
-        if torch.Tag.pointwise in target.tags and not is_random
-        else None
-    )
+    tags = target.tags if isinstance(target, OpOverload) else ()
+    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return _RULES.get(target, _RULES[torch.Tag.pointwise] if is_pointwise else None)

@@ -1,19 +1,16 @@
-"""Convolution and pooling. Padding is made what the operator would see beyond the true border."""
+"""Convolution and pooling. Padding is filled with what the operator assumes beyond the border."""
 
 from typing import Any
 
+from tunemill.importer.converters.pooling import POOLED_AXES
 from tunemill.importer.dynamic import layouts
 from tunemill.importer.dynamic.emitter import Padded
 from tunemill.importer.dynamic.layouts import Layout
 from tunemill.importer.dynamic.rules.reductions import extreme
-from tunemill.importer.dynamic.rules.registry import PaddedCall, pads
+from tunemill.importer.dynamic.rules.registry import PaddedCall, Results, pads
 from tunemill.importer.dynamic.symbols import Unpaddable
 from tunemill.importer.graph import aten
 
-_SPATIAL_AXES = {
-    **dict.fromkeys((aten.max_pool2d_with_indices.default, aten.avg_pool2d.default), 2),
-    **dict.fromkeys((aten.max_pool3d_with_indices.default, aten.avg_pool3d.default), 3),
-}
 _STRETCH_WITH_THE_IMAGE = {
     **dict.fromkeys((aten._adaptive_avg_pool2d.default, aten.adaptive_max_pool2d.default), 2),
     **dict.fromkeys((aten._adaptive_avg_pool3d.default, aten.adaptive_max_pool3d.default), 3),
@@ -37,14 +34,14 @@ def _slide(call: PaddedCall, x: Padded, spatial: int, border: Any) -> Layout:
 @pads(aten.convolution.default)
 def convolution(call: PaddedCall, x: Padded, weight: Padded, *_: Any) -> Padded:
     layouts.require_fixed(x.layout[1], *weight.layout)
-    return call.same((x.layout[0], call.new_axis(1), *_slide(call, x, x.rank - 2, 0)))
+    return call.result((x.layout[0], call.new_axis(1), *_slide(call, x, x.ndim - 2, 0)))
 
 
 @pads(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
-def max_pool(call: PaddedCall, x: Padded, *_: Any) -> list[Padded | None]:
-    spatial = _SPATIAL_AXES[call.target]
+def max_pool(call: PaddedCall, x: Padded, *_: Any) -> Results:
+    spatial = POOLED_AXES[call.target]
     image = _slide(call, x, spatial, extreme(x.dtype, lowest=True))
-    return call.several((*x.layout[:-spatial], *image))
+    return call.results((*x.layout[:-spatial], *image))
 
 
 @pads(aten.avg_pool2d.default, aten.avg_pool3d.default)
@@ -52,11 +49,11 @@ def average_pool(
     call: PaddedCall, x: Padded, window: Any, strides: Any, padding: Any, *more: Any
 ) -> Any:
     rounds_up, counts_border, _ = more
-    spatial = _SPATIAL_AXES[call.target]
+    spatial = POOLED_AXES[call.target]
     divisor_varies = rounds_up or (any(padding) and not counts_border)
     if divisor_varies and layouts.dimensions_of(x.layout[-spatial:]):
         raise Unpaddable("divides by less at the border of a dynamic axis")
-    return call.same((*x.layout[:-spatial], *_slide(call, x, spatial, 0)))
+    return call.result((*x.layout[:-spatial], *_slide(call, x, spatial, 0)))
 
 
 @pads(*_STRETCH_WITH_THE_IMAGE)
@@ -65,4 +62,4 @@ def resample(call: PaddedCall, x: Padded, *_: Any) -> Any:
     spatial = _STRETCH_WITH_THE_IMAGE[call.target]
     layouts.require_fixed(*x.layout[-spatial:])
     layout = (*x.layout[:-spatial], *map(call.new_axis, range(-spatial, 0)))
-    return call.same(layout) if len(call.shapes) == 1 else call.several(layout, layout)
+    return call.result(layout) if len(call.shapes) == 1 else call.results(layout, layout)
