@@ -9,9 +9,7 @@ import torch
 import yaml
 from torch import nn
 
-from tunemill.benchmark.check import check
 from tunemill.errors import ModelError, TunemillError
-from tunemill.runtime.tensors import to_torch
 
 LINEAR = """
 class Net(nn.Sequential):
@@ -21,24 +19,10 @@ class Net(nn.Sequential):
     def get_example_inputs(self):
         return (torch.randn(2, 4),)
 """
+RETURNS = LINEAR + "\n    def forward(self, x):\n        return {}\n"
 
 
-def function_of(example, expression):
-    return f"""
-class Net(nn.Module):
-    def forward(self, x):
-        return {expression}
-
-    def get_example_inputs(self):
-        return ({example},)
-"""
-
-
-def verdict(exported, module, **options):
-    return check(lambda inputs: module(*map(to_torch, inputs)), exported, **options)
-
-
-def test_program_and_module_give_the_references(export_code):
+def test_program_and_module_give_the_references(export_code, verdict):
     exported = export_code(LINEAR)
     assert verdict(exported, exported.program().module()).passed
     assert verdict(exported, exported.flat_module()).passed
@@ -50,7 +34,7 @@ def test_program_and_module_give_the_references(export_code):
     assert list(linear.meta["nn_module_stack"].values())[-1][0] == "0"
 
 
-def test_wrong_weights_fail_and_the_tensors_are_saved(export_code, tmp_path):
+def test_wrong_weights_fail_and_the_tensors_are_saved(export_code, verdict, tmp_path):
     exported = export_code(LINEAR)
     module = exported.flat_module()
     module.model[0].bias[1] += 0.01
@@ -66,12 +50,12 @@ def test_the_seed_decides_weights_and_inputs(export_code):
     assert not torch.equal(first.outputs[0], other.outputs[0])
 
 
-def test_module_has_the_exported_weights_even_if_it_builds_others(export_code):
+def test_module_has_the_exported_weights_even_if_it_builds_others(export_code, verdict):
     exported = export_code(LINEAR.replace("super()", "torch.seed(); super()"))
     assert verdict(exported, exported.flat_module()).passed
 
 
-def test_nested_inputs_and_outputs(export_code):
+def test_nested_inputs_and_outputs(export_code, verdict):
     exported = export_code("""
         @dataclasses.dataclass
         class Result:
@@ -96,8 +80,8 @@ def test_nested_inputs_and_outputs(export_code):
     assert result.parts == {"sum": [case.outputs[2], None], "n": 2}
 
 
-def test_refused_model_has_cases_on_both_sides_of_its_branch(export_code):
-    exported = export_code(function_of("torch.randn(9)", "x + 1 if x.sum() > 0 else x * 3"))
+def test_refused_model_has_cases_on_both_sides_of_its_branch(export_function):
+    exported = export_function("torch.randn(9)", "x + 1 if x.sum() > 0 else x * 3")
     assert exported.program() is None and exported.info.refusal
     assert {bool(case.inputs[0].sum() > 0) for case in exported.cases()} == {True, False}
 
@@ -116,8 +100,10 @@ def test_refused_model_has_cases_on_both_sides_of_its_branch(export_code):
         ("torch.randn(20)", "x[x > 0]"),
     ],
 )
-def test_one_fixed_example_becomes_several_valid_cases(export_code, example, expression):
-    exported = export_code(function_of(example, expression))
+def test_one_fixed_example_becomes_several_valid_cases(
+    export_function, verdict, example, expression
+):
+    exported = export_function(example, expression)
     cases = exported.cases()
     assert len(cases) > 1 and all(case.outputs[0].isfinite().all() for case in cases)
     assert verdict(exported, exported.program().module()).passed
@@ -125,13 +111,13 @@ def test_one_fixed_example_becomes_several_valid_cases(export_code, example, exp
 
 
 @pytest.mark.parametrize("expression", ["x * 0", "x * 0 + 1", "x + torch.rand(4)", "x * torch.nan"])
-def test_models_that_cannot_be_checked(export_code, expression):
-    exported = export_code(function_of("torch.randn(4)", expression))
+def test_models_that_cannot_be_checked(export_function, verdict, expression):
+    exported = export_function("torch.randn(4)", expression)
     assert verdict(exported, exported.flat_module()).status == "unchecked"
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
-def test_batch_size_and_dtype(export_code, dtype):
+def test_batch_size_and_dtype(export_code, verdict, dtype):
     exported = export_code(LINEAR, batch_size=5, dtype=dtype)
     (output,) = exported.cases()[0].outputs
     assert (output.shape, output.dtype) == ((5, 3), getattr(torch, dtype))
@@ -139,8 +125,8 @@ def test_batch_size_and_dtype(export_code, dtype):
     assert verdict(exported, exported.flat_module()).passed
 
 
-def test_float64_model_is_allowed_its_own_sensitivity_and_no_more(export_code):
-    exported = export_code(function_of("1 + torch.rand(200).double() * 1e-8", "(x * x - 1) * 1e8"))
+def test_float64_model_is_allowed_its_own_sensitivity_and_no_more(export_function, verdict):
+    exported = export_function("1 + torch.rand(200).double() * 1e-8", "(x * x - 1) * 1e8")
     assert verdict(exported, lambda x: [(x - 1) * (x + 1) * 1e8]).passed
     assert verdict(exported, lambda x: [(x * x - 1) * 1.00001e8]).status == "fail_accuracy"
 
@@ -153,9 +139,9 @@ def test_float64_model_is_allowed_its_own_sensitivity_and_no_more(export_code):
         ("class Nett(nn.Module): pass", "fail_load", "did you mean 'Nett'"),
         ("class Net: pass", "fail_load", "torch.nn.Module"),
         ("class Net(nn.Module): pass", "fail_load", "get_example_inputs"),
-        (function_of("torch.ones(2)", "x @ torch.ones(3)"), "fail_export", "RuntimeError"),
-        (function_of("torch.ones(2)", "x, object()"), "fail_export", "output[1] is a object"),
-        (function_of("torch.ones(2)", "None"), "fail_export", "returns no tensor"),
+        (RETURNS.format("x @ torch.ones(3)"), "fail_export", "RuntimeError"),
+        (RETURNS.format("x, object()"), "fail_export", "output[1] is a object"),
+        (RETURNS.format("None"), "fail_export", "returns no tensor"),
     ],
 )
 def test_faults_become_statuses(export_code, code, status, reason):
@@ -196,7 +182,7 @@ def test_bad_checkpoints(export_code, tmp_path):
         export_code(LINEAR, weights="module.pt")
 
 
-def test_saved_program(export, tmp_path):
+def test_saved_program(export, verdict, tmp_path):
     model = nn.Bilinear(4, 2, 3)
     program = torch.export.export(model, (torch.randn(2, 4),), {"input2": torch.randn(2, 2)})
     torch.export.save(program, tmp_path / "saved.pt2")
@@ -211,14 +197,14 @@ def test_saved_program(export, tmp_path):
         export("saved.pt2")
 
 
-def test_saved_program_with_lists_among_its_arguments(export, tmp_path):
+def test_saved_program_with_lists_among_its_arguments(export, verdict, tmp_path):
     program = torch.export.export(nn.Conv2d(2, 2, 3, stride=2), (torch.randn(1, 2, 5, 5),))
     torch.export.save(program, tmp_path / "saved.pt2")
     exported = export("saved.pt2")
     assert exported.info.hard_cases and verdict(exported, exported.flat_module()).passed
 
 
-def test_the_manual_s_model(export, tmp_path):
+def test_the_manual_s_model(export, verdict, tmp_path):
     page = (Path(__file__).parents[2] / "docs/own-model.md").read_text()
     code, config = re.findall(r"```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
     (tmp_path / "ranker.py").write_text(code)
@@ -258,15 +244,8 @@ def test_a_python_number_that_follows_the_input_is_refused(export_code):
     ("formula", "least", "most"),
     [("(x + 1e4) - 1e4", 5e-13, 4e-12), ("(x * 50).exp().log() / 50", 0, 1e-15)],
 )
-def test_float64_shows_its_own_rounding_and_no_more(export_code, formula, least, most):
+def test_float64_shows_its_own_rounding_and_no_more(export_function, formula, least, most):
     """The first rounds to steps of 1.8e-12, which a change of the input's last bit would miss."""
-    exported = export_code(f"""
-        class Net(nn.Module):
-            def forward(self, x):
-                return {formula}
-
-            def get_example_inputs(self):
-                return (torch.rand(100, dtype=torch.float64),)
-    """)
+    exported = export_function("torch.rand(100, dtype=torch.float64)", formula)
     case = exported.cases()[0]
     assert least <= (case.exact[0] - case.outputs[0]).abs().max() <= most

@@ -5,34 +5,10 @@ import json
 import pytest
 import torch
 
-from tunemill.benchmark.check import check
 from tunemill.export.exported import INFO_FILE, Exported
-from tunemill.runtime.tensors import to_torch
 
 ROWS = "torch.randn(8, 16)"
 TOKENS = "torch.randint(2, 50, (3, 12))"
-
-
-def function_of(example, expression):
-    return f"""
-import itertools
-import torch.nn.functional as F
-
-class Net(nn.Module):
-    def forward(self, x):
-        return {expression}
-
-    def get_example_inputs(self):
-        return ({example},)
-"""
-
-
-def verdict(exported, function, **options):
-    def run(inputs):
-        outputs = function(*map(to_torch, inputs))
-        return outputs if isinstance(outputs, tuple) else [outputs]
-
-    return check(run, exported, **options)
 
 
 def norm_with_a_rounded_mean(x):
@@ -59,9 +35,9 @@ def norm_with_a_rounded_mean(x):
     ],
 )
 def test_a_fault_that_only_a_hard_input_shows(
-    export_code, example, expression, nearly_right, shown_by
+    export_function, verdict, example, expression, nearly_right, shown_by
 ):
-    exported = export_code(function_of(example, expression))
+    exported = export_function(example, expression)
     for metric in ("auto", "allclose", "cosine"):
         assert verdict(exported, exported.flat_module(), metric=metric).passed
     found = verdict(exported, nearly_right)
@@ -100,8 +76,10 @@ def test_masks_get_a_tail_in_their_own_sense(export_code):
         (TOKENS, "torch.arange(50.0)[x]", "integers at their limits"),
     ],
 )
-def test_an_input_without_one_right_answer_is_dropped(export_code, example, expression, dropped):
-    exported = export_code(function_of(example, expression))
+def test_an_input_without_one_right_answer_is_dropped(
+    export_function, verdict, example, expression, dropped
+):
+    exported = export_function(example, expression)
     assert dropped not in exported.info.hard_cases
     assert verdict(exported, exported.flat_module()).passed
 
@@ -116,22 +94,24 @@ def test_an_input_without_one_right_answer_is_dropped(export_code, example, expr
         "(x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6)",
     ],
 )
-def test_the_true_answer_passes_where_eager_gives_rounding_noise(export_code, expression):
-    exported = export_code(function_of("torch.randn(2, 8, 50)", expression))
+def test_the_true_answer_passes_where_eager_gives_rounding_noise(
+    export_function, verdict, expression
+):
+    exported = export_function("torch.randn(2, 8, 50)", expression)
     module, dtype = exported.flat_module(), exported.cases()[0].outputs[0].dtype
     assert verdict(exported, lambda x: module(x.double())[0].to(dtype)).passed
     assert verdict(exported, module).passed
 
 
-def test_rounding_noise_is_found_in_a_model_that_does_not_run_in_float64(export_code):
+def test_rounding_noise_is_found_in_a_model_that_does_not_run_in_float64(export_function, verdict):
     expression = "F.group_norm(x.float(), 8, torch.ones(8, dtype=x.dtype), eps=1e-8)"
-    exported = export_code(function_of("torch.randn(2, 8, 50)", expression))
+    exported = export_function("torch.randn(2, 8, 50)", expression)
     assert exported.cases()[0].exact is None
     assert verdict(exported, lambda x: torch.group_norm(x.double(), 8, eps=1e-8).float()).passed
 
 
-def test_an_output_without_one_right_answer_leaves_the_others_checked(export_code):
-    exported = export_code(function_of(ROWS, "(x * 3).sin(), x.relu()"))
+def test_an_output_without_one_right_answer_leaves_the_others_checked(export_function, verdict):
+    exported = export_function(ROWS, "(x * 3).sin(), x.relu()")
     assert verdict(
         exported, lambda x: ((x * 3).sin() * (x.nan_to_num(0, 0, 0).abs() < 50), x.relu())
     ).passed
@@ -140,7 +120,7 @@ def test_an_output_without_one_right_answer_leaves_the_others_checked(export_cod
     assert "output[1] on the input with large values" in found.reason
 
 
-def test_rounding_inside_a_fused_layer_is_allowed_for(export_code):
+def test_rounding_inside_a_fused_layer_is_allowed_for(export_code, verdict):
     exported = export_code(
         """
         class Net(nn.TransformerEncoderLayer):
@@ -169,8 +149,8 @@ def test_rounding_inside_a_fused_layer_is_allowed_for(export_code):
         "(x @ torch.zeros(16)).isfinite().all()",
     ],
 )
-def test_a_dead_output_beside_a_live_one_is_named(export_code, second):
-    exported = export_code(function_of(ROWS, f"x.sin(), {second}"))
+def test_a_dead_output_beside_a_live_one_is_named(export_function, verdict, second):
+    exported = export_function(ROWS, f"x.sin(), {second}")
     found = verdict(exported, exported.flat_module())
     assert found.status == "unchecked" and "output[1]" in found.reason
 
@@ -192,13 +172,15 @@ def test_a_dead_output_beside_a_live_one_is_named(export_code, second):
         "(x - 20).relu()",
     ],
 )
-def test_outputs_that_are_constant_by_design_or_that_hard_inputs_move(export_code, second):
-    exported = export_code(function_of(ROWS, f"x * 2, {second}"))
+def test_outputs_that_are_constant_by_design_or_that_hard_inputs_move(
+    export_function, verdict, second
+):
+    exported = export_function(ROWS, f"x * 2, {second}")
     assert verdict(exported, exported.flat_module()).passed
 
 
-def test_an_export_of_format_1_is_checked_on_the_cases_that_it_has(export_code):
-    folder = export_code(function_of(ROWS, "x.sin(), torch.ones(2)")).folder
+def test_an_export_of_format_1_is_checked_on_the_cases_that_it_has(export_function, verdict):
+    folder = export_function(ROWS, "x.sin(), torch.ones(2)").folder
     fields = json.loads((folder / INFO_FILE).read_text()) | {"version": 1}
     for name in ("hard_cases", "skipped_outputs", "steady_outputs", "uses_autograd"):
         del fields[name]

@@ -5,10 +5,8 @@ import textwrap
 import pytest
 import torch
 
-from tunemill.benchmark.check import check
 from tunemill.errors import ModelError
 from tunemill.importer.graph import trace
-from tunemill.runtime.tensors import to_torch
 
 NET = """
 import collections, itertools, random, types
@@ -172,10 +170,9 @@ def test_every_kind_of_state_gets_the_same_refusal(export_code, name, body):
         "return self.items[-1]",
     ],
 )
-def test_what_does_not_reach_a_later_answer_is_no_state(export_code, body):
+def test_what_does_not_reach_a_later_answer_is_no_state(export_code, verdict, body):
     exported = export_code(net(body))
     program = exported.program()
     assert trace(program).operations
-    module = program.module()
-    assert check(lambda inputs: module(*map(to_torch, inputs)), exported).passed
+    assert verdict(exported, program.module()).passed
     assert exported.cases()[0].exact[0].dtype == torch.float64
