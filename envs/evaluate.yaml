@@ -10,7 +10,7 @@ dependencies:
       - filelock==4.7.0
       - Jinja2==3.1.6
       - matplotlib==3.11.2
-      - ml_dtypes==0.7.0
+      - ml_dtypes==0.6.0
       - numpy==2.4.6
       - onnx==1.24.0
       - onnxruntime==1.32.0

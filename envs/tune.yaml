@@ -8,7 +8,7 @@ dependencies:
       - apache-tvm-ffi==0.1.14.post1
       - cloudpickle==3.1.3
       - filelock==4.7.0
-      - ml_dtypes==0.7.0
+      - ml_dtypes==0.6.0
       - numpy==2.4.6
       - psutil==7.2.2
       - pydantic==2.14.4
