@@ -1,11 +1,14 @@
 """An exported program as a flat list of ATen operations, with its constant part folded."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._export import utils as export_utils
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -61,8 +64,11 @@ class AtenGraph:
 
 def trace(program: ExportedProgram, weights: Mapping[int, torch.Tensor] | None = None) -> AtenGraph:
     """`weights` gives, by position, the inputs that are the same on every call."""
+    # PyTorch 2.14 lists all composite operators anew for each namespace, which takes 0.2 s in all.
+    list_once = functools.cache(export_utils._materialize_cpp_cia_ops)
     try:
-        program = program.run_decompositions(decompositions())
+        with mock.patch.object(export_utils, "_materialize_cpp_cia_ops", list_once):
+            program = program.run_decompositions(decompositions())
     except Exception as error:  # Tracing runs arbitrary operators' code, which raises anything.
         reason = f"PyTorch cannot decompose the exported program: {one_line(str(error))}"
         raise ModelError("fail_import", reason) from error
