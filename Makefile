@@ -3,15 +3,23 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test lint format slow bench dynamic kernels growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
+.PHONY: run setup test collect lint format slow bench dynamic kernels growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
 
 setup: $(INSTALLED)  ## Create .venv from the pinned versions, with every extra
 
-test: lint  ## Everything that CI runs
+# Byte-compiling every installed module takes longer than installing, and the tests import few.
+test: export PIP_COMPILE = 0
+test: export PYTHONDONTWRITEBYTECODE =
+test: $(INSTALLED)  ## Everything that CI runs
+	$(MAKE) --jobs 2 --output-sync --no-print-directory lint collect
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# This compiles what the tests import once, while lint runs. Else each worker would, at the same time.
+collect: $(INSTALLED)
+	$(BIN)/pytest --collect-only -qq
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -76,5 +84,7 @@ lock: $(INSTALLED)  ## Pin what .venv holds now
 $(INSTALLED): pyproject.toml envs/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tunemill needs Python 3.11 or later; run make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@# pip uses one core, so several share the pins. The last one checks them and adds tunemill.
+	xargs -P 0 -n 40 $(BIN)/pip install --quiet --no-deps < envs/constraints.txt
 	$(BIN)/pip install --quiet --constraint envs/constraints.txt --editable '.[all,dev]'
 	touch $@

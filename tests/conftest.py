@@ -1,3 +1,4 @@
+import gc
 import os
 import textwrap
 
@@ -6,9 +7,32 @@ import pytest
 from tunemill.config.model import ModelSpec
 from tunemill.config.target import RpcConfig, TargetConfig
 from tunemill.support.machine_lock import use_lock_folder
+from tunemill.support.quick_import import collect_garbage_less_often
 
 LOOPBACK = "127.0.0.1"
 PREAMBLE = "import dataclasses\nimport torch\nfrom torch import nn\n"
+
+
+SLOWEST_FIRST = ["workflow", "benchmark", "tune", "kernels", "importer", "released", "dynamic"]
+
+
+def pytest_configure():
+    """Test processes share the cores, so idle threads must sleep. Child processes inherit this."""
+    os.environ["OMP_WAIT_POLICY"] = "passive"
+    os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
+    collect_garbage_less_often()
+
+
+def pytest_collection_finish():
+    """Keeps the million objects of the imported libraries out of later garbage collections."""
+    gc.freeze()
+
+
+def pytest_collection_modifyitems(items):
+    """Long files start first, so that no worker is left alone with one at the end."""
+    places = {folder: place for place, folder in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -92,8 +116,3 @@ def board(tmp_path_factory):
         yield board
         board.server.terminate()
         board.tracker.terminate()
-
-
-def pytest_collection_modifyitems(items):
-    """The workflow's files take longest, so they start first and no worker is left idle."""
-    items.sort(key=lambda item: item.path.parent.name != "workflow")
