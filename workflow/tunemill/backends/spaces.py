@@ -48,12 +48,11 @@ class DesignSpace:
     def knobs(self) -> Knobs:
         return self.implementation.knobs()
 
-    def apply(self, sch: s_tir.Schedule, decisions: dict[str, int] | None) -> None:
-        """Schedule the workload. A knob left out takes its default; None samples them all."""
+    def apply(self, sch: s_tir.Schedule, decisions: dict[str, int]) -> None:
+        """Schedule the workload. A decision indexes a knob's values, and is 0 if left out."""
         choice = {}
         for name, values in self.knobs.items():
-            count = len(values)
-            decision = None if decisions is None else decisions.get(name, 0)
+            count, decision = len(values), decisions.get(name, 0)
             sample = sch.sample_categorical(list(range(count)), [1 / count] * count, decision)
             choice[name] = values[int(sch.get(sample))]
         nest = Nest(sch, self.implementation.cpu)

@@ -62,10 +62,8 @@ def select(
     implementation = implementation_of(task, first, target)
     module = implementation.workload()
     if isinstance(implementation, StockOnGpu):  # an unscheduled kernel would not build there
-        on_gpu = (
-            replay(task, module, winner.record) if winner else implementation.default_schedule()
-        )
-        return Selected(task, implementation, on_gpu["main"], tuned=winner is not None)
+        done = replay(task, module, winner.record) if winner else implementation.default_schedule()
+        return Selected(task, implementation, done["main"], tuned=winner is not None)
 
     def finished(space: DesignSpace, scheduled: tvm.IRModule) -> tirx.PrimFunc:
         function = space.implementation.with_nonfinite_fallback(scheduled["main"])

@@ -115,15 +115,12 @@ def fuse_attention(graph: Graph) -> None:
         softmax = links.feeder(node, shares.buffer)
         if softmax is None or not _is_softmax(softmax):
             continue
-        if (
-            softmax.shape != (prod(shares.shape[:2]), shares.shape[2], 1)
-            or values.buffer == shares.buffer
-        ):
+        rows = (prod(shares.shape[:2]), shares.shape[2], 1)
+        if softmax.shape != rows or values.buffer == shares.buffer:
             continue
         feeders = (links.feeder(softmax, view.buffer) for view in softmax.views)
-        scores = next(
-            (f for f in feeders if f and f.family is Product and f.shape == shares.shape), None
-        )
+        products = (feeder for feeder in feeders if feeder and feeder.family is Product)
+        scores = next((product for product in products if product.shape == shares.shape), None)
         logits = _reshaped(softmax.epilogue.args[0], shares.shape)
         if scores is None or logits is None or not scores.is_batched_product:
             continue
@@ -146,9 +143,8 @@ def fuse_epilogues(graph: Graph) -> None:
         for producer in sorted(fusable, key=links.places.__getitem__, reverse=True):
             if fused := _epilogue(producer, node):
                 # It runs in the elementwise kernel's place, where all its operands exist.
-                links.merge(
-                    node, producer.changed(producer.operands, {"epilogue": fused}), producer
-                )
+                longer = producer.changed(producer.operands, {"epilogue": fused})
+                links.merge(node, longer, producer)
                 break
 
 
