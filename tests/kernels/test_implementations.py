@@ -1,7 +1,8 @@
 """How a kernel, a number type and a processor lead to an implementation."""
 
 import pytest
-from tvm import s_tir
+import tvm
+from tvm import s_tir, te
 
 from tunemill.backends import registry
 from tunemill.backends.cpu.product import CpuProduct
@@ -9,6 +10,7 @@ from tunemill.backends.spaces import design_space, implementation_of, kernel_of,
 from tunemill.errors import ModelError
 from tunemill.kernels.access import Access
 from tunemill.kernels.expression import Expression, ExpressionStep
+from tunemill.kernels.generic import Generic
 from tunemill.kernels.product import Product
 from tunemill.kernels.variant import Variant
 from tunemill.targets.target import TYPICAL_CACHES, Cache
@@ -72,6 +74,17 @@ def test_the_first_implementation_for_the_precision_and_the_processor_is_taken(
     assert chosen("float32", "avx512vnni") is CpuProduct
     with pytest.raises(ModelError, match="no direct bfloat16 implementation of product_8x8x8"):
         chosen("bfloat16")
+
+
+def test_scheduling_a_generic_kernel_changes_neither_its_id_nor_its_workload(host_target):
+    function = te.create_prim_func([te.compute((4, 64), lambda i, j: i + j, "out")])
+    task = task_of(Generic(name="sum", operands=(), source=tvm.ir.save_json(function)), host_target)
+    space = design_space(task, "plain", host_target)
+    before = space.implementation.workload().script()
+    sch = s_tir.Schedule(space.implementation.workload())
+    space.apply(sch, {})
+    assert space.implementation.workload().script() == before != sch.mod.script()
+    assert space.implementation.kernel.task_id == task.id
 
 
 def test_other_caches_change_the_knobs_but_not_what_a_record_means(host_target):

@@ -22,9 +22,10 @@ class Pair(nn.Module):
     def __init__(self):
         super().__init__()
         self.value, self.gate = nn.Linear(512, 64), nn.Linear(512, 64)
+        self.order = torch.arange(128).flip(0)
 
     def forward(self, x):
-        return torch.cat([self.value(x), self.gate(x)], 1).cumsum(1)
+        return torch.cat([self.value(x), self.gate(x)], 1)[:, self.order]
 
 
 MODEL, INPUT = Pair(), torch.randn(1, 512)

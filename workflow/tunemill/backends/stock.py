@@ -16,7 +16,7 @@ class StockOnCpu(CpuGeneric):
     KERNEL = Stock
 
     def function(self) -> tirx.PrimFunc:
-        return with_wide_means(self.kernel.function)
+        return with_wide_means(self.kernel.load())
 
 
 class StockOnGpu(Implementation):
@@ -27,7 +27,7 @@ class StockOnGpu(Implementation):
         return self.target.is_gpu and super().is_mine()
 
     def function(self) -> tirx.PrimFunc:
-        return with_wide_means(self.kernel.function)
+        return with_wide_means(self.kernel.load())
 
     def default_schedule(self) -> tvm.IRModule:
         from tvm.s_tir import dlight

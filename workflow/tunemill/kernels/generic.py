@@ -1,7 +1,7 @@
 """Kernels that come as TIR: operators outside our families, and all of `space: stock`."""
 
 import hashlib
-from functools import lru_cache
+from functools import cached_property
 from math import prod
 
 import tvm
@@ -11,9 +11,6 @@ from tvm.s_tir.analysis import estimate_tir_flops
 from tunemill.kernels.access import Access
 from tunemill.kernels.kernel import Kernel, dimensions
 from tunemill.support.rewriting import find
-
-_load = lru_cache(maxsize=256)(tvm.ir.load_json)
-"""Parsing is slow, and each use of a task makes its kernel anew."""
 
 
 class Generic(Kernel):
@@ -26,27 +23,31 @@ class Generic(Kernel):
     source: str
     """The function as TVM's JSON."""
 
-    @property
-    def function(self) -> tirx.PrimFunc:
-        return _load(self.source)
+    def load(self) -> tirx.PrimFunc:
+        """A new copy each time: TVM 0.27 may schedule a function's body in place."""
+        return tvm.ir.load_json(self.source)
+
+    @cached_property
+    def _function(self) -> tirx.PrimFunc:
+        return self.load()
 
     @property
     def identity(self) -> str:
         # The printed form, unlike the JSON, does not depend on which objects were shared.
-        return hashlib.sha256(self.function.script(show_meta=True).encode()).hexdigest()
+        return hashlib.sha256(self._function.script(show_meta=True).encode()).hexdigest()
 
     @property
     def title(self) -> str:
-        return f"{self.name}_{dimensions(*map(int, self.function.params[-1].shape)) or 1}"
+        return f"{self.name}_{dimensions(*map(int, self._function.params[-1].shape)) or 1}"
 
     @property
     def flops(self) -> int:
         # TVM's estimate cannot count loops of unknown length.
-        body = self.function.body
+        body = self._function.body
         extents = (loop.extent for loop in find(body, tirx.For))
         if find(body, tirx.While) or not all(isinstance(each, tirx.IntImm) for each in extents):
             return 0
-        return int(estimate_tir_flops(tvm.IRModule({"main": self.function})))
+        return int(estimate_tir_flops(tvm.IRModule({"main": self._function})))
 
     @property
     def inputs(self) -> tuple[Access, ...]:
@@ -54,11 +55,11 @@ class Generic(Kernel):
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(map(int, each.shape)) for each in self.function.params[len(self.operands) :]]
+        return [tuple(map(int, each.shape)) for each in self._function.params[len(self.operands) :]]
 
     @property
     def bytes(self) -> int:
-        buffers = self.function.params
+        buffers = self._function.params
         return sum(prod(map(int, b.shape)) * tvm.DataType(str(b.dtype)).itemsize for b in buffers)
 
 

@@ -14,9 +14,9 @@ class CpuGeneric(CpuImplementation):
     kernel: Generic
 
     def function(self) -> tirx.PrimFunc:
-        return self.kernel.function.with_attr(OWN_KERNEL, self.kernel.FAMILY)
+        return self.kernel.load().with_attr(OWN_KERNEL, self.kernel.FAMILY)
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
-        body = self.kernel.function.body
+        body = nest.sch.mod["main"].body
         if isinstance(body, s_tir.SBlockRealize) and body.block.name_hint == "root":
             schedule_blocks(nest)
