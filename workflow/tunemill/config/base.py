@@ -1,6 +1,9 @@
 """What all parts of the config share."""
 
+import ast
 import difflib
+import inspect
+import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -30,6 +33,21 @@ RELAY_IS_GONE = (
 _RELAY_KEYS = ("backend", "relay", "ir", "graph_executor")
 
 
+def field_docstrings(section: type) -> dict[str, str]:
+    """pydantic's `use_attribute_docstrings` reads these on import, which slows every job."""
+    definition: Any = ast.parse(inspect.getsource(section)).body[0]
+    return {
+        ast.unparse(field.target): inspect.cleandoc(ast.literal_eval(text.value))
+        for field, text in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
+def _add_descriptions(schema: dict[str, Any], section: type) -> None:
+    for name, text in field_docstrings(section).items():
+        schema["properties"][name]["description"] = text
+
+
 class Section(BaseModel):
     """A mapping in the config. The docstring under a field is its entry in the reference.
 
@@ -38,7 +56,7 @@ class Section(BaseModel):
     """
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+        frozen=True, extra="forbid", allow_inf_nan=False, json_schema_extra=_add_descriptions
     )
 
     @model_validator(mode="before")

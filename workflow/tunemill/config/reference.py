@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from tunemill.config.base import Section, types_in
+from tunemill.config.base import Section, field_docstrings, types_in
 from tunemill.config.root import Config
 
 SCHEMA_FILE = "config.schema.json"
@@ -55,10 +55,10 @@ def _describe(section: type[Section], prefix: str) -> list[str]:
     heading = f"`{prefix.rstrip('.')}`" if prefix else "Top level"
     lines = [f"## {heading}", "", _prose(section.__doc__), ""]
     lines += ["| Key | Default | Meaning |", "| --- | --- | --- |"]
-    below = []
+    below, docstrings = [], field_docstrings(section)
     for name, field in section.model_fields.items():
         inner = _inner_section(field.annotation)
-        meaning = _prose(field.description) + _choices(field)
+        meaning = _prose(docstrings[name]) + _choices(field)
         lines.append(f"| `{name}` | {'' if inner else _default(field)} | {meaning} |")
         if inner:
             item = _ITEM_MARKS.get(get_origin(field.annotation), "")
