@@ -56,7 +56,7 @@ class _Header:
 def read_list(file: Path) -> list[ListedModel]:
     lines = _numbered_lines(file)
     models: list[ListedModel] = []
-    header = None
+    header: _Header | None = None
     # Text before the first model is the table's title if a header follows, and an error if not.
     first_error = None
     for number, line in lines:

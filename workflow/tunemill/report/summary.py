@@ -9,7 +9,7 @@ import pandas as pd
 
 from tunemill.config.benchmark import is_peer
 from tunemill.report import formats
-from tunemill.report.findings import Finding, Totals
+from tunemill.report.findings import Finding, SpeedVerdict, Totals
 from tunemill.support.text import one_line, some_of
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -48,7 +48,7 @@ def headline(totals: Totals) -> str:
         sentences.append(f"Of those, {totals.mostly_pytorch} ran mostly or wholly in PyTorch.")
     if totals.against_best_peer:
         if totals.verdicts.total() > 1:
-            shown = ("faster", "slower", "no clear difference")
+            shown: list[SpeedVerdict] = ["faster", "slower", "no clear difference"]
             counts = (f"{n} {each}" for each in shown if (n := totals.verdicts[each]))
             sentences.append(f"Verdicts: {', '.join(counts)}.")
         means = f"{formats.times(totals.against_best_peer)} the speed of each model's best peer"

@@ -1,7 +1,6 @@
 """Reading the text and CSV that users write, and shortening text for messages."""
 
 import csv
-import io
 import json
 import logging
 import re
@@ -37,7 +36,7 @@ def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE, is_log: bool = False) -
         raise TunemillError(not_text) from None
     if not is_log and "\0" in text:
         raise TunemillError(not_text)
-    return io.StringIO(text.replace("\0", ""), newline=None).read()
+    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_row(lines: Iterable[str], delimiter: str) -> list[str]:
