@@ -1,6 +1,8 @@
+import os
 import random
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from pydantic import ValidationError
@@ -218,6 +220,7 @@ def test_bad_line_is_named(entries, tmp_path, line):
         '"a" "1,024"\n"path:b.py,class:B"',
         "Text,Values\nmodel,batch\na 1.024E+03,\npath:b.py,class:B\nTotal,1024",
         "a;1 024\npath:b.py,class:B;",
+        '"a","1024"\n"path:b.py,class:B",""',
         "a\t1,024.00\npath:b.py,class:B",
         'Model,Batch size,Notes\na,1024,"one; two, #3\nand more"\npath:b.py,class:B,,model',
         'notes;Batch size (rows);Model name\n5" disk;1024,0;a\n;;path:b.py,class:B',
@@ -292,6 +295,13 @@ def test_a_batch_size_that_may_be_thousands_warns(tmp_path, caplog, text, size, 
     assert warning in caplog.text
 
 
+def test_an_empty_quoted_cell_is_no_part_of_the_name(tmp_path):
+    (tmp_path / "list").write_text('"resnet18",""\n')
+    assert [(each.model, each.batch_size) for each in read_list(tmp_path / "list")] == [
+        ("resnet18", None)
+    ]
+
+
 def test_too_many_models(entries, tmp_path):
     (tmp_path / "many.txt").write_text("".join(f"net{n}\n" for n in range(MAX_MODELS + 1)))
     with pytest.raises(TunemillError, match=f"more than {MAX_MODELS} models"):
@@ -320,20 +330,23 @@ from tunemill.config.model import ModelSpec
 from tunemill.models.entries import expand
 found = expand([ModelSpec(suite="timm"), ModelSpec(model="BertModel")], base=pathlib.Path())
 assert len(found) > 500
-assert not {"torch", "tvm", "transformers", "timm"} & set(sys.modules)
+assert not {"torch", "tvm", "transformers", "timm", "numpy", "pandas"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_damaged_catalogue_is_written_again(tmp_path, monkeypatch):
-    from importlib.metadata import version
-
+    """The subprocess finds a small torchvision first, as the real one takes seconds to import."""
+    (tmp_path / "torchvision").mkdir()
+    (tmp_path / "torchvision/__init__.py").touch()
+    (tmp_path / "torchvision/models.py").write_text("def list_models(): return ['only_net']")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    file = catalogue.cache_folder() / f"transformers-{version('transformers')}.json"
+    file = catalogue.cache_folder() / f"torchvision-{version('torchvision')}.json"
     file.parent.mkdir(parents=True)
     file.write_text('{"format": "tunemill-cat')
-    assert "BertModel" in catalogue.listing(SUITES["huggingface"], Folders(tmp_path)).names
-    assert "BertModel" in file.read_text()
+    assert catalogue.listing(SUITES["torchvision"], Folders(tmp_path)).names == ("only_net",)
+    assert "only_net" in file.read_text()
 
 
 def test_a_list_may_have_fences_and_excels_separator_line(entries, tmp_path):

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from tunemill.cli import app
 from tunemill.errors import ModelError, TunemillError
 from tunemill.models.sources.fuser_log import END, read_graphs
 from tunemill.models.sources.script_graph import ScriptGraph
@@ -51,6 +53,11 @@ def tunemill(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+def subgraphs(*arguments):
+    """Without a new process, for calls that time nothing."""
+    return CliRunner().invoke(app, ["subgraphs", *map(str, arguments)])
+
+
 def test_module_and_function_agree_on_recorded_strides(log):
     graphs = [ScriptGraph(text) for text in read_graphs(log)]
     assert len(graphs) == 3
@@ -68,7 +75,8 @@ def test_module_and_function_agree_on_recorded_strides(log):
 
 def test_another_fusers_prefix_and_stray_bytes_change_no_graph(log, tmp_path):
     content = log.read_bytes().replace(b"tensorexpr_fuser.cpp", b"graph_fuser.cpp")
-    (tmp_path / "other.log").write_bytes(content.replace(b"unrelated", b"caf\xe9 \0 \xe2\x96"))
+    content = bytes(99) + content.replace(b"unrelated", b"caf\xe9 \0 \xe2\x96")
+    (tmp_path / "other.log").write_bytes(content)
     assert read_graphs(tmp_path / "other.log") == read_graphs(log)
 
 
@@ -127,12 +135,11 @@ def test_truncated_and_empty_logs(log, tmp_path, export):
     assert "truncated inside graph 2" in done.stderr and done.stderr.count("\n") == 1
 
     (tmp_path / "none.log").write_text("nothing was fused\n")
-    done = tunemill("subgraphs", tmp_path / "none.log")
-    assert done.returncode == 1 and "holds no graphs" in done.stderr
+    assert "holds no graphs" in str(subgraphs(tmp_path / "none.log").exception)
 
 
 def test_output_prints_the_chosen_graphs(log):
-    done = tunemill("subgraphs", "--graphs", 0, 2, log, "--output", "--json")
+    done = subgraphs("--graphs", 0, 2, log, "--output", "--json")
     texts = read_graphs(log)
     assert json.loads(done.stdout) == [{"graph": n, "text": texts[n]} for n in (0, 2)]
 

@@ -9,8 +9,10 @@ import pytest
 from tunemill.benchmark.benchmark import Benchmark
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
 from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.report.findings import read_findings
 from tunemill.report.inputs import Failure, ReportInputs, Subject, Trial
 from tunemill.report.stage import write_report
+from tunemill.report.tables import write_tables
 
 START = datetime(2030, 1, 2, tzinfo=UTC)
 
@@ -84,6 +86,10 @@ class Results:
     def run(self, **fields):
         fields = {"config": {"mode": "all"}} | fields
         return ReportInputs(results=self.root, subjects=self.subjects, trials=self.trials, **fields)
+
+    def write_tables(self):
+        write_tables(read_findings(self.run()), self.trials, self.root, self.report)
+        return self.root
 
     def write(self, **fields):
         write_report(self.run(**fields), self.report)

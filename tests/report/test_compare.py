@@ -7,8 +7,6 @@ from typer.testing import CliRunner
 from tunemill.cli import app
 from tunemill.errors import TunemillError
 from tunemill.report.compare import compare_runs
-from tunemill.report.findings import read_findings
-from tunemill.report.tables import write_tables
 
 
 @pytest.fixture
@@ -22,8 +20,7 @@ def run(new_results):
                 results.failed(model)
             else:
                 results.timed(model, noise, tvm=latencies[0], eager=latencies[1])
-        write_tables(read_findings(results.run()), [], results.root, results.report)
-        return results.root
+        return results.write_tables()
 
     return write
 
@@ -85,8 +82,7 @@ def test_a_dynamic_model_is_compared_sample_by_sample(run, new_results):
         results = new_results(name)
         for shape, latency in latencies.items():
             results.timed("net", shape=shape, tvm=latency, eager=30)
-        write_tables(read_findings(results.run()), [], results.root, results.report)
-        return results.root
+        return results.write_tables()
 
     one, two, failed = sampled("one", a=5), sampled("two", a=5, b=9), run("failed", net=None)
     assert outcomes(one, two) == {"net (a)": "unchanged", "net (b)": "new"}
@@ -113,7 +109,7 @@ def test_one_name_for_two_processors_is_two_machines(run, new_results):
     results = new_results("new")
     results.processor = "Older Processor"
     results.timed("net", tvm=20, eager=60)
-    write_tables(read_findings(results.run()), [], results.root, results.report)
+    results.write_tables()
     [note] = compare_runs(run("old", net=(10, 30)), results.root, threshold=0.1).notes
     assert "machines differ (Test Processor, then Older Processor)" in note
 

@@ -81,7 +81,8 @@ def test_hostile_text_is_shown_as_text(results, open_report):
     assert page.locator(".reason").inner_text() == HOSTILE
 
 
-def test_500_models_make_a_small_page_that_can_be_filtered(results, open_report):
+def test_500_models_make_a_small_page_that_can_be_filtered(results, open_report, monkeypatch):
+    monkeypatch.setattr("tunemill.report.page.MOST_PLOTTED", 1)
     for index in range(7):
         results.timed(f"net{index:03}", tvm=1 + index, eager=5)
     for index in range(7, 500):
@@ -89,7 +90,7 @@ def test_500_models_make_a_small_page_that_can_be_filtered(results, open_report)
     results.write()
     page = open_report(results)
 
-    assert (results.report / "index.html").stat().st_size < 4_000_000
-    assert page.locator("figure").count() <= 2 + 3 * 8
+    assert (results.report / "index.html").stat().st_size < 3_500_000
+    assert page.locator("figure").count() == 2 + 2
     page.locator("#filter").fill("NET49")
     assert models_listed(page) == [f"net{index}" for index in range(490, 500)]

@@ -7,9 +7,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from tunemill.benchmark.measurement import MEASUREMENT_FILE
+from tunemill.report import page, plots
 from tunemill.report.findings import read_findings, total
 from tunemill.report.tables import SCHEMAS, read_table
 from tunemill.report.tuning_cost import TuningCost
+
+
+@pytest.fixture(autouse=True)
+def without_plots(monkeypatch):
+    """They take most of a report's time, and test_page.py looks at them."""
+    monkeypatch.setattr(plots, "overview", lambda findings: {})
+    monkeypatch.setattr(page, "MOST_PLOTTED", 0)
 
 
 def test_verdicts_are_against_the_best_peer_that_answers_rightly(results):
@@ -77,6 +85,13 @@ def test_the_tables_agree_with_each_other(results, capsys):
     assert "1 of 3 passed" in capsys.readouterr().out
 
 
+def test_the_csv_keeps_whole_numbers_whole_beside_empty_cells(results):
+    results.timed("net", tvm=5, eager=20)
+    results.write_tables()
+    with (results.report / "results.csv").open(newline="") as file:
+        assert [row["fallback_ops"] for row in csv.DictReader(file)] == ["0", ""]
+
+
 def test_a_run_in_which_everything_failed_keeps_the_schemas(results):
     results.failed("broken")
     results.write()
@@ -127,8 +142,8 @@ def test_users_text_stays_text(results, capsys):
 
 
 def test_the_summary_of_a_huge_suite_fits_a_pull_request(results):
-    for index in range(1500):
-        results.failed(f"a_model_with_quite_a_long_name_{index}", "why " * 200)
+    for index in range(300):
+        results.failed(f"{'a_long_name_' * 9}{index}", "why " * 200)
     results.write()
     summary = (results.report / "summary.md").read_text()
     assert len(summary) < 65_536

@@ -45,6 +45,7 @@ def load(tmp_path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-32"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("  ", "\t"),
@@ -91,6 +92,7 @@ def test_overrides_merge_into_mappings_replace_lists_and_may_be_text(load):
         ("models: [{model: resnet18, name: =1+1}]", "cannot be a name"),
         ("models: [{model: resnet18, name: $(reboot)}]", "cannot be a name"),
         (MODELS + MODELS, "line 2: the key 'models' is given twice"),
+        ("models: [{<<: {model: a, model: b}}]", "the key 'model' is given twice"),
         ("models: [a\nmode: b: c", "line 2"),
         ("models: !!python/object/apply:os.getpid []", "constructor"),
         (b"models: [caf\xe9]", "save it as UTF-8"),
@@ -172,18 +174,23 @@ def example_configs():
             yield pytest.param(block, id=page.name)
 
 
+@pytest.fixture(scope="module")
+def schema():
+    content = json.loads(reference.schema_text())
+    jsonschema.Draft202012Validator.check_schema(content)
+    return jsonschema.Draft202012Validator(content)
+
+
 @pytest.mark.parametrize("example", list(example_configs()))
-def test_every_example_in_the_manual_suits_the_loader_and_the_schema(example):
+def test_every_example_in_the_manual_suits_the_loader_and_the_schema(example, schema):
     settings = yaml.safe_load(MODELS) | yaml.safe_load(example)
     check_config(settings)
-    jsonschema.validate(settings, json.loads(reference.schema_text()))
+    schema.validate(settings)
 
 
-def test_the_schema_refuses_an_unknown_key():
+def test_the_schema_refuses_an_unknown_key(schema):
     with pytest.raises(jsonschema.ValidationError, match="trails"):
-        jsonschema.validate(
-            yaml.safe_load(MODELS + "tuning: {trails: 3}"), json.loads(reference.schema_text())
-        )
+        schema.validate(yaml.safe_load(MODELS + "tuning: {trails: 3}"))
 
 
 @pytest.mark.parametrize(
@@ -192,6 +199,7 @@ def test_the_schema_refuses_an_unknown_key():
         "```yaml\nmodels:\n  - model: timm:resnet18\n    seed: 3\n```\n",
         "models:\n\u00a0\u00a0-\u00a0model:\u00a0timm:resnet18\n    seed:\u00a03\n",
         "models:\n  - model: timm:resnet18\n\tseed: 3\n",
+        "models:\n      - model: timm:resnet18\n\tseed: 3\n",
     ],
 )
 def test_a_config_copied_from_a_page_or_with_wide_tabs_reads(load, saved):
