@@ -23,8 +23,9 @@ _SUM_TITLES = ("total", "total:", "sum", "grand total")
 _CONFIG_KEYS = {key.replace("_", ""): key for key in ModelSpec.model_fields if key != "model"}
 _HOW_TO_WRITE = f"write a model, and optionally a batch size from 1 to {MAX_SIZE}"
 
-_FILE_MODEL = re.compile(r'(path:.*class:\s*[\w.]+|.*\.pt2)"?(?![^\s;|,])')
-_PATH_MODEL = re.compile(r"((fuser_log|huggingface):\s*(.*?[^\s,;]))([\s,;]+[-+\d.]+)?")
+_LAST_SIZE = r"(?:[\s,;]+([-+\d.]+))?"
+_FILE_MODEL = re.compile(rf'(path:.*class:\s*[\w.]+|.*\.pt2)"*(?:{_LAST_SIZE}$|(?=[\s;|,]))')
+_PATH_MODEL = re.compile(rf"((fuser_log|huggingface):\s*(.*?[^\s,;])){_LAST_SIZE}")
 
 
 @dataclass(frozen=True)
@@ -155,9 +156,10 @@ def _without_comment(line: str) -> str:
 
 def _quote_path(row: str, folder: Path) -> str:
     """A path at the start of a row may hold delimiters, and people do not put it in quotes."""
-    start = row.lstrip(_PADDING + '"')
+    start = row.lstrip(_PADDING + '"').rstrip(_PADDING)
     if match := _FILE_MODEL.match(start):
-        return '"' + match[1].replace('"', "") + '"' + start[match.end() :]
+        model, size = (part.replace('"', "") for part in match.groups(""))
+        return f'"{model}" {size}' if size else f'"{model}"{start[match.end() :]}'
     if (match := _PATH_MODEL.fullmatch(start.replace('"', "").rstrip(_PADDING))) is None:
         return row
     model, source, path, size = match.groups("")
@@ -166,7 +168,7 @@ def _quote_path(row: str, folder: Path) -> str:
     has_word = re.search(r"[,;|]\s*[^\W\d]", path)
     # Unlike Path's, these do not raise on a name that is too long or on an unknown user.
     exists = os.path.exists(folder / os.path.expanduser(path))  # noqa: PTH110, PTH111
-    return f'"{model}"{size}' if exists or (is_local and has_word) else row
+    return f'"{model}" {size}' if exists or (is_local and has_word) else row
 
 
 def _cells(lines: Iterable[str], delimiter: str) -> list[str]:
