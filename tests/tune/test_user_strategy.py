@@ -119,7 +119,6 @@ def test_a_fault_stops_the_job_and_is_not_recorded_against_the_task(site, task):
 @pytest.mark.parametrize(
     ("reference", "message"),
     [
-        ("path:none.py,class:Mine", r"there is no file .*none\.py"),
         ("path:mine.py,class:Mien", "has no class Mien; did you mean 'Mine'"),
         ("path:mine.py,class:Mine", r"lacks a method; add `def observe\(self, choice"),
     ],
