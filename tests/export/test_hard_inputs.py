@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from tunemill.export import conditioning
 from tunemill.export.exported import INFO_FILE, Exported
 
 ROWS = "torch.randn(8, 16)"
@@ -77,8 +78,9 @@ def test_masks_get_a_tail_in_their_own_sense(export_code):
     ],
 )
 def test_an_input_without_one_right_answer_is_dropped(
-    export_function, verdict, example, expression, dropped
+    export_function, verdict, monkeypatch, example, expression, dropped
 ):
+    monkeypatch.setattr(conditioning, "_MOST_VALUE_READS", 500)  # ends the endless loop sooner
     exported = export_function(example, expression)
     assert dropped not in exported.info.hard_cases
     assert verdict(exported, exported.flat_module()).passed

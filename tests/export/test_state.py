@@ -43,8 +43,8 @@ class Part(nn.Module):
         self.plain_ticks = torch.tensor(0)
         self.number, self.items, self.table, self.lazy = 0, [], {{}}, None
         self.slotted, self.scripted = Slotted(), {scripted}
-        self.line = collections.deque([torch.zeros(2, 4)] * 400)
-        self.slots, self.period, self.counter = [None] * 400, 700, {counter}
+        self.line = collections.deque([torch.zeros(2, 4)] * {length})
+        self.slots, self.period, self.counter = [None] * {length}, 700, {counter}
         self.register_buffer("ring", torch.zeros(400, 4))
         self.tokens, self.flags = torch.zeros(400).long(), torch.zeros(400).bool()
         self.window = collections.deque(maxlen=2)
@@ -70,8 +70,9 @@ class Net(nn.Module):
 def net(body):
     scripted = "torch.jit.script(Counting())" if "scripted" in body else None
     counter = "itertools.count()" if "counter" in body else None
+    length = 400 if "self.line." in body or "self.slots" in body else 2
     body = textwrap.indent(body.replace("; ", "\n"), " " * 8)
-    return NET.format(scripted=scripted, counter=counter, body=body)
+    return NET.format(scripted=scripted, counter=counter, length=length, body=body)
 
 
 @pytest.mark.parametrize(

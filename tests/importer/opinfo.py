@@ -114,14 +114,14 @@ def draw_samples(infos, dtype, rng, limit=None):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SampleResult:
     sample: str
     kind: str
     detail: str = ""
 
 
 def judge(samples, target):
-    """Yields an outcome for each."""
+    """Yields a result for each sample."""
     for start in range(0, len(samples), BATCH):
         yield from _judge_together(samples[start : start + BATCH], target)
 
@@ -142,7 +142,7 @@ def _judge_together(samples, target):
             if len(samples) == 1:
                 is_invalid = expected is None  # PyTorch itself raises
                 kind = REFUSED if is_invalid or isinstance(error, ModelError) else CRASHED
-                yield Outcome(samples[0].label, kind, f"{type(error).__name__}: {error}"[:300])
+                yield SampleResult(samples[0].label, kind, f"{type(error).__name__}: {error}"[:300])
                 return
             yield from _judge_together(samples[: len(samples) // 2], target)
             yield from _judge_together(samples[len(samples) // 2 :], target)
@@ -157,11 +157,11 @@ def _judge_together(samples, target):
             problem = problem if _first_difference(actual[index], rounded) else None
         left = [each for each in program.fallbacks if each.module.endswith(f"samples.{index}")]
         if problem:
-            yield Outcome(sample.label, WRONG, problem)
+            yield SampleResult(sample.label, WRONG, problem)
         elif left:
-            yield Outcome(sample.label, FALLBACK, f"{left[0].operator}: {left[0].reason}")
+            yield SampleResult(sample.label, FALLBACK, f"{left[0].operator}: {left[0].reason}")
         else:
-            yield Outcome(sample.label, CONVERTED)
+            yield SampleResult(sample.label, CONVERTED)
 
 
 def _first_difference(actual, expected):

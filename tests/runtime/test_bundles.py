@@ -277,16 +277,22 @@ def test_another_folder_is_not_a_bundle(tmp_path):
         tunemill.load(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def classifier(build):
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 5))
+    return module, build(module, (torch.zeros(1, 3, 224, 224),))
+
+
 @pytest.mark.parametrize(
     ("heading", "absent"),
     [("Call a bundle", ["torch"]), ("With TVM and NumPy alone", ["torch", "tunemill"])],
 )
-def test_the_manuals_examples_run_without_torch(build, tmp_path, heading, absent):
+def test_the_manuals_examples_run_without_torch(classifier, tmp_path, heading, absent):
     section = MANUAL.read_text().partition(f"## {heading}\n")[2]
     example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
-    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 5))
+    module, bundle = classifier
     folder = tmp_path / "results" / "bundles" / "host" / "resnet18"
-    shutil.copytree(build(module, (torch.zeros(1, 3, 224, 224),)), folder)
+    shutil.copytree(bundle, folder)
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({absent}))\n{example}\n"
         "np.savez('seen.npz', image=image, logits=logits)"

@@ -35,12 +35,7 @@ def import_graph(
             raise ModelError("fail_import", str(fault))
         unbuilt = dict.fromkeys(of_its_kind(graph, fault.node), f"it {fault.problem}")
         refused = refusals(graph, refused | unbuilt)
-    return _assemble(graph, outputs, refused, out, prefix)
 
-
-def _assemble(
-    graph: AtenGraph, outputs: list[Node], refused: dict[Node, str], out: Path, prefix: str
-) -> Graph:
     assembly = _Assembly(graph, out, prefix)
     segments = partition(graph, refused)
     segment_of = {node: at for at, segment in enumerate(segments) for node in segment.operations}

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,13 +73,17 @@ def subgraph_runs(
     model: torch.nn.Module, signature: Signature, examples: Sequence[Sequence[torch.Tensor]]
 ) -> list[tuple[AtenGraph, list[Any]]]:
     """Each subgraph that can be traced, with the inputs that it got from each example."""
-    runs = []
+    calls: dict[tuple[Any, ...], list[SubgraphCall]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         for inputs in examples:
-            for call in Recording(model, signature, [inputs], Path(folder)).calls.values():
-                with contextlib.suppress(Untraceable):
-                    graph, position_of = _trace(call)
-                    runs.append((graph, [[call.args[at].detach() for at in position_of.values()]]))
+            for key, call in Recording(model, signature, [inputs], Path(folder)).calls.items():
+                calls[key, *call.weights].append(call)
+    runs = []
+    for alike in calls.values():
+        with contextlib.suppress(Untraceable):
+            graph, position_of = _trace(alike[0])
+            positions = position_of.values()
+            runs.append((graph, [[call.args[at].detach() for at in positions] for call in alike]))
     return runs
 
 
