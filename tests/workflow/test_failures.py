@@ -68,9 +68,10 @@ def test_a_hang_is_a_timeout_and_only_an_unexpected_one_fails_the_run(finished):
     assert "0.01 min" in row["reason"]
     assert finished.table("trials") == []
 
-    output = finished.snakemake(finished.bundle("hangs"), passes=False)
-    assert "export ended as timeout" in output
-    assert not (finished.folder / finished.bundle("hangs")).exists()
+    exported = f"{finished.results.name}/models/hangs/export"
+    for artifact in (finished.bundle("hangs"), exported):
+        assert "export ended as timeout" in finished.snakemake(artifact, passes=False)
+        assert not (finished.folder / artifact).exists()
 
 
 @pytest.mark.slow

@@ -39,13 +39,16 @@ def trial_lines(project):
     return [line for lines in project.journaled_trials().values() for line in lines]
 
 
-def test_a_larger_budget_adds_trials_and_a_kill_loses_none(finished):
+def test_a_larger_budget_adds_trials_and_a_kill_loses_none(finished, new_project):
     finished.configure(mode="tune", tuning={"trials_per_task": 12})
     first = trial_lines(finished)
     with running(finished.snakemake_command()) as run:
         assert wait_until(lambda: len(trial_lines(finished)) > len(first), run)
         os.killpg(run.pid, signal.SIGSTOP)
-        assert "another run is using my résults" in finished.snakemake(passes=False)
+        other = new_project()
+        other.configure(results=str(finished.results))
+        for each in (finished, other):
+            assert "my résults; wait for it to end" in each.snakemake(passes=False)
     paid_for = trial_lines(finished)
 
     assert finished.jobs_run_by() == {"tune", "merge", "verdict"}

@@ -78,8 +78,7 @@ def test_new_weights_recompile_and_tune_nothing(finished):
 
 
 def test_a_models_files_count_by_their_contents(project):
-    (project.folder / "model.py").write_text("raise ValueError\nclass Small: pass")
-    (project.folder / "{w} $(date).safetensors").write_text("1")
+    project.save_weights(project.folder / "{w} $(date).safetensors", seed=0)
     project.configure(models=[project.model("Small", weights="{w} $(date).safetensors")])
     exported = f"{project.results.name}/models/small/export"
     assert project.jobs_run_by(exported) == {"export small"}
@@ -164,3 +163,10 @@ def test_a_forced_rule_reruns_with_what_follows_it(finished):
         "Writing the report",
         "Checking that every model passed",
     }
+
+
+def test_journals_that_are_lost_before_their_merge_are_tuned_again(finished):
+    for name in ("tuning", "database"):
+        shutil.rmtree(finished.results / name)
+    (finished.results / "outcomes" / "merge.json").unlink()
+    assert any(job.startswith("Tuning batch") for job in finished.jobs_listed_by())

@@ -84,6 +84,21 @@ def test_another_workflow_gets_a_bundle_from_ours_as_a_module(start, request):
     run_as_module(project)
     assert "manifest.json" in subprocess.getoutput(f"tar tf '{project.folder}/model.tar'")
     assert not (project.results / "models" / "raises").exists()
+    assert (project.results / "run.json").exists()
+
+
+def test_a_module_leaves_the_other_workflows_own_jobs_alone(project):
+    rule = 'rule own:\n    output: "own.txt"\n    run: open(output[0], "w").close()\n\n\n'
+    run_as_module(project, "own.txt", old="module tunemill", new=f"{rule}module tunemill")
+    assert (project.folder / "own.txt").exists() and not project.results.exists()
+
+
+def test_weights_that_another_workflow_makes_again_are_exported_again(finished):
+    weights = finished.config["models"][0]["weights"]
+    rule = f'rule train:\n    output: "{weights}"\n    shell: "false"\n\n\n'
+    forced = "--dry-run", "--forcerun", "train"
+    output = run_as_module(finished, *forced, old="module tunemill", new=f"{rule}module tunemill")
+    assert "Exporting small" in output
 
 
 def test_a_module_refuses_a_prefix_that_its_jobs_would_not_follow(project):

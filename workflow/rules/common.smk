@@ -27,13 +27,7 @@ def for_each_pair(patterns):
 
 
 def model_files(wildcards):
-    files = RUN.models[wildcards.model].entry.files
-    return LAUNCH.users_files(files, LAYOUT.outcome("export", wildcards.model))
-
-
-def strategy_files(wildcards):
-    outcome = LAYOUT.outcome("tune", wildcards.target, wildcards.batch)
-    return LAUNCH.users_files(RUN.config.tuning.files, outcome)
+    return LAUNCH.users_files(RUN.models[wildcards.model].entry.files)
 
 
 def batches(wildcards):
@@ -42,9 +36,9 @@ def batches(wildcards):
 
 
 def database(wildcards):
-    """A merge is no reason to compile or time a model again, but a change of its `winners` is.
+    """Ancient, because a model is compiled again only if the merge changes its `winners` file.
 
-    Only a job that asks for the checkpoint here is judged again once the merge has run.
+    Snakemake decides that after the merge only for jobs whose own inputs call the checkpoint.
     """
     merged = checkpoints.merge.get().output if RUN.tunes else []
     return [ancient(str(path)) for path in [*merged, LAYOUT.database(wildcards.target)]]

@@ -30,7 +30,7 @@ rule tune:
         run=settings_for("tune"),
         plans=rules.plan.output,
         target=rules.resolve.output,
-        strategy=strategy_files,
+        strategy=LAUNCH.users_files(RUN.config.tuning.files),
     output:
         outcome=LAYOUT.outcome("tune", "{target}", "{batch}"),
     log:

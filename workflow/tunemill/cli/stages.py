@@ -36,8 +36,7 @@ def _command(stage: str) -> Callable[..., None]:
         run = Run.read(saved) if saved else Run.start(load_config(config))
         job = job_of(run, CompileUntuned.STAGE if untuned else stage, **names)
         failure = execute(job).failure
-        # In a workflow, a model's failure is a row, unless no benchmark follows its bundle.
-        if failure and (not saved or (isinstance(job, Compile) and not run.reports_failures)):
+        if failure and (not saved or job.fails_with_its_model):
             raise TunemillError(
                 f"{job}: {failure.stage} ended as {failure.status}: {failure.reason}"
             )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from tunemill.errors import Status, TunemillError
 from tunemill.outcome import Failure, Outcome
 from tunemill.paths import Layout
-from tunemill.pipeline.run import Run, digest
+from tunemill.pipeline.run import COLLECTORS, Run, digest
 from tunemill.targets.target import Target
 
 
@@ -23,6 +23,8 @@ class Job(ABC):
     """Raise it when a change of code changes the stage's results: older ones are then redone."""
     FAILS_AS: ClassVar[Status | None] = None
     """The model's status after an exception or a crash. With None, the job itself fails."""
+    COLLECTED_BY: ClassVar[tuple[str, ...]] = COLLECTORS
+    """The stages that can come after this one and take a model's failure into account."""
     ECHO: ClassVar[bool] = False
     """Whether the log is also shown on the terminal."""
 
@@ -76,6 +78,8 @@ class Job(ABC):
             return "its settings or sources changed"
         if not outcome.is_intact(self.layout.root):
             return "a file that it wrote is gone or changed"
+        if outcome.failure and self.fails_with_its_model:
+            return "it failed"
         return self.why_retry(outcome) or self.other_reason_to_rerun(outcome)
 
     def why_retry(self, outcome: Outcome) -> str | None:
@@ -103,6 +107,11 @@ class Job(ABC):
 
     def resolved_target(self) -> Target:
         return Target.read(self.layout.target(self.target))
+
+    @property
+    def fails_with_its_model(self) -> bool:
+        """Otherwise a run that was asked for this job's artifact would end well, without it."""
+        return set(self.COLLECTED_BY).isdisjoint(self.run.collectors)
 
     @property
     def layout(self) -> Layout:

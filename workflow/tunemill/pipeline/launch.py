@@ -1,6 +1,5 @@
 """What the Snakefile needs besides its rules. All use of Snakemake's `workflow` object is here."""
 
-import fcntl
 import math
 import os
 import shlex
@@ -11,13 +10,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, Timeout
 from snakemake.io import ancient
 
 from tunemill.config.load import check_config, load_config
 from tunemill.config.root import UNSAFE_IN_PATHS, Config
 from tunemill.errors import TunemillError
 from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE
-from tunemill.pipeline.run import Run, digest
+from tunemill.pipeline.run import COLLECTORS, Run, digest
 from tunemill.pipeline.scope import narrow
 from tunemill.pipeline.stages import job_of
 from tunemill.support.text import one_line
@@ -34,14 +34,12 @@ _launches: dict[tuple[int, Path], "Launch"] = {}
 def start(workflow: Any, module_config: Mapping[str, Any]) -> "Launch":
     with _one_line_errors():
         config = _read_config(workflow, module_config)
-        run_file = STATE / "tunemill" / digest(os.path.relpath(config.results)) / "run.json"
-        if not workflow.is_main_process:  # a cluster job must not see a config edited since
-            return Launch(workflow, Run.read(run_file), run_file)
-        if (id(workflow), run_file) not in _launches:
-            _launches[id(workflow), run_file] = Launch(workflow, Run.start(config), run_file)
-        if _launches[id(workflow), run_file].configured.config != config:
+        key = id(workflow), config.results
+        if key not in _launches:
+            _launches[key] = Launch(workflow, config)
+        if workflow.is_main_process and _launches[key].configured.config != config:
             raise TunemillError(f"two modules write to {config.results}; give each its own results")
-    return _launches[id(workflow), run_file]
+    return _launches[key]
 
 
 def _read_config(workflow: Any, module_config: Mapping[str, Any]) -> Config:
@@ -68,18 +66,31 @@ def _one_line_errors() -> Iterator[None]:
 class Launch:
     """One start of Snakemake. Its targets are known only once it calls the input functions."""
 
-    def __init__(self, workflow: Any, configured: Run, run_file: Path) -> None:
-        self._workflow, self._run_file = workflow, run_file
-        self.configured = configured
+    def __init__(self, workflow: Any, config: Config) -> None:
+        self._workflow = workflow
+        self._run_file = STATE / "tunemill" / digest(os.path.relpath(config.results)) / "run.json"
         self._stale: dict[str, bool] = {}
-        self._reports_failures = False
+        self._collectors: set[str] = set()
+        if not workflow.is_main_process:  # a cluster job must not see a config edited since
+            self.configured = Run.read(self._run_file)
+            return
+        self.configured = Run.start(config)
+        self._is_alone = _lock(self._run_file.with_suffix(".lock").absolute())
+        if self._is_alone:
+            self.configured.write(self._run_file)
+            _remove_locks_naming(config.results / "outcomes", self._run_file)
 
     @cached_property
     def run(self) -> Run:
-        """The models and targets that were asked for."""
+        """The models and targets that were asked for. A real run takes the results folder here."""
         workflow, asked = self._workflow, self._workflow.dag_settings
         if not workflow.is_main_process:
             return self.configured
+        if workflow.executor_plugin is not None and not workflow.dryrun:
+            layout = self.configured.layout
+            if not (self._is_alone and _lock(layout.scratch.absolute() / "run.lock")):
+                raise TunemillError(f"another run is using {layout.root}; wait for it to end")
+            self.configured.write(layout.run)
         asked.force_incomplete = True  # as --rerun-incomplete does
         also = (name for name in {*asked.forcerun, *asked.until} if not self._has_wildcards(name))
         return narrow(self.configured, [*asked.targets, *also] if asked.targets else [])
@@ -96,37 +107,34 @@ class Launch:
         return ancient(str(self._run_file))
 
     def _is_stale(self, stage: str, names: dict[str, str]) -> bool:
-        # Snakemake asks for a job's inputs before it asks for those of the jobs that it reads from.
-        first_to_report = stage == "benchmark" and not self._reports_failures
-        self._reports_failures |= first_to_report
-        run = self.run.model_copy(update={"reports_failures": self._reports_failures})
-        if first_to_report or not self._stale:
-            self._write(run)
+        # Snakemake builds the DAG from its targets back, so it meets a collector before the jobs
+        # whose failures it collects.
+        is_new_collector = stage in COLLECTORS and stage not in self._collectors
+        if is_new_collector:
+            self._collectors.add(stage)
+        run = self.run.model_copy(update={"collectors": tuple(sorted(self._collectors))})
+        if self._is_alone and (is_new_collector or not self._stale):
+            run.write(self._run_file)
         job = job_of(run, stage, **names)
         if str(job) not in self._stale:
             if reason := job.why_stale():
                 print(f"Stale: {job}: {reason}", file=sys.stderr)
-                if job.outcome_file.stat().st_mtime >= self._run_file.stat().st_mtime:
-                    os.utime(job.outcome_file, (1, 1))  # from a machine whose clock is ahead
+                # An outcome from a machine whose clock is ahead would look newer than the settings.
+                if self._is_alone and job.outcome_file.stat().st_mtime > run.started_at.timestamp():
+                    os.utime(job.outcome_file, (1, 1))
             self._stale[str(job)] = bool(reason) or not job.outcome_file.exists()
         return self._stale[str(job)]
 
-    def _write(self, run: Run) -> None:
-        if _lock_results(run.layout.root, self._run_file.absolute()):
-            run.write(self._run_file)
-        elif self._workflow.executor_plugin is not None and not self._workflow.dryrun:
-            raise TunemillError(f"another run is using {run.layout.root}; wait for it to end")
-
-    def users_files(self, files: tuple[Path, ...], outcome: Path) -> list[Any]:
-        """Inputs that count by their contents, so one with only a newer date is `ancient`."""
-        finished = outcome.stat().st_mtime if outcome.exists() else math.inf
+    def users_files(self, files: tuple[Path, ...]) -> list[Any]:
+        """As inputs whose dates rerun nothing, unless another workflow's rule makes them."""
         started, inputs = self.configured.started_at.timestamp(), []
         for file in filter(Path.is_file, files):
             name = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
-            changed = file.stat().st_mtime
-            # Snakemake fails on a date in the future, and does not quote these characters.
-            if changed <= started and name.isprintable() and UNSAFE_IN_PATHS.isdisjoint(name):
-                inputs.append(ancient(name) if changed > finished else name)
+            # Snakemake does not quote these characters, and fails on a date in the future.
+            is_safe = name.isprintable() and UNSAFE_IN_PATHS.isdisjoint(name)
+            if is_safe and file.stat().st_mtime <= started:
+                is_output = any(rule.is_producer(name) for rule in self._workflow.rules)
+                inputs.append(name if is_output else ancient(name))
         return inputs
 
     def command(self, wildcards: Any, input: Any) -> str:
@@ -165,16 +173,18 @@ class Launch:
 
 
 @cache
-def _lock_results(results: Path, run_file: Path) -> bool:
-    """Takes a lock that the kernel drops when this process dies. With it, Snakemake's own locks on
-    these results can only be a dead run's, and removing them spares the user `--unlock`."""
-    run_file.parent.mkdir(parents=True, exist_ok=True)
-    lock = os.open(run_file.with_suffix(".lock"), os.O_RDWR | os.O_CREAT)
+def _lock(file: Path) -> BaseFileLock | None:
+    """Held until this process dies. None if another process has it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        return FileLock(file, thread_local=False).acquire(blocking=False).lock
+    except Timeout:
+        return None
+
+
+def _remove_locks_naming(*paths: Path) -> None:
+    """Spares the user `--unlock`. With no other run alive, these locks are a killed run's."""
     for file in (STATE / "locks").glob("*.lock"):
-        if any(name in file.read_text() for name in (f"{results}/outcomes", run_file.parent.name)):
+        lines = file.read_text().splitlines()
+        if any(Path(line).is_relative_to(path) for line in lines for path in paths):
             file.unlink()
-    return True

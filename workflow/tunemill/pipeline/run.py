@@ -29,6 +29,9 @@ _VERSIONED = (
     *filter(None, (suite.package for suite in SUITES.values())),
 )
 
+COLLECTORS = ("plan", "report")
+"""The stages that go on when a model has failed, for the sake of the other models."""
+
 
 class Model(Value):
     entry: ModelEntry
@@ -52,8 +55,8 @@ class Run(Record):
     """In `eval` mode, a digest of each target's database."""
     only_targets: tuple[str, ...] = ()
     """The config's targets that the run needs. Empty for all."""
-    reports_failures: bool = True
-    """False if bundles are asked for without their benchmarks. A missing one then fails the run."""
+    collectors: tuple[str, ...] = COLLECTORS
+    """The `COLLECTORS` in this run. A failure that none of them collects fails its job."""
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
     @classmethod
@@ -65,7 +68,8 @@ class Run(Record):
             for target in config.targets:
                 folder = layout.database(target.name)
                 Database(folder).tuned_target()
-                databases[target.name] = digest(_contents(sorted(folder.glob("[!.]*"))))
+                files = set(folder.glob("[!.]*")) - {layout.merged(target.name)}
+                databases[target.name] = digest(_contents(sorted(files)))
         elif (own := config.tuning.user_strategy) and not own[0].is_file():
             raise TunemillError(f"tuning.strategy: there is no file {own[0]}; check the path")
         entries = expand(config.models, base=Path.cwd(), torchbench_dir=config.torchbench_dir)

@@ -34,7 +34,7 @@ def _pairs_behind(run: Run, path: Path) -> set[tuple[str, str]]:
 
 
 def _is_tuned(run: Run) -> bool:
-    """Then the whole run's plan serves, and asking for a finished bundle runs nothing."""
+    """Whether every model's tuning is up to date. A narrower plan would then be needless work."""
     jobs = [
         MakePlan(run),
         Merge(run),

@@ -25,6 +25,7 @@ class Compile(Job):
     ARGUMENTS = ("model", "target")
     VERSION = 3
     FAILS_AS = "fail_build"
+    COLLECTED_BY = ("report",)
 
     @property
     def bundle(self) -> Path:
@@ -47,9 +48,8 @@ class Compile(Job):
         return (extracted,)
 
     def other_reason_to_rerun(self, outcome: Outcome) -> str | None:
-        if outcome.failure:
-            return None if self.run.reports_failures else "it left no bundle"
-        return f"its {CHECKS_FILE} is gone or damaged" if read_checks(self.bundle) is None else None
+        is_damaged = not outcome.failure and read_checks(self.bundle) is None
+        return f"its {CHECKS_FILE} is gone or damaged" if is_damaged else None
 
     @busy_machine()
     def work(self, out: Path) -> None:
@@ -87,6 +87,7 @@ class Benchmark(Job):
     STAGE = "benchmark"
     ARGUMENTS = ("model", "target")
     FAILS_AS = "fail_run"
+    COLLECTED_BY = ("report",)
 
     @property
     def folder(self) -> Path:

@@ -56,6 +56,7 @@ class Import(Job):
 
     @busy_machine()
     def work(self, out: Path) -> None:
+        import_tvm_without_torch()  # it is quicker before torch has loaded its libraries
         from tunemill.importer.stage import import_model
 
         out.mkdir()

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.database.database import Database
+from tunemill.database.journal import SUFFIX, journal_folder
 from tunemill.errors import TunemillError
 from tunemill.kernels.tasks import TaskList, TaskUse, schedules_digest
-from tunemill.outcome import Failure, Outcome
+from tunemill.outcome import Failure, Outcome, list_files
 from tunemill.pipeline.job import Job
 from tunemill.pipeline.stages.models import Extract
 from tunemill.support import machine
 from tunemill.support.machine_lock import busy_machine, quiet_machine
 from tunemill.support.quick_import import import_tvm_without_torch
-from tunemill.support.records import Record
 from tunemill.targets.instructions import why_not_here
 from tunemill.targets.target import Target
-from tunemill.tune.plan import Plan, make_plan
+from tunemill.tune.plan import Batch, Plan, make_plan
 
 
 class MakePlan(Job):
@@ -89,9 +89,15 @@ class Tune(Job):
     FAILS_AS = "fail_tune"
     ECHO = True
 
+    def written_in_place(self) -> tuple[Path, ...]:
+        folder = journal_folder(self.layout.tuning(self.target), self.resolved_target())
+        return tuple(folder / f"{task}{SUFFIX}" for task in self._batch().task_ids)
+
+    def _batch(self) -> Batch:
+        return Plan.read(self.layout.plan(self.target)).batch(self.batch)
+
     def work(self) -> None:
         target, rpc = self.resolved_target(), self.run.targets[self.target].rpc
-        batch = Plan.read(self.layout.plan(self.target)).batch(self.batch)
         if rpc is None and (obstacle := why_not_here(target)):
             raise TunemillError(
                 f"target {self.target} {obstacle}, so it cannot be tuned here; give it an `rpc` "
@@ -111,20 +117,7 @@ class Tune(Job):
             from tunemill.tune.stage import tune
 
             folders = self.layout.tuning(self.target), self.layout.database(self.target)
-            tune(batch, target, self.run.config.tuning, rpc, *folders, started=started)
-
-
-class Merged(Record):
-    """The file that stands for a database in the workflow.
-
-    Snakemake deletes a job's outputs when it starts or fails, and the database's other files may
-    hold trials that no journal here has.
-    """
-
-    FORMAT = "tunemill-merged"
-
-    winners: dict[str, str]
-    """For each model, a digest of the records that its bundle is built from."""
+            tune(self._batch(), target, self.run.config.tuning, rpc, *folders, started=started)
 
 
 class Merge(Job):
@@ -142,14 +135,15 @@ class Merge(Job):
         from tunemill.database.merge import merge
 
         for name in (target.name for target in self.run.config.targets):
-            winners = {}
+            database, merged = self.layout.database(name), self.layout.merged(name)
             if name in self.run.targets:
                 target = Target.read(self.layout.target(name))
-                merge(self.layout.tuning(name), target, self.layout.database(name))
-                winners = self._write_winners(target)
-            Merged(winners=winners).write(self.layout.merged(name))
+                merge(self.layout.tuning(name), target, database)
+                self._write_winners(target)
+            merged.unlink(missing_ok=True)
+            Outcome(key=self.key(), files=list_files(database, database)).write(merged)
 
-    def _write_winners(self, target: Target) -> dict[str, str]:
+    def _write_winners(self, target: Target) -> None:
         """Writes each model's outcome of tuning. One that is unchanged keeps its date, so that the
         model is not compiled again."""
         database = Database(self.layout.database(target.name))
@@ -169,17 +163,16 @@ class Merge(Job):
             reason = f"task {task}: {search.failure}"
             return Failure(stage=Tune.STAGE, status="fail_tune", reason=reason, log=log)
 
-        digests = {}
         for model in self.run.models:
             task_ids = plan.models.get(model, ()) if self.run.uses_database else ()
             failure = Extract(self.run, model, target.name).failure()
             failure = failure or next(filter(None, map(failure_of, task_ids)), None)
-            digests[model] = database.fingerprint(task_ids, target)
             limits = Tune(self.run).limits() if failure else ""
-            outcome = Outcome(key=digests[model], failure=failure, limits=limits)
+            outcome = Outcome(
+                key=database.fingerprint(task_ids, target), failure=failure, limits=limits
+            )
             if not _says_the_same(self.layout.winners(target.name, model), outcome):
                 outcome.write(self.layout.winners(target.name, model))
-        return digests
 
 
 def _says_the_same(path: Path, outcome: Outcome) -> bool:
