@@ -76,7 +76,7 @@ oldest-snakemake: $(INSTALLED)  ## The workflow's tests on the oldest Snakemake 
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/workflow $(ARGS)
 
 docs: $(INSTALLED)  ## Write the config's reference and schema from the typed models
-	$(BIN)/python -m tunemill.config.reference docs
+	$(BIN)/python -P docs/write_config.py
 
 lock: $(INSTALLED)  ## Pin what .venv holds now
 	$(BIN)/pip freeze --exclude-editable > envs/constraints.txt

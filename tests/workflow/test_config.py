@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 from pathlib import Path
 
 import jsonschema
@@ -7,8 +8,8 @@ import pytest
 import yaml
 
 from tunemill.cli.init import STARTER
-from tunemill.config import reference
 from tunemill.config.load import check_config, load_config
+from tunemill.config.schema import SCHEMA_FILE, schema_text
 from tunemill.errors import TunemillError
 from tunemill.paths import DEFAULT_CONFIG
 from tunemill.pipeline.run import Run
@@ -162,8 +163,9 @@ def test_a_run_reads_back_as_it_was_written(tmp_path, monkeypatch):
 
 def test_the_reference_and_the_schema_follow_the_typed_models():
     docs = ROOT / "docs"
-    assert (docs / reference.PAGE_FILE).read_text() == reference.page_text(), "run make docs"
-    assert (docs / reference.SCHEMA_FILE).read_text() == reference.schema_text(), "run make docs"
+    page_text = runpy.run_path(str(docs / "write_config.py"))["page_text"]
+    assert (docs / "config.md").read_text() == page_text(), "run make docs"
+    assert (docs / SCHEMA_FILE).read_text() == schema_text(), "run make docs"
 
 
 def example_configs():
@@ -176,7 +178,7 @@ def example_configs():
 
 @pytest.fixture(scope="module")
 def schema():
-    content = json.loads(reference.schema_text())
+    content = json.loads(schema_text())
     jsonschema.Draft202012Validator.check_schema(content)
     return jsonschema.Draft202012Validator(content)
 

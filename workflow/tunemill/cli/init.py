@@ -18,7 +18,7 @@ def init(
     ] = False,
 ) -> None:
     """Write a starting config.yaml, and its schema for editors."""
-    from tunemill.config.reference import SCHEMA_FILE, schema_text
+    from tunemill.config.schema import SCHEMA_FILE, schema_text
     from tunemill.support.records import write_atomically
 
     copies = {folder / CONFIG_FILE: STARTER}

@@ -1,7 +1,6 @@
-"""The config's JSON Schema and its page in the manual, both written from the typed models."""
+"""Writes the config's page and its JSON Schema beside this file. `make docs` runs it."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -10,8 +9,8 @@ from pydantic_core import to_jsonable_python
 
 from tunemill.config.base import Section, field_docstrings, types_in
 from tunemill.config.root import Config
+from tunemill.config.schema import SCHEMA_FILE, schema_text
 
-SCHEMA_FILE = "config.schema.json"
 PAGE_FILE = "config.md"
 
 _INTRODUCTION = """\
@@ -25,26 +24,6 @@ Editors complete and check the file through [config.schema.json](config.schema.j
 """
 
 _ITEM_MARKS: dict[object, str] = {list: "[]", dict: ".NAME"}
-
-
-def schema_text() -> str:
-    schema = Config.model_json_schema()
-    # The validators also take a plain string for a model, and one item for a list of them.
-    model = {"anyOf": [{"type": "string"}, schema["properties"]["models"]["items"]]}
-    schema["properties"]["models"]["items"] = model
-    for section in (schema, *schema["$defs"].values()):
-        for field in section.get("properties", {}).values():
-            _allow_one_item(field)
-    schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
-    return json.dumps(schema, indent=1) + "\n"
-
-
-def _allow_one_item(field: dict[str, Any]) -> None:
-    if field.get("type") == "array" and "enum" not in field["items"]:
-        field["anyOf"] = [{"type": field.pop("type"), "items": field["items"]}]
-        field["anyOf"].append(field.pop("items"))
-    elif isinstance(values := field.get("additionalProperties"), dict):
-        _allow_one_item(values)
 
 
 def page_text() -> str:
@@ -91,5 +70,5 @@ def _prose(text: str | None) -> str:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1], SCHEMA_FILE).write_text(schema_text())
-    Path(sys.argv[1], PAGE_FILE).write_text(page_text())
+    Path(__file__).with_name(SCHEMA_FILE).write_text(schema_text())
+    Path(__file__).with_name(PAGE_FILE).write_text(page_text())

@@ -1,0 +1,28 @@
+"""The config's JSON Schema, written from the typed models."""
+
+import json
+from typing import Any
+
+from tunemill.config.root import Config
+
+SCHEMA_FILE = "config.schema.json"
+
+
+def schema_text() -> str:
+    schema = Config.model_json_schema()
+    # The validators also take a plain string for a model, and one item for a list of them.
+    model = {"anyOf": [{"type": "string"}, schema["properties"]["models"]["items"]]}
+    schema["properties"]["models"]["items"] = model
+    for section in (schema, *schema["$defs"].values()):
+        for field in section.get("properties", {}).values():
+            _allow_one_item(field)
+    schema["$schema"] = "https://json-schema.org/draft/2020-12/schema"
+    return json.dumps(schema, indent=1) + "\n"
+
+
+def _allow_one_item(field: dict[str, Any]) -> None:
+    if field.get("type") == "array" and "enum" not in field["items"]:
+        field["anyOf"] = [{"type": field.pop("type"), "items": field["items"]}]
+        field["anyOf"].append(field.pop("items"))
+    elif isinstance(values := field.get("additionalProperties"), dict):
+        _allow_one_item(values)
