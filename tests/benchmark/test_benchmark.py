@@ -15,7 +15,7 @@ from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import Job, require
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.weights import save_weights
-from tunemill.compile.manifest import write_bundle
+from tunemill.compile.stage import write_bundle
 from tunemill.errors import ModelError
 from tunemill.runtime.weights import read_weights
 from tunemill.support.processes import Worker

@@ -42,7 +42,7 @@ def built(host_target, tmp_path_factory):
     """Imports and compiles what `traced` gave. Returns the bundle's folder and the loaded model."""
     from tunemill.bundle.program import PROGRAM_FILE
     from tunemill.compile.stage import extract_and_compile
-    from tunemill.importer.dynamic.stage import import_dynamic
+    from tunemill.importer.stage import import_dynamic
 
     @torch.no_grad()
     def run(exported):

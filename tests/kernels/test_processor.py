@@ -7,7 +7,7 @@ import pytest
 
 from tunemill.config.target import TargetConfig
 from tunemill.database.history import setup_key
-from tunemill.targets import caches
+from tunemill.targets import resolve
 from tunemill.targets.resolve import resolve_target
 from tunemill.targets.target import TYPICAL_CACHES, Target
 
@@ -26,7 +26,7 @@ def sysfs(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{value}\n")
 
-    monkeypatch.setattr(caches, "_CPUS", tmp_path)
+    monkeypatch.setattr(resolve, "_CPUS", tmp_path)
     return describe
 
 

@@ -49,14 +49,10 @@ def verify_bundle(bundle: Path) -> Manifest:
                 f"the bundle {bundle} is damaged: {name} {fault}; copy or compile it again"
             )
     installed = version("apache-tvm")
-    if _release(manifest.tvm_version) != _release(installed):
+    # TVM changes its runtime's interface between minor versions.
+    if manifest.tvm_version.split(".")[:2] != installed.split(".")[:2]:
         raise TunemillError(
             f"the bundle {bundle} was built with TVM {manifest.tvm_version} and {installed} is "
             "installed; install that version, or compile the bundle again"
         )
     return manifest
-
-
-def _release(tvm_version: str) -> list[str]:
-    """TVM changes its runtime's interface between minor versions."""
-    return tvm_version.split(".")[:2]

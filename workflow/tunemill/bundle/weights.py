@@ -5,6 +5,7 @@ safetensors cannot do that, as it allows no padding between tensors.
 The segments of a dynamic model have indices of their own into one shared file.
 """
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -79,3 +80,33 @@ def open_weights(folder: Path, segment: str) -> tuple[Path, WeightIndex]:
     if not data.is_file() or data.stat().st_size != index.size:
         raise TunemillError(f"{data} is missing or cut short; delete {folder} and run again")
     return data, index
+
+
+class WeightPool:
+    """Stores the weights of a dynamic model's segments in one file, and equal ones once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._offsets: dict[bytes, int] = {}
+        self._segments: dict[str, tuple[Placement, ...]] = {}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / SHARED_FILE).write_bytes(b"")
+
+    def add(self, segment: str, source: Path | None = None) -> None:
+        """Copy in the segment's weights from `source`, or move in those that it has here."""
+        placements = []
+        with (self._folder / SHARED_FILE).open("ab") as file:
+            for array in map_weights(source or self._folder, segment):
+                digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+                if digest not in self._offsets:
+                    self._offsets[digest] = append_aligned(file, array)
+                placements.append(Placement.of(array, self._offsets[digest]))
+        self._segments[segment] = tuple(placements)
+        weight_files(self._folder, segment)[0].unlink(missing_ok=True)
+
+    def finish(self) -> None:
+        """Write the indices. Until then, the segments' weights cannot be read."""
+        size = (self._folder / SHARED_FILE).stat().st_size
+        for segment, placements in self._segments.items():
+            index = WeightIndex(size=size, tensors=placements, shared=True)
+            index.write(weight_files(self._folder, segment)[1])

@@ -1,16 +1,17 @@
 """Assemble a graph's scheduled kernels into the Relax module that the virtual machine runs."""
 
+from base64 import b64decode
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tvm
 from tvm import relax
 
-from tunemill.compile.constants import elements
+from tunemill.backends.cpu.nonfinite import FILLER
 from tunemill.compile.selection import Selected
 from tunemill.extract.lowered import LoweredGraph
 from tunemill.extract.operators import shape_of
-from tunemill.extract.views import Buffer, View
+from tunemill.extract.views import Buffer, Concatenation, ImportedWeight, InlineValues, View
 
 
 class _Weights:
@@ -25,13 +26,13 @@ class _Weights:
         shape = tuple(map(int, kernel.function.params[index].shape))
         key = (view, kernel.variant, kernel.implementation.PRECISION, shape)
         if key not in self._numbers:
-            flat = elements(view.without_repeats(), self._imported)
+            flat = _elements(view.without_repeats(), self._imported)
             self._numbers[key] = len(self.arrays)
             self.arrays.append(kernel.implementation.pack(index, flat).reshape(shape))
         return self._numbers[key]
 
     def output(self, view: View) -> int:
-        self.arrays.append(elements(view, self._imported).reshape(view.shape))
+        self.arrays.append(_elements(view, self._imported).reshape(view.shape))
         return len(self.arrays) - 1
 
 
@@ -101,3 +102,29 @@ def assemble(
             output = builder.emit_output(relax.Tuple(results))
         builder.emit_func_output(output)
     return builder.get(), weights.arrays
+
+
+def _elements(view: View, weights: Sequence[np.ndarray]) -> np.ndarray:
+    """A constant's elements, made from the imported weights: flat, and in the view's order."""
+    flat = np.ascontiguousarray(_load(view.buffer, weights)).reshape(-1)
+    shape = [size for size, _ in view.modes]
+    strides = [stride * flat.itemsize for _, stride in view.modes]
+    offset = view.offset * flat.itemsize
+    return np.ndarray(shape, flat.dtype, flat.view(np.uint8), offset, strides).reshape(-1)
+
+
+def _load(buffer: Buffer, weights: Sequence[np.ndarray]) -> np.ndarray:
+    source = buffer.source
+    assert source is not None
+    if isinstance(source, ImportedWeight):
+        return weights[source.index]
+    if isinstance(source, InlineValues):
+        return np.frombuffer(b64decode(source.base64), buffer.dtype)
+    if isinstance(source, Concatenation):
+        return np.concatenate([_elements(part, weights) for part in source.parts])
+    count, (groups, kh, kw, depth, columns) = source.count, source.weight.shape
+    narrow = _elements(source.weight, weights).reshape(-1, count, kh, kw, depth, columns)
+    wide = np.full((groups // count, kh, kw, count, depth, count, columns), FILLER)
+    for index in range(count):
+        wide[:, :, :, index, :, index] = narrow[:, index] + 0  # -0.0 + 0 is 0.0
+    return wide

@@ -1,10 +1,7 @@
-"""Link a compiled model into a shared library, for this architecture or another."""
+"""Finds the program that links a bundle's libraries, for this architecture or another."""
 
 import platform
 import shutil
-from pathlib import Path
-
-from tvm import relax
 
 from tunemill.errors import TunemillError
 from tunemill.targets.instructions import architecture
@@ -24,7 +21,3 @@ def linker(target: Target) -> str:
         f"target {target.name} needs {names[0]} to link its bundle, and it is not on PATH; "
         f"install it (Debian's package is {package})"
     )
-
-
-def link(executable: relax.VMExecutable, target: Target, path: Path) -> None:
-    executable.export_library(str(path), cc=linker(target))

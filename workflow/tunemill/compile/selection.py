@@ -1,8 +1,10 @@
 """Choose each task's variant and schedule: the database's winner, the default, or a fallback."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -14,6 +16,7 @@ from tunemill.backends.spaces import DesignSpace, design_space, implementation_o
 from tunemill.backends.stock import StockOnGpu
 from tunemill.database.database import Database
 from tunemill.errors import ModelError
+from tunemill.extract.lowered import KernelCall
 from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.kernels.tasks import Task
 from tunemill.support.rewriting import find
@@ -134,3 +137,23 @@ def _loop_nests(function: tirx.PrimFunc) -> list[tuple[str, ...]]:
     """The blocks' names and sizes. A trace still applies if only the arithmetic changed."""
     blocks = find(function.body, s_tir.SBlock)
     return [(b.name_hint, *(str(var.dom.extent) for var in b.iter_vars)) for b in blocks]
+
+
+class Packings:
+    """The variants in use so far, so that a dynamic model's programs can share packed weights."""
+
+    def __init__(self) -> None:
+        self._used: dict[tuple[Any, ...], set[str]] = defaultdict(set)
+
+    def preferred(self, task: Task, call: KernelCall) -> str:
+        """The most promising variant that needs no new copy of the weights, else the default."""
+        used = self._used[_weights(task, call)]
+        return next((variant for variant in task.variants if variant in used), task.variants[0])
+
+    def note(self, task: Task, call: KernelCall, variant: str) -> None:
+        if any(view.is_constant for view in call.inputs[: call.operands]):
+            self._used[_weights(task, call)].add(variant)
+
+
+def _weights(task: Task, call: KernelCall) -> tuple[Any, ...]:
+    return task.family, *(view.shape for view in call.inputs[: call.operands] if view.is_constant)

@@ -1,32 +1,33 @@
 """The compile stage."""
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import tvm
 from tvm import relax
 
 from tunemill.backends.cpu.build import pipeline_for
+from tunemill.bundle.files import CHECKS_FILE, MANIFEST_FILE
 from tunemill.bundle.kernels import KERNELS_FILE, Argument, CompiledKernel, KernelList
-from tunemill.bundle.manifest import library_file
+from tunemill.bundle.manifest import MODEL_FILE, Manifest, library_file
 from tunemill.bundle.program import PROGRAM_FILE, Program
-from tunemill.bundle.weight_pool import WeightPool
-from tunemill.bundle.weights import save_weights
+from tunemill.bundle.torch_code import code_file
+from tunemill.bundle.weights import WeightPool, save_weights, weight_files
 from tunemill.compile.assembly import assemble
-from tunemill.compile.linking import link
-from tunemill.compile.manifest import write_bundle
-from tunemill.compile.selection import Selected, select
-from tunemill.compile.sharing import Packings
+from tunemill.compile.linking import linker
+from tunemill.compile.selection import Packings, Selected, select
 from tunemill.database.database import Database
 from tunemill.extract.lowered import LOWERED_FILE, LoweredGraph, LoweredModel
 from tunemill.extract.stage import extract, lower
 from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.importer.segments import RelaxSegment, tvm_segments
 from tunemill.kernels.tasks import TaskList
-from tunemill.support.records import write_atomically
+from tunemill.support.records import checksum, write_atomically
 from tunemill.targets.target import Space, Target
 from tunemill.targets.tvm_target import tvm_target
 
@@ -98,7 +99,7 @@ class _Compiler:
                 raise
             _LOG.warning("%s does not build; trying each kernel", segment.name, exc_info=True)
             executable, kernels = self._build(segment, graph, must_build=True)
-        link(executable, self.target, library_file(self.out, segment.name))
+        executable.export_library(str(library_file(self.out, segment.name)), cc=linker(self.target))
         return kernels
 
     def _build(
@@ -189,3 +190,26 @@ def _describe(
         fallback="; ".join(filter(None, [*unfused, kernel.fallback])),
         replaces=tuple(wholes),
     )
+
+
+def write_bundle(imported: Path, out: Path, target: Target) -> None:
+    """Add the files that need no compiling, and the manifest, to the compiled TVM segments."""
+    program = Program.read(imported / PROGRAM_FILE)
+    carried = [] if program.graph else [imported / MODEL_FILE]
+    for step in program.steps:
+        if step.kind != "tvm" and not program.dynamic:  # else compile has pooled them
+            carried += weight_files(imported, step.name)
+        if step.kind == "torch":
+            carried.append(code_file(imported, step.name))
+    out.mkdir(parents=True, exist_ok=True)
+    for file in carried:
+        shutil.copyfile(file, out / file.name)
+    unlisted = (MANIFEST_FILE, CHECKS_FILE)
+    files = sorted(file for file in out.iterdir() if file.is_file() and file.name not in unlisted)
+    manifest = Manifest(
+        program=program,
+        target=target,
+        tvm_version=version("apache-tvm"),
+        checksums={file.name: checksum(file) for file in files if not file.name.startswith(".")},
+    )
+    manifest.write(out / MANIFEST_FILE)

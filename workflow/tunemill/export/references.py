@@ -37,10 +37,10 @@ def identical(first: Tensors, second: Tensors) -> bool:
 
 
 def collect(module: FlatModule, first: Case, draw: Callable[[int], Tensors]) -> list[Case]:
-    cases = [first]
+    cases, types = [first], [(each.shape, each.dtype) for each in first.inputs]
     for inputs in candidates(first.inputs, draw):
         is_new = not any(identical(inputs, case.inputs) for case in cases)
-        if not is_new or not _same_types(inputs, first.inputs):
+        if not is_new or [(each.shape, each.dtype) for each in inputs] != types:
             continue
         try:
             outputs = run(module, inputs)
@@ -106,10 +106,6 @@ def _widened(tensor: torch.Tensor, shift: float) -> torch.Tensor:
         nudged = tensor.nextafter(2 * tensor)
         return torch.where(tensor == tensor.round(), tensor, nudged + nudged * shift)
     return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def _same_types(first: Tensors, second: Tensors) -> bool:
-    return [(a.shape, a.dtype) for a in first] == [(b.shape, b.dtype) for b in second]
 
 
 def _finite(tensors: Tensors) -> bool:

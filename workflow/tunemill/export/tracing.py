@@ -28,26 +28,29 @@ log = logging.getLogger(__name__)
 def export_program(
     module: FlatModule, inputs: Tensors, signature: Signature, uses_autograd: bool = False
 ) -> ExportedProgram:
-    program = _traced(module, inputs, signature, uses_autograd)
-    _make_buffers_of_written_constants(program)
-    return program
-
-
-def _traced(
-    module: FlatModule, inputs: Tensors, signature: Signature, uses_autograd: bool
-) -> ExportedProgram:
     # torch.export would take one tensor given twice for a single input.
     inputs = tuple(tensor.detach().clone() for tensor in inputs)
     with fast_paths.as_in_eager():
         if signature.dimensions:
-            return dynamic.export_program(module, inputs, signature)
-        try:
-            return torch.export.export(module, inputs)
-        except Exception:  # tracing runs the model's code, which may raise anything
-            if not (uses_autograd or scripted_parts(module)):
-                raise
-            log.info("torch.export cannot follow autograd or TorchScript, so make_fx goes first")
-        return torch.export.export(_operators_of(module, inputs), inputs)
+            program = dynamic.export_program(module, inputs, signature)
+        else:
+            program = _static_program(module, inputs, uses_autograd)
+    _make_buffers_of_written_constants(program)
+    return program
+
+
+def _static_program(module: FlatModule, inputs: Tensors, uses_autograd: bool) -> ExportedProgram:
+    try:
+        return torch.export.export(module, inputs)
+    except Exception:  # tracing runs the model's code, which may raise anything
+        if not (uses_autograd or scripted_parts(module)):
+            raise
+        log.info("torch.export cannot follow autograd or TorchScript, so make_fx goes first")
+    # This traces below autograd and TorchScript's interpreter, where only ATen operators are left.
+    trace = make_fx(lambda *each: module(*each), tracing_mode="fake", _allow_non_fake_inputs=True)
+    with torch.jit.optimized_execution(False):
+        operators = trace(*inputs)
+    return torch.export.export(operators, inputs)
 
 
 def scripted_parts(model: torch.nn.Module) -> list[str]:
@@ -73,13 +76,6 @@ def _make_buffers_of_written_constants(program: ExportedProgram) -> None:
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.CONSTANT_TENSOR and spec.arg.name in written:
             spec.kind, spec.persistent = InputKind.BUFFER, False
-
-
-def _operators_of(module: FlatModule, inputs: Tensors) -> torch.fx.GraphModule:
-    """Traces below autograd and TorchScript's interpreter, where only ATen operators are left."""
-    trace = make_fx(lambda *each: module(*each), tracing_mode="fake", _allow_non_fake_inputs=True)
-    with torch.jit.optimized_execution(False):
-        return trace(*inputs)
 
 
 def autograd_nodes() -> int:

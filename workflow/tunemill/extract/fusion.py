@@ -28,7 +28,7 @@ class _Links:
     """Each buffer's producer and consumers, kept up to date while nodes are merged."""
 
     def __init__(self, graph: Graph) -> None:
-        self.producers = graph.producers()
+        self.producers = {buffer: node for node in graph.nodes for buffer in node.outputs}
         self.consumers = graph.consumers()
         self.places = {node: place for place, node in enumerate(graph.nodes)}
         self.absorbed: set[Node] = set()

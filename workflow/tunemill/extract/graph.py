@@ -141,9 +141,6 @@ class Graph:
                 kept.append(node)
         self.nodes = kept[::-1]
 
-    def producers(self) -> dict[Buffer, Node]:
-        return {buffer: node for node in self.nodes for buffer in node.outputs}
-
     def consumers(self) -> dict[Buffer, set[Node | None]]:
         """None stands for the graph's caller."""
         readers: dict[Buffer, set[Node | None]] = defaultdict(set)

@@ -9,14 +9,13 @@ from functools import partial
 
 from tvm import DataType
 
+from tunemill.bundle.weights import ALIGNMENT
 from tunemill.extract.graph import Graph, Node
 from tunemill.extract.views import Buffer, View
 from tunemill.kernels.kernel import Kernel
 
 _MOST_COPIES = 16
 """Up to this many, kernels keep their offsets, which costs nothing when they are called."""
-_ALIGNMENT = 64
-"""In bytes. TVM's kernels assume it of every argument."""
 
 
 def share_repeated_kernels(graph: Graph) -> dict[str, tuple[str, ...]]:
@@ -43,7 +42,7 @@ def _part(graph: Graph, view: View) -> View:
     """The same elements, in the shortest aligned part of their buffer."""
     if view.is_constant:
         return view
-    offset = view.offset % (_ALIGNMENT // DataType(view.dtype).itemsize)
+    offset = view.offset % (ALIGNMENT // DataType(view.dtype).itemsize)
     size = offset + 1 + sum((size - 1) * stride for size, stride in view.modes)
     if size == view.buffer.size:
         return view

@@ -6,18 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunemill.backends.spaces import task_of
-from tunemill.extract import fusion
+from tunemill.extract import elementwise, fusion, images, movement, products, reductions
 from tunemill.extract.graph import Graph
 from tunemill.extract.lowered import LOWERED_FILE, KernelCall, LoweredGraph, LoweredModel
 from tunemill.extract.repeats import share_repeated_kernels
 from tunemill.extract.siblings import merge_siblings
 from tunemill.extract.stock import stock_lowering
-from tunemill.extract.walk import cpu_rules, graph_of
+from tunemill.extract.walk import graph_of
 from tunemill.importer.segments import RelaxSegment, tvm_segments
 from tunemill.kernels.generic import Generic, Stock
 from tunemill.kernels.tasks import TaskList, TaskUse
 from tunemill.targets.target import Space, Target
 
+_RULES = elementwise.RULES | movement.RULES | reductions.RULES | products.RULES
 _PASSES = (
     fusion.fuse_chains,
     fusion.fuse_attention,
@@ -46,7 +47,7 @@ def lower(
     """This chooses the backend. `unfused` are the `origins` of kernels that must stay apart."""
     if space == "stock" or target.cpu is None:  # the cpu backend has nothing for a GPU
         return _stored(graph_of(stock_lowering(segment.module()), segment, {}, Stock), target, {})
-    graph = graph_of(segment.module(), segment, cpu_rules(target.cpu), Generic)
+    graph = graph_of(segment.module(), segment, _RULES | images.rules(target.cpu.lanes), Generic)
     graph.nodes = [
         replace(node, origins=frozenset({place}), fuses=place not in unfused)
         for place, node in enumerate(graph.nodes)

@@ -11,19 +11,12 @@ from tvm import relax
 from tvm.ir import GenericConst
 
 from tunemill.errors import ModelError
-from tunemill.extract import elementwise, images, movement, products, reductions
 from tunemill.extract.graph import Graph, Node
 from tunemill.extract.operators import OperatorCall, Rule, shape_of
 from tunemill.extract.views import ImportedWeight, View
 from tunemill.importer.legalize import legalize
 from tunemill.importer.segments import RelaxSegment
 from tunemill.kernels.generic import Generic
-from tunemill.targets.target import Cpu
-
-
-def cpu_rules(cpu: Cpu) -> dict[str, Rule]:
-    rules = elementwise.RULES | movement.RULES | reductions.RULES | products.RULES
-    return rules | images.rules(cpu.lanes)
 
 
 def graph_of(

@@ -38,14 +38,13 @@ def import_graph(
 
     assembly = _Assembly(graph, out, prefix)
     segments = partition(graph, refused)
-    segment_of = {node: at for at, segment in enumerate(segments) for node in segment.operations}
+    segment_of = {node: at for at, operations in segments.items() for node in operations}
     needed = set(outputs)
     for node, at in segment_of.items():
         needed.update(read for read in node.all_input_nodes if segment_of.get(read) != at)
-    for segment in segments:
-        results = [node for node in segment.operations if node in needed]
-        add = assembly.add_tvm if segment.in_tvm else assembly.add_torch
-        add(segment.operations, results)
+    for turn, operations in segments.items():
+        add = assembly.add_torch if turn % 2 else assembly.add_tvm
+        add(operations, [node for node in operations if node in needed])
     assembly.add_constants([node for node in dict.fromkeys(outputs) if node in graph.constants])
     fallbacks = (
         Fallback(operator=operator_name(node), module=module_path(node), reason=reason)

@@ -58,7 +58,7 @@ class Builder:
 
     def input(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         var = _variable(f"input{len(self.inputs)}", shape, dtype)
-        self.inputs.append(Tensor(self, shape, dtype, var))
+        self.inputs.append(Tensor(self, tuple(shape), dtype, var))
         return self.inputs[-1]
 
     def output(self, tensor: Tensor) -> None:
@@ -69,7 +69,7 @@ class Builder:
         self.outputs.append(tensor)
 
     def constant(self, value: torch.Tensor, literal: bool = False) -> Tensor:
-        return Tensor(self, value.shape, value.dtype, value=value, literal=literal)
+        return Tensor(self, tuple(value.shape), value.dtype, value=value, literal=literal)
 
     def tensor(self, value: Tensor | torch.Tensor | Scalar, dtype: torch.dtype) -> Tensor:
         """Anything that an operator takes as a tensor, in the given type."""
@@ -116,7 +116,7 @@ class Builder:
         except TVM_ERRORS as error:
             raise Unsupported(f"Relax refuses it: {one_line(str(error), 200)}") from error
         self.modules[var.name] = self.module_path
-        shape = [int(size) for size in var.ty.shape.values]
+        shape = tuple(map(int, var.ty.shape.values))
         return Tensor(self, shape, getattr(torch, str(var.ty.dtype)), var)
 
     def _argument(self, arg: Any) -> tuple[Any, str]:

@@ -69,14 +69,11 @@ def _check_types(node: Node) -> None:
             raise Unsupported("a shape or an argument depends on the data")
         if example.dtype not in DTYPES or example.layout != torch.strided:
             raise Unsupported(f"it works on {example.dtype} in {example.layout} layout")
-    if any(_is_special(argument) for argument in tree_leaves((node.args, node.kwargs))):
-        raise Unsupported("it has a complex or an oversized number as an argument")
+    for argument in tree_leaves((node.args, node.kwargs)):
+        if isinstance(argument, complex) or (isinstance(argument, int) and argument >= 2**63):
+            raise Unsupported("it has a complex or an oversized number as an argument")
     if node.target is not aten.cat.default and any(x.numel() == 0 for x in operands):
         raise Unsupported("an operand is empty")
-
-
-def _is_special(argument: Any) -> bool:
-    return isinstance(argument, complex) or (isinstance(argument, int) and argument >= 2**63)
 
 
 def _conform(result: Tensor | None, example: torch.Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from tunemill.errors import ModelError
 from tunemill.export.state import refusal
 from tunemill.importer.converters import decompositions
 from tunemill.support.text import one_line
+from tunemill.support.traversal import post_order
 
 aten = torch.ops.aten
 
@@ -165,14 +166,7 @@ def _values_read(node: Node) -> list[Node]:
 
 
 def _ancestors(roots: Iterable[Node], reads: Callable[[Node], list[Node]]) -> set[Node]:
-    found: set[Node] = set()
-    pending = list(roots)
-    while pending:
-        node = pending.pop()
-        if node not in found:
-            found.add(node)
-            pending.extend(reads(node))
-    return found
+    return set(post_order(None, lambda node: roots if node is None else reads(node))) - {None}
 
 
 def fold(graph: AtenGraph, nodes: list[Node]) -> None:

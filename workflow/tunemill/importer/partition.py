@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
@@ -10,12 +9,6 @@ from torch.fx import Node
 from tunemill.importer.builder import Builder, Unsupported
 from tunemill.importer.convert import Conversion
 from tunemill.importer.graph import AtenGraph, is_item
-
-
-@dataclass(frozen=True)
-class Segment:
-    in_tvm: bool
-    operations: list[Node]
 
 
 def refusals(graph: AtenGraph, known: Mapping[Node, str] | None = None) -> dict[Node, str]:
@@ -49,8 +42,8 @@ def views_behind(node: Node) -> tuple[list[Node], Node]:
         node = producer.args[0]
 
 
-def partition(graph: AtenGraph, refused: dict[Node, str]) -> list[Segment]:
-    """TVM and PyTorch segments alternate. Each operator joins the earliest one that it can."""
+def partition(graph: AtenGraph, refused: dict[Node, str]) -> dict[int, list[Node]]:
+    """The segments by turn; the even ones are TVM's. Each operator joins the earliest it can."""
     turn_of: dict[Node, int] = {}
     turns: dict[int, list[Node]] = defaultdict(list)
     for node in graph.operations:
@@ -59,4 +52,4 @@ def partition(graph: AtenGraph, refused: dict[Node, str]) -> list[Segment]:
             turn += 1
         turn_of[node] = turn
         turns[turn].append(node)
-    return [Segment(turn % 2 == 0, turns[turn]) for turn in sorted(turns)]
+    return dict(sorted(turns.items()))

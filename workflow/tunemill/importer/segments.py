@@ -28,7 +28,7 @@ class RelaxSegment:
 
     def module(self) -> tvm.IRModule:
         """`main(*inputs, *weights)`: one dataflow block that returns a tuple."""
-        return tvm.ir.load_json(self._module_file.read_text(encoding="utf-8"))
+        return tvm.ir.load_json(self._file("relax").read_text(encoding="utf-8"))
 
     def weights(self) -> list[np.ndarray]:
         return map_weights(self.folder, self.name)
@@ -36,22 +36,17 @@ class RelaxSegment:
     @cached_property
     def modules(self) -> dict[str, str]:
         """The path of the PyTorch module behind each variable that `main` binds."""
-        return Origins.read(self._origins_file).modules
+        return Origins.read(self._file("origins")).modules
 
     def save(
         self, module: tvm.IRModule, weights: Sequence[np.ndarray], modules: dict[str, str]
     ) -> None:
-        write_atomically(self._module_file, tvm.ir.save_json(module))
+        write_atomically(self._file("relax"), tvm.ir.save_json(module))
         save_weights(self.folder, self.name, weights)
-        Origins(modules=modules).write(self._origins_file)
+        Origins(modules=modules).write(self._file("origins"))
 
-    @property
-    def _module_file(self) -> Path:
-        return self.folder / f"{self.name}.relax.json"
-
-    @property
-    def _origins_file(self) -> Path:
-        return self.folder / f"{self.name}.origins.json"
+    def _file(self, kind: str) -> Path:
+        return self.folder / f"{self.name}.{kind}.json"
 
 
 def tvm_segments(imported: Path) -> list[RelaxSegment]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +38,7 @@ def _operator(op: Callable[..., Any], swapped: bool = False) -> Callable[..., Te
     return apply
 
 
+@dataclass(eq=False, repr=False)
 class Tensor:
     """A variable, or a constant whose `value` is known.
 
@@ -44,22 +46,13 @@ class Tensor:
     takes from the other side. Moving or casting a constant gives a constant.
     """
 
-    def __init__(
-        self,
-        builder: Builder,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        var: relax.Var | None = None,
-        value: torch.Tensor | None = None,
-        literal: bool = False,
-    ) -> None:
-        self.builder = builder
-        self.shape = tuple(shape)
-        self.dtype = dtype
-        self.var = var
-        self.value: Any = value
-        self.literal = literal
-        """Whether a constant is free of weights, so that a kernel may hold its value."""
+    builder: Builder
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    var: relax.Var | None = None
+    value: Any = None
+    literal: bool = False
+    """Whether a constant is free of weights, so that a kernel may hold its value."""
 
     @property
     def ndim(self) -> int:
@@ -113,7 +106,8 @@ class Tensor:
             return self
         if self.is_constant:
             return self._derived(self.compact().value.to(dtype).expand(self.shape))
-        if torch.float32 not in (self.dtype, dtype) and _is_half(self.dtype, dtype):
+        both = {self.dtype, dtype}
+        if torch.float32 not in both and both & {torch.float16, torch.bfloat16}:
             return self.to(torch.float32).to(dtype)
         if self.dtype.is_floating_point and dtype == torch.uint8:
             # PyTorch wraps negative numbers around; to LLVM they are undefined.
@@ -194,7 +188,3 @@ class Tensor:
 
     def _derived(self, value: torch.Tensor) -> Tensor:
         return self.builder.constant(value, self.literal)
-
-
-def _is_half(*dtypes: torch.dtype) -> bool:
-    return torch.float16 in dtypes or torch.bfloat16 in dtypes

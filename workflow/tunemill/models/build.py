@@ -2,8 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -56,15 +55,12 @@ def pinned(entry: ModelEntry) -> ModelEntry:
         raise ModelError("fail_load", one_line(str(error))) from error
 
 
-@contextmanager
-def _using_source(entry: ModelEntry) -> Iterator[None]:
+def _using_source(entry: ModelEntry) -> AbstractContextManager[None]:
     """Only suites download, so a network error in a user's own code is that model's failure."""
-    if entry.source in SUITES:
-        SUITES[entry.source].check_installed()
-        with network_faults(entry.ref):
-            yield
-    else:
-        yield
+    if entry.source not in SUITES:
+        return nullcontext()
+    SUITES[entry.source].check_installed()
+    return network_faults(entry.ref)
 
 
 def save_state(module: nn.Module, file: Path) -> None:

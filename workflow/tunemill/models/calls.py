@@ -94,8 +94,15 @@ def signature_of(module: nn.Module, call: Call, result: Any, fills: Mapping[str,
     parameters = []
     inputs: list[TensorInfo] = []
     declared = inspect.signature(module.forward).parameters
-    given = _named_arguments(declared, call)
-    for name in _with_skipped(declared, list(given)):
+    positional = [name for name, each in declared.items() if each.kind < each.VAR_POSITIONAL]
+    # The arguments in `forward`'s order. Those that it takes as `*args` are numbered.
+    numbered = (f"input{index}" for index in itertools.count(len(positional)))
+    given = dict(zip(itertools.chain(positional, numbered), call.args, strict=False))
+    given |= {name: call.kwargs[name] for name in declared if name in call.kwargs} | call.kwargs
+    # A positional parameter that the example skips is kept if the example gives a later one.
+    while positional and positional[-1] not in given:
+        positional.pop()
+    for name in dict.fromkeys([*positional, *given]):
         if name not in given:
             parameters.append(_skipped(declared[name]))
             continue
@@ -120,24 +127,6 @@ def signature_of(module: nn.Module, call: Call, result: Any, fills: Mapping[str,
     return Signature(
         parameters=tuple(parameters), returns=returns, inputs=tuple(inputs), outputs=outputs
     )
-
-
-def _named_arguments(declared: Mapping[str, inspect.Parameter], call: Call) -> dict[str, Any]:
-    """In `forward`'s order. Those that it takes as `*args` are numbered."""
-    positional = [name for name, each in declared.items() if each.kind < each.VAR_POSITIONAL]
-    numbered = (f"input{index}" for index in itertools.count(len(positional)))
-    named = dict(zip(itertools.chain(positional, numbered), call.args, strict=False))
-    return (
-        named | {name: call.kwargs[name] for name in declared if name in call.kwargs} | call.kwargs
-    )
-
-
-def _with_skipped(declared: Mapping[str, inspect.Parameter], given: list[str]) -> list[str]:
-    """Adds the positional parameters that the example skips before the last one that it gives."""
-    positional = [name for name, each in declared.items() if each.kind < each.VAR_POSITIONAL]
-    while positional and positional[-1] not in given:
-        positional.pop()
-    return list(dict.fromkeys([*positional, *given]))
 
 
 def _skipped(declared: inspect.Parameter) -> Parameter:

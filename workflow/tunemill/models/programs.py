@@ -1,11 +1,9 @@
 """Loads a saved `torch.export` program, after importing the classes and operators that it uses."""
 
-import contextlib
 import functools
 import importlib
 import re
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,23 +15,9 @@ _OPERATOR = re.compile(rb'"target": "torch\.ops\.(\w+)\.(\w+)')
 
 
 def load_program(file: Path) -> "ExportedProgram":
-    """On the CPU, wherever it was saved."""
-    import torch
+    """On the CPU, wherever it was saved.
 
-    description = _description(file)
-    modules = {module.decode() for module in _OUTPUT_CLASS.findall(description)}
-    if b'"torch.ops.torchvision.' in description:
-        modules.add("torchvision")
-    for module in modules:
-        importlib.import_module(module)
-    with file.open("rb") as stream, _onto_cpu():
-        return torch.export.load(stream)
-
-
-@contextlib.contextmanager
-def _onto_cpu() -> Iterator[None]:
-    """torch.export.load has no `map_location` in 2.14, and without the device it cannot load.
-
+    torch.export.load has no `map_location` in 2.14, and without the device it cannot load.
     Weights, the graph's tensors and arguments such as `device=` go through `deserialize_device`.
     Example inputs go through `torch.load`.
     """
@@ -44,12 +28,19 @@ def _onto_cpu() -> Iterator[None]:
     def device(saved: Any) -> torch.device:
         return torch.device("meta" if saved.type == "meta" else "cpu")
 
+    description = _description(file)
+    modules = {module.decode() for module in _OUTPUT_CLASS.findall(description)}
+    if b'"torch.ops.torchvision.' in description:
+        modules.add("torchvision")
+    for module in modules:
+        importlib.import_module(module)
     with (
+        file.open("rb") as stream,
         mock.patch("torch._export.serde.serialize.deserialize_device", device),
         mock.patch("torch.export.pt2_archive._package.deserialize_device", device),
         mock.patch("torch.load", functools.partial(torch.load, map_location="cpu")),
     ):
-        yield
+        return torch.export.load(stream)
 
 
 def undefined_operators(file: Path) -> list[str]:

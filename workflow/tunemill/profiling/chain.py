@@ -8,8 +8,7 @@ from tvm import relax
 from tunemill.benchmark.runners.base import Job
 from tunemill.bundle.manifest import library_file
 from tunemill.bundle.weights import save_weights
-from tunemill.compile.manifest import write_bundle
-from tunemill.compile.stage import extract_and_compile
+from tunemill.compile.stage import extract_and_compile, write_bundle
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
 from tunemill.export.stage import export

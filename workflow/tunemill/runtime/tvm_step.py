@@ -108,7 +108,7 @@ class TvmStep:
             is_view = any(span.start < other.stop and other.start < span.stop for other in taken)
             taken.append(span)
             if is_view or not self._on_cpu:
-                readers.append(_copied)
+                readers.append(lambda tensor: from_tvm(tensor.copyto(tvm.cpu())))
             else:
                 readers.append(from_tvm if result.dtype == "bfloat16" else np.from_dlpack)
         self._readers = list(enumerate(readers))
@@ -118,10 +118,6 @@ class TvmStep:
 def _span(tensor: tvm_ffi.Tensor) -> range:
     size = int(np.prod(tensor.shape)) * tensor.dtype.itemsize
     return range(tensor.data_ptr(), tensor.data_ptr() + size)
-
-
-def _copied(tensor: tvm_ffi.Tensor) -> np.ndarray:
-    return from_tvm(tensor.copyto(tvm.cpu()))
 
 
 def _load_library(file: Path) -> Any:

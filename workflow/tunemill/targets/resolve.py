@@ -1,8 +1,10 @@
 """The resolve stage: it completes a target from the config, so that TVM can build for it."""
 
 import json
+import os
 import platform
 import re
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -13,9 +15,8 @@ from tunemill.config.target import HOST, TargetConfig, typed_option
 from tunemill.errors import TunemillError
 from tunemill.support import machine
 from tunemill.support.text import one_line
-from tunemill.targets.caches import host_caches
 from tunemill.targets.instructions import INSTRUCTION_SETS, architecture, host_features
-from tunemill.targets.target import TYPICAL_CACHES, Cpu, Target
+from tunemill.targets.target import TYPICAL_CACHES, Cache, Cpu, Target
 
 _KINDS = ("llvm", "cuda")
 _ARCHITECTURES = r"x86_64|aarch64|arm|armv[678][al]?|riscv64"
@@ -23,6 +24,7 @@ _ARCHITECTURES = r"x86_64|aarch64|arm|armv[678][al]?|riscv64"
 # The widest vectors first: the feature that brings them, their bytes, and how many registers.
 _VECTOR_UNITS = (("avx512f", 64, 32), ("avx", 32, 16), ("neon", 16, 32))
 _NARROWEST_VECTORS = (16, 16)
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def resolve_target(config: TargetConfig) -> Target:
@@ -58,7 +60,8 @@ def _resolve(config: TargetConfig) -> Target:
     if given["kind"] == "llvm":
         description = host = _complete_cpu(given | {"num-cores": threads}, local)
     else:
-        host = _complete_cpu(_expand_tag(_as_mapping(given.get("host", "llvm"))), local)
+        host = given.get("host", "llvm")
+        host = _complete_cpu(_expand_tag({"kind": host} if isinstance(host, str) else host), local)
         description = _exported(given | {"host": host})
     return Target(
         name=config.name,
@@ -69,10 +72,6 @@ def _resolve(config: TargetConfig) -> Target:
         processor=_processor(config, description),
         tvm_version=tvm.__version__,
     )
-
-
-def _as_mapping(target: str | dict[str, Any]) -> dict[str, Any]:
-    return {"kind": target} if isinstance(target, str) else target
 
 
 def _expand_tag(given: dict[str, Any]) -> dict[str, Any]:
@@ -174,3 +173,21 @@ def _processor(config: TargetConfig, description: dict[str, Any]) -> str:
         return machine.processor_name()
     device = tvm.cuda()
     return str(device.device_name) if device.exist else f"cuda {description.get('arch')}"
+
+
+def host_caches() -> tuple[Cache, ...]:
+    """This machine's, or the typical ones if Linux gives under two levels, as on some VMs."""
+    cpu = _CPUS / f"cpu{min(os.sched_getaffinity(0))}"
+    caches = []
+    for size in sorted(cpu.glob("cache/index*/size")):
+        kibibytes = int(size.read_text().strip().removesuffix("K"))
+        if kibibytes and size.with_name("type").read_text().strip() != "Instruction":
+            sharers = _count(size.with_name("shared_cpu_map"))
+            cores = max(sharers // _count(cpu / "topology/thread_siblings"), 1)
+            caches.append(Cache(bytes=kibibytes << 10, cores=cores))
+    return tuple(caches) if len(caches) > 1 else TYPICAL_CACHES
+
+
+def _count(mask: Path) -> int:
+    """The hardware threads in a mask such as `0000,00000011`."""
+    return int(mask.read_text().replace(",", ""), 16).bit_count()

@@ -2,10 +2,9 @@
 
 from tvm import s_tir, tirx
 
-from tunemill.backends.cpu.blocks import schedule_blocks
 from tunemill.backends.cpu.build import OWN_KERNEL
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation
-from tunemill.backends.cpu.nest import Nest
+from tunemill.backends.cpu.nest import Nest, schedule_blocks
 from tunemill.kernels.generic import Generic
 
 

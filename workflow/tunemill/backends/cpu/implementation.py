@@ -6,9 +6,8 @@ from typing import Any
 from tvm import s_tir, te, tirx
 
 from tunemill.arithmetic.formula import expand_with_lets
-from tunemill.backends.cpu.blocks import schedule_blocks
 from tunemill.backends.cpu.build import OWN_KERNEL
-from tunemill.backends.cpu.nest import Nest
+from tunemill.backends.cpu.nest import Nest, schedule_blocks
 from tunemill.backends.cpu.nonfinite import with_direct_kernel
 from tunemill.backends.implementation import Implementation
 from tunemill.targets.target import Cpu

@@ -8,14 +8,9 @@ from tunemill.importer.converters.unary import libm
 from tunemill.importer.tensor import Scalar, Tensor
 
 
-@converts(aten.relu.default)
-def relu(call: AtenCall, x: Tensor) -> Tensor:
-    return x.widened().apply(relax.op.nn.relu)
-
-
-@converts(aten.silu.default)
-def silu(call: AtenCall, x: Tensor) -> Tensor:
-    return x.widened().apply(relax.op.nn.silu)
+@converts(aten.relu.default, aten.silu.default)
+def relu_or_silu(call: AtenCall, x: Tensor) -> Tensor:
+    return x.widened().apply(getattr(relax.op.nn, call.name))
 
 
 @converts(aten.gelu.default)

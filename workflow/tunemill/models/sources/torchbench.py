@@ -25,10 +25,7 @@ log = logging.getLogger(__name__)
 
 class TorchBench(Suite):
     prefix = "torchbench"
-
-    @property
-    def setup(self) -> str:
-        return "set `torchbench_dir` to a checkout of pytorch/benchmark"
+    setup = "set `torchbench_dir` to a checkout of pytorch/benchmark"
 
     def listing(self, folders: Folders) -> Listing | None:
         if folders.torchbench is None:
