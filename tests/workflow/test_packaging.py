@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import shutil
@@ -5,17 +6,25 @@ import subprocess
 import sys
 import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tunemill.accuracy.gate import compare
 from tunemill.export.exported import Exported
 
 ROOT = Path(__file__).parents[2]
 CONSTRAINTS = ROOT / "envs" / "constraints.txt"
+STAGE_PACKAGES = {
+    "export": ["models", "export", "importer"],
+    "tune": ["targets", "extract", "tune", "database", "compile"],
+    "evaluate": ["models", "benchmark", "report"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +59,50 @@ def test_the_wheel_carries_a_workflow_that_runs_outside_the_checkout(wheel, tmp_
     assert str(ROOT / "workflow") not in output
 
 
-@pytest.mark.parametrize("name", ["export", "tune", "evaluate"])
+def imports(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def libraries_of(packages):
+    """What the packages import anywhere, and what our other modules then import as they load."""
+    source = ROOT / "workflow"
+    own = [file for each in packages for file in (source / "tunemill" / each).rglob("*.py")]
+    files = [*own, source / "tunemill/__main__.py", source / "tunemill/cli/stages.py"]
+    libraries = set()
+    for file in files:  # grows as it is read
+        tree = ast.parse(file.read_text())
+        for module in imports(ast.walk(tree) if file in own else tree.body):
+            libraries.add(module.partition(".")[0])
+            path = source / module.replace(".", "/")
+            found = (path.with_suffix(".py"), path / "__init__.py")
+            files += [each for each in found if each.is_file() and each not in files]
+    return libraries - sys.stdlib_module_names - {"tunemill"}
+
+
+@pytest.fixture(scope="module")
+def providers():
+    return metadata.packages_distributions()
+
+
+@pytest.mark.parametrize("name", STAGE_PACKAGES)
+def test_each_environment_holds_what_its_stages_import(name, providers):
+    pinned = [Requirement(pin).name for pin in environment(name)]
+    needs = (Requirement(each) for pin in pinned for each in metadata.requires(pin) or ())
+    brought = [each.name for each in needs if not each.marker or each.marker.evaluate()]
+    installed = set(map(canonicalize_name, [*pinned, *brought]))
+    libraries = libraries_of(STAGE_PACKAGES[name])
+    assert {"tvm", "typer"} <= libraries
+    missing = [
+        each for each in libraries if installed.isdisjoint(map(canonicalize_name, providers[each]))
+    ]
+    assert not missing
+
+
+@pytest.mark.parametrize("name", STAGE_PACKAGES)
 def test_each_environment_pins_the_locked_versions(name):
     assert set(environment(name)) <= set(CONSTRAINTS.read_text().split())
 
