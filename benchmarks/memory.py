@@ -21,7 +21,7 @@ from tunemill.accuracy.gate import compare
 from tunemill.benchmark.runners.base import Job
 from tunemill.benchmark.runners.onnx_file import onnx_file
 from tunemill.benchmark.runners.onnx_runtime import SessionEngine, import_onnxruntime
-from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
+from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
 from tunemill.export.exported import Exported
@@ -49,7 +49,7 @@ def main(
                 runner="onnxruntime",
                 export=layout.export(bundle.name),
                 bundle=bundle,
-                target=Manifest.read(bundle / MANIFEST_FILE).target,
+                target=BundleManifest.read(bundle / MANIFEST_FILE).target,
                 scratch=Path(scratch),
             )
             if callers:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunemill.benchmark.kernels.in_model import kernels_of_call
 from tunemill.benchmark.runners.base import private_copies
-from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
+from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.bundle.program import Step
 
 _SECONDS = 1.0
@@ -23,7 +23,7 @@ def tvm_share(bundle: Path, inputs: Sequence[np.ndarray], threads: int) -> float
     """Exactly 0 if no kernel runs, and exactly 1 if nothing stays in PyTorch."""
     if not kernels_of_call(bundle, [array.shape for array in inputs]):
         return 0.0
-    if not Manifest.read(bundle / MANIFEST_FILE).fallback_ops:
+    if not BundleManifest.read(bundle / MANIFEST_FILE).fallback_ops:
         return 1.0
     from tunemill.runtime.graph import FlatFunction
     from tunemill.runtime.model import Model

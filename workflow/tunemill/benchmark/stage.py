@@ -14,7 +14,7 @@ from tunemill.benchmark.process import InProcess, RunnerProcess
 from tunemill.benchmark.runners.base import Job
 from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
-from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
+from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.config.benchmark import BenchmarkConfig, is_peer
 from tunemill.config.target import RpcConfig
 from tunemill.export.exported import Exported
@@ -77,7 +77,7 @@ def _benchmark(
     with busy_machine():
         Measurement(
             shape=info.shape,
-            fallback_ops=Manifest.read(tuned.bundle_folder / MANIFEST_FILE).fallback_ops,
+            fallback_ops=BundleManifest.read(tuned.bundle_folder / MANIFEST_FILE).fallback_ops,
             revision=info.entry.revision,
             refused_schedules=tuple(refused),
             rows=bench.rows(),

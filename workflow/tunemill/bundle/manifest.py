@@ -13,7 +13,7 @@ MODEL_FILE = "model.pickle"
 """The model's Python code. Only a bundle made of TorchDynamo's subgraphs has it."""
 
 
-class Manifest(Record):
+class BundleManifest(Record):
     FORMAT = "tunemill-bundle"
     VERSION = 2
     IF_DAMAGED = "the bundle is damaged, so copy or compile it again"
@@ -33,14 +33,14 @@ def library_file(bundle: Path, segment: str) -> Path:
     return bundle / f"{segment}.so"
 
 
-def verify_bundle(bundle: Path) -> Manifest:
+def verify_bundle(bundle: Path) -> BundleManifest:
     """The manifest, once every file has been found to be as it was written."""
     if not (bundle / MANIFEST_FILE).is_file():
         raise TunemillError(
             f"{bundle} is not a bundle, as it has no {MANIFEST_FILE}; "
             "give the folder that the report's `bundle` column names"
         )
-    manifest = Manifest.read(bundle / MANIFEST_FILE)
+    manifest = BundleManifest.read(bundle / MANIFEST_FILE)
     for name, expected in manifest.checksums.items():
         file = bundle / name
         if not file.is_file() or checksum(file) != expected:

@@ -19,7 +19,7 @@ OUTPUT = "output"
 Kind = Literal[
     "tensor", "constant", "tuple", "list", "dict", "namedtuple", "dataclass", "model_output"
 ]
-Builder = Callable[[Sequence[Any]], Any]
+ValueBuilder = Callable[[Sequence[Any]], Any]
 """Makes the nested value from the list of all tensors."""
 Flattener = Callable[[Any], list[Any]]
 """Lists the tensors of a nested value, and refuses a value that is nested in another way."""
@@ -97,7 +97,7 @@ def _members(value: Any, name: str) -> tuple[Kind, dict[Any, Any]]:
 # TorchDynamo can trace through them.
 
 
-def builder(tree: Tree, positions: Iterator[int]) -> Builder:
+def builder(tree: Tree, positions: Iterator[int]) -> ValueBuilder:
     """`positions` yields each tensor's place in the list, in the tree's order."""
     if tree.kind == "tensor":
         position = next(positions)

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from tunemill.bundle.dimensions import Dimension, Sizes
-from tunemill.bundle.nesting import OUTPUT, Builder, Flattener, Tree, builder, flattener
+from tunemill.bundle.nesting import OUTPUT, Flattener, Tree, ValueBuilder, builder, flattener
 from tunemill.errors import TunemillError
 from tunemill.support.records import Value, is_empty
 
@@ -115,7 +115,7 @@ class Signature(Value):
         return arguments
 
     @cached_property
-    def result(self) -> Builder:
+    def result(self) -> ValueBuilder:
         """Turns flat outputs into what the PyTorch model returns."""
         return builder(self.returns, itertools.count())
 

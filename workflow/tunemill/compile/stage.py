@@ -14,7 +14,7 @@ from tvm import relax
 from tunemill.backends.cpu.build import pipeline_for
 from tunemill.bundle.files import CHECKS_FILE, MANIFEST_FILE
 from tunemill.bundle.kernels import KERNELS_FILE, Argument, CompiledKernel, KernelList
-from tunemill.bundle.manifest import MODEL_FILE, Manifest, library_file
+from tunemill.bundle.manifest import MODEL_FILE, BundleManifest, library_file
 from tunemill.bundle.program import PROGRAM_FILE, Program
 from tunemill.bundle.torch_code import code_file
 from tunemill.bundle.weights import WeightPool, save_weights, weight_files
@@ -206,7 +206,7 @@ def write_bundle(imported: Path, out: Path, target: Target) -> None:
         shutil.copyfile(file, out / file.name)
     unlisted = (MANIFEST_FILE, CHECKS_FILE)
     files = sorted(file for file in out.iterdir() if file.is_file() and file.name not in unlisted)
-    manifest = Manifest(
+    manifest = BundleManifest(
         program=program,
         target=target,
         tvm_version=version("apache-tvm"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tvm.ir import GenericConst
 
 from tunemill.extract import terms
-from tunemill.extract.graph import Graph
+from tunemill.extract.graph import KernelGraph
 from tunemill.extract.operators import OperatorCall, Rule
 from tunemill.extract.terms import Term
 from tunemill.extract.views import View, inverse
@@ -19,7 +19,7 @@ _EXACT_ON_INTEGERS = (
 )
 
 
-def add_elementwise(graph: Graph, term: Term, shape: Sequence[int]) -> View:
+def add_elementwise(graph: KernelGraph, term: Term, shape: Sequence[int]) -> View:
     """The output is stored in the order of the main operand, and only where it varies."""
     views = {view: view.broadcast(shape) for view in term.views}
     varying = [

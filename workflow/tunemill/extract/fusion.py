@@ -6,7 +6,7 @@ from math import prod
 from operator import methodcaller
 
 from tunemill.extract import terms
-from tunemill.extract.graph import Graph, Node
+from tunemill.extract.graph import KernelGraph, Node
 from tunemill.extract.terms import Term
 from tunemill.extract.views import Buffer
 from tunemill.kernels.attention import Attention
@@ -27,7 +27,7 @@ def _buildable(term: Term) -> bool:
 class _Links:
     """Each buffer's producer and consumers, kept up to date while nodes are merged."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: KernelGraph) -> None:
         self.producers = {buffer: node for node in graph.nodes for buffer in node.outputs}
         self.consumers = graph.consumers()
         self.places = {node: place for place, node in enumerate(graph.nodes)}
@@ -72,12 +72,12 @@ def _inline(term: Term, buffer: Buffer, value: Term) -> Term:
     return term.substitute({view: value for view in term.views if view.buffer == buffer})
 
 
-def fuse_chains(graph: Graph) -> None:
+def fuse_chains(graph: KernelGraph) -> None:
     """Merge elementwise kernels with each other and into a softmax, where attention finds them."""
     _inline_into(graph, lambda node: node.is_elementwise or _is_softmax(node))
 
 
-def fuse_prologues(graph: Graph) -> None:
+def fuse_prologues(graph: KernelGraph) -> None:
     """An elementwise kernel that became no epilogue moves into the row kernel that reads it."""
     _inline_into(graph, lambda node: node.family is Rows)
 
@@ -86,7 +86,7 @@ def _is_softmax(node: Node) -> bool:
     return node.family is Rows and node.epilogue.op == "softmax"
 
 
-def _inline_into(graph: Graph, takes: Callable[[Node], bool]) -> None:
+def _inline_into(graph: KernelGraph, takes: Callable[[Node], bool]) -> None:
     links = _Links(graph)
     for node in reversed(graph.nodes):
         while node not in links.absorbed and takes(node) and (fused := _inline_one(links, node)):
@@ -105,7 +105,7 @@ def _inline_one(links: _Links, node: Node) -> Node | None:
     return None
 
 
-def fuse_attention(graph: Graph) -> None:
+def fuse_attention(graph: KernelGraph) -> None:
     """A product, a softmax along its rows and a product with that become one kernel."""
     links = _Links(graph)
     for node in graph.nodes:
@@ -132,7 +132,7 @@ def fuse_attention(graph: Graph) -> None:
         links.merge(node, attention, scores, softmax)
 
 
-def fuse_epilogues(graph: Graph) -> None:
+def fuse_epilogues(graph: KernelGraph) -> None:
     """An elementwise kernel becomes the epilogue of the latest kernel that feeds it alone."""
     links = _Links(graph)
     for node in graph.nodes:
@@ -156,7 +156,7 @@ def _epilogue(producer: Node, node: Node) -> Term | None:
     return fused if fused and _buildable(fused) else None
 
 
-def fuse_expansions(graph: Graph) -> None:
+def fuse_expansions(graph: KernelGraph) -> None:
     """A 1x1 convolution joins the depthwise one that alone reads its wide output."""
     links = _Links(graph)
     for node in graph.nodes:
@@ -182,7 +182,7 @@ def fuse_expansions(graph: Graph) -> None:
         links.merge(node, Node.of(Expansion, [left, weight, taps], expressions, **fields), product)
 
 
-def merge_axes(graph: Graph) -> None:
+def merge_axes(graph: KernelGraph) -> None:
     """Give each elementwise kernel the fewest axes, so that its last one is long."""
     for place, node in enumerate(graph.nodes):
         if not node.is_elementwise:

@@ -82,7 +82,7 @@ class Node:
 
 
 @dataclass
-class Graph:
+class KernelGraph:
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)

@@ -7,7 +7,7 @@ from math import gcd
 import numpy as np
 
 from tunemill.extract import terms
-from tunemill.extract.graph import Graph
+from tunemill.extract.graph import KernelGraph
 from tunemill.extract.operators import OperatorCall, Rule, float32_only
 from tunemill.extract.products import add_product, stored_weight
 from tunemill.extract.views import MergedGroups, View, coalesce
@@ -65,7 +65,7 @@ def _absorb_padding(call: OperatorCall, image: View, sliding: Sliding) -> tuple[
     return source, sliding.model_copy(update={"before": before})
 
 
-def _merge_groups(graph: Graph, weight: View, count: int) -> View:
+def _merge_groups(graph: KernelGraph, weight: View, count: int) -> View:
     """Put `count` groups on the diagonal of one, so that narrow groups fill a vector."""
     groups, kh, kw, depth, columns = weight.shape
     shape = (groups // count, kh, kw, count * depth, count * columns)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import relax
 
-from tunemill.extract.graph import Graph
+from tunemill.extract.graph import KernelGraph
 from tunemill.extract.views import View
 
 
@@ -14,7 +14,7 @@ from tunemill.extract.views import View
 class OperatorCall:
     """One call of a Relax operator."""
 
-    graph: Graph
+    graph: KernelGraph
     expression: relax.Call
     lower: Callable[[relax.Expr], Any]
     """Gives the view of a tensor, or the list of a tuple's views."""

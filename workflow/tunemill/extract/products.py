@@ -3,20 +3,20 @@
 from dataclasses import replace
 
 from tunemill.extract import terms
-from tunemill.extract.graph import Graph
+from tunemill.extract.graph import KernelGraph
 from tunemill.extract.operators import OperatorCall, Rule, float32_only
 from tunemill.extract.views import View, coalesce
 from tunemill.kernels.product import Product
 
 
-def stored_weight(graph: Graph, right: View) -> View:
+def stored_weight(graph: KernelGraph, right: View) -> View:
     """Copy a broadcast constant, because packing needs every element of the right side."""
     repeated = right.is_constant and any(stride == 0 for _, stride in right.modes)
     return graph.copy(right) if repeated else right
 
 
 def add_product(
-    graph: Graph, left: View, right: View, *, interleaved: bool = False, diagonal: int = 1
+    graph: KernelGraph, left: View, right: View, *, interleaved: bool = False, diagonal: int = 1
 ) -> View:
     """`left[group][row][k]` times `right[group][k][column]`."""
     (groups, rows, _), columns = left.shape, right.shape[2]

@@ -10,7 +10,7 @@ from functools import partial
 from tvm import DataType
 
 from tunemill.bundle.weights import ALIGNMENT
-from tunemill.extract.graph import Graph, Node
+from tunemill.extract.graph import KernelGraph, Node
 from tunemill.extract.views import Buffer, View
 from tunemill.kernels.kernel import Kernel
 
@@ -18,7 +18,7 @@ _MOST_COPIES = 16
 """Up to this many, kernels keep their offsets, which costs nothing when they are called."""
 
 
-def share_repeated_kernels(graph: Graph) -> dict[str, tuple[str, ...]]:
+def share_repeated_kernels(graph: KernelGraph) -> dict[str, tuple[str, ...]]:
     """Run this pass last: the others cannot handle parts of buffers.
 
     Returns the ids of the tasks that it replaced, by the id of the task that they share.
@@ -38,7 +38,7 @@ def share_repeated_kernels(graph: Graph) -> dict[str, tuple[str, ...]]:
     return replaced
 
 
-def _part(graph: Graph, view: View) -> View:
+def _part(graph: KernelGraph, view: View) -> View:
     """The same elements, in the shortest aligned part of their buffer."""
     if view.is_constant:
         return view

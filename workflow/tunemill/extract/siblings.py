@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunemill.extract import terms
-from tunemill.extract.graph import Graph, Node
+from tunemill.extract.graph import KernelGraph, Node
 from tunemill.extract.views import Concatenation, View
 
 
-def merge_siblings(graph: Graph) -> None:
+def merge_siblings(graph: KernelGraph) -> None:
     consumers = graph.consumers()
     siblings: dict[object, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -35,7 +35,7 @@ def merge_siblings(graph: Graph) -> None:
     graph.nodes = [merged.get(node, node).map_views(redirect) for node in graph.nodes]
 
 
-def _merged(graph: Graph, nodes: list[Node]) -> Node:
+def _merged(graph: KernelGraph, nodes: list[Node]) -> Node:
     first, count = nodes[0], len(nodes)
     constants = zip(*(node.views[1:] for node in nodes), strict=True)
     weight, *stacked = (_stack(graph, views) for views in constants)
@@ -50,7 +50,7 @@ def _merged(graph: Graph, nodes: list[Node]) -> Node:
     )
 
 
-def _stack(graph: Graph, views: Sequence[View]) -> View:
+def _stack(graph: KernelGraph, views: Sequence[View]) -> View:
     """Constants of one layout, one after another along the first axis."""
     access, parts = views[0].access(), tuple(view.without_repeats() for view in views)
     stack = graph.allocate((len(views), access.size), access.dtype, Concatenation(parts))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunemill.backends.spaces import task_of
 from tunemill.extract import elementwise, fusion, images, movement, products, reductions
-from tunemill.extract.graph import Graph
+from tunemill.extract.graph import KernelGraph
 from tunemill.extract.lowered import LOWERED_FILE, KernelCall, LoweredGraph, LoweredModel
 from tunemill.extract.repeats import share_repeated_kernels
 from tunemill.extract.siblings import merge_siblings
@@ -58,7 +58,9 @@ def lower(
     return _stored(graph, target, share_repeated_kernels(graph))
 
 
-def _stored(graph: Graph, target: Target, equivalents: dict[str, tuple[str, ...]]) -> LoweredGraph:
+def _stored(
+    graph: KernelGraph, target: Target, equivalents: dict[str, tuple[str, ...]]
+) -> LoweredGraph:
     kernels = dict.fromkeys(node.kernel for node in graph.nodes)
     tasks = {kernel: task_of(kernel, target) for kernel in kernels}
     calls = (

@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.ir import GenericConst
 
 from tunemill.errors import ModelError
-from tunemill.extract.graph import Graph, Node
+from tunemill.extract.graph import KernelGraph, Node
 from tunemill.extract.operators import OperatorCall, Rule, shape_of
 from tunemill.extract.views import ImportedWeight, View
 from tunemill.importer.legalize import legalize
@@ -21,9 +21,9 @@ from tunemill.kernels.generic import Generic
 
 def graph_of(
     module: tvm.IRModule, segment: RelaxSegment, rules: Mapping[str, Rule], tir: type[Generic]
-) -> Graph:
+) -> KernelGraph:
     """TVM legalizes the operators that no rule takes. TIR functions become `tir` kernels."""
-    graph, parameters = Graph(), module["main"].params
+    graph, parameters = KernelGraph(), module["main"].params
     count = len(parameters) - len(segment.weights())
     arguments = []
     for index, parameter in enumerate(parameters):
@@ -38,7 +38,7 @@ def graph_of(
 
 @dataclass
 class _Walk:
-    graph: Graph
+    graph: KernelGraph
     module: tvm.IRModule
     rules: Mapping[str, Rule]
     tir: type[Generic]

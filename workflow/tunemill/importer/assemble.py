@@ -10,7 +10,7 @@ from torch.fx import Node
 from tunemill.bundle.program import Fallback, Graph, Guard, Step
 from tunemill.bundle.weights import save_weights
 from tunemill.errors import ModelError
-from tunemill.importer.builder import Builder
+from tunemill.importer.builder import RelaxBuilder
 from tunemill.importer.check import first_fault, of_its_kind
 from tunemill.importer.convert import Conversion
 from tunemill.importer.graph import AtenGraph, describe, module_path, operator_name
@@ -71,7 +71,7 @@ class _Assembly:
         self.guards: list[Guard] = []
 
     def add_tvm(self, operations: list[Node], results: list[Node]) -> None:
-        builder = Builder()
+        builder = RelaxBuilder()
         descriptions: list[str] = []
         with builder.function():
             conversion = Conversion(self.graph, builder)

@@ -24,7 +24,7 @@ class Unsupported(Exception):
     """A converter cannot give PyTorch's answer for these arguments, so the operator stays there."""
 
 
-class Builder:
+class RelaxBuilder:
     def __init__(self) -> None:
         self.inputs: list[Tensor] = []
         self.weights: list[torch.Tensor] = []

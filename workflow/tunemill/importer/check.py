@@ -23,7 +23,7 @@ from tunemill.accuracy.gate import ROUNDING_FACTOR
 from tunemill.arithmetic.means import with_wide_means
 from tunemill.arithmetic.passes import STOCK_PIPELINE
 from tunemill.errors import ModelError
-from tunemill.importer.builder import Builder
+from tunemill.importer.builder import RelaxBuilder
 from tunemill.importer.convert import Conversion
 from tunemill.importer.graph import AtenGraph, call_operator, describe, is_item, operator_name
 from tunemill.importer.legalize import TVM_ERRORS, legalize
@@ -94,7 +94,7 @@ def _faults(
 
 def _faults_among(graph: AtenGraph, batch: Mapping[Node, Values]) -> Iterator[OperatorFault]:
     """Build the operators together, each with PyTorch's own operands as its inputs."""
-    builder = Builder()
+    builder = RelaxBuilder()
     arguments, expected = [], []
     with builder.function():
         for node, values in batch.items():

@@ -7,7 +7,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from tunemill.importer.builder import Builder, Unsupported
+from tunemill.importer.builder import RelaxBuilder, Unsupported
 from tunemill.importer.converters import CONVERTERS
 from tunemill.importer.converters.registry import AtenCall, aten
 from tunemill.importer.graph import AtenGraph, is_item, is_static, module_path
@@ -22,7 +22,7 @@ DTYPES = {
 class Conversion:
     """An operand that is neither constant nor converted here becomes an input of the function."""
 
-    def __init__(self, graph: AtenGraph, builder: Builder) -> None:
+    def __init__(self, graph: AtenGraph, builder: RelaxBuilder) -> None:
         self.graph = graph
         self.builder = builder
         self.inputs: list[Node] = []

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Node
 
-from tunemill.importer.builder import Builder, Unsupported
+from tunemill.importer.builder import RelaxBuilder, Unsupported
 from tunemill.importer.convert import Conversion
 from tunemill.importer.graph import AtenGraph, is_item
 
@@ -14,7 +14,7 @@ from tunemill.importer.graph import AtenGraph, is_item
 def refusals(graph: AtenGraph, known: Mapping[Node, str] | None = None) -> dict[Node, str]:
     """The operators that stay in PyTorch, each with the reason. Found by converting them all."""
     refused = dict(known or {})
-    builder = Builder()
+    builder = RelaxBuilder()
     with builder.function():
         conversion = Conversion(graph, builder)
         for node in graph.operations:

@@ -13,7 +13,7 @@ from tvm import relax
 from tunemill.runtime.tensors import dtype_name
 
 if TYPE_CHECKING:
-    from tunemill.importer.builder import Builder
+    from tunemill.importer.builder import RelaxBuilder
 
 Scalar = bool | int | float
 
@@ -46,7 +46,7 @@ class Tensor:
     takes from the other side. Moving or casting a constant gives a constant.
     """
 
-    builder: Builder
+    builder: RelaxBuilder
     shape: tuple[int, ...]
     dtype: torch.dtype
     var: relax.Var | None = None

@@ -15,7 +15,7 @@ from tunemill.benchmark.kernels.alone import Evaluator, Kernel, Scalar, bundle_k
 from tunemill.benchmark.kernels.in_model import Profiler
 from tunemill.benchmark.measurement import KernelTime
 from tunemill.bundle.kernels import Argument
-from tunemill.bundle.manifest import Manifest, verify_bundle
+from tunemill.bundle.manifest import BundleManifest, verify_bundle
 from tunemill.config.base import suggest
 from tunemill.config.target import HOST, RpcConfig, TargetConfig
 from tunemill.errors import TunemillError
@@ -147,7 +147,9 @@ def _this_machine(target: Target) -> Device:
     return device
 
 
-def _profile(bundle: Path, manifest: Manifest, sizes: dict[str, int]) -> list[KernelTime] | None:
+def _profile(
+    bundle: Path, manifest: BundleManifest, sizes: dict[str, int]
+) -> list[KernelTime] | None:
     """None if the model cannot run on made-up inputs, or the profiler's hook sees no kernels."""
     program = manifest.program
     if manifest.target.cpu is None or program.graph is None:

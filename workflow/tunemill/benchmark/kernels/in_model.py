@@ -12,7 +12,7 @@ import tunemill
 from tunemill.benchmark.measurement import KernelTime
 from tunemill.benchmark.runners.base import private_copies
 from tunemill.bundle.kernels import KERNELS_FILE, CompiledKernel, KernelList
-from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
+from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 
 InputShapes = Sequence[Sequence[int]]
 
@@ -65,7 +65,7 @@ def kernels_of_call(bundle: Path, shapes: InputShapes) -> list[CompiledKernel]:
     """A static bundle runs all of its kernels. In a dynamic one, the inputs' shapes choose the
     programs, and a program may run more than once."""
     kernels = KernelList.read(bundle / KERNELS_FILE).kernels
-    program = Manifest.read(bundle / MANIFEST_FILE).program
+    program = BundleManifest.read(bundle / MANIFEST_FILE).program
     if program.dynamic is None:
         return list(kernels)
     runs: Counter[str] = Counter()

@@ -6,7 +6,7 @@ from typing import Any
 
 import tunemill
 from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies
-from tunemill.bundle.manifest import MANIFEST_FILE, Manifest
+from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.errors import ModelError
 from tunemill.export.exported import Exported
 from tunemill.support.quick_import import import_tvm_without_torch
@@ -27,7 +27,7 @@ class BundleEngine(Engine):
 
 def settings(job: Job) -> Settings:
     # On a GPU, TVM relies on torch to load the CUDA runtime that pip installed.
-    if not (job.on_gpu or Manifest.read(job.bundle_folder / MANIFEST_FILE).fallback_ops):
+    if not (job.on_gpu or BundleManifest.read(job.bundle_folder / MANIFEST_FILE).fallback_ops):
         import_tvm_without_torch()
     import tvm
 

@@ -15,7 +15,7 @@ from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from tunemill.importer.builder import Builder, Unsupported
+from tunemill.importer.builder import RelaxBuilder, Unsupported
 from tunemill.importer.tensor import Scalar, Tensor, compute_type
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class AtenCall:
     """The operator being converted, and what PyTorch says that it returns."""
 
-    builder: Builder
+    builder: RelaxBuilder
     node: Node
 
     @property
