@@ -4,13 +4,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Annotated, Any, Literal
 
 import pandas as pd
 import typer
 import yaml
 
-from tunemill.benchmark.statistics import geometric_mean
 from tunemill.config.benchmark import is_peer
 from tunemill.config.load import read_settings
 from tunemill.errors import TunemillError

@@ -18,7 +18,7 @@ import numpy as np
 import typer
 
 from tunemill.accuracy.gate import compare
-from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.runners.onnx_file import onnx_file
 from tunemill.benchmark.runners.onnx_runtime import SessionEngine, import_onnxruntime
 from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
@@ -45,7 +45,7 @@ def main(
     rows = []
     for bundle in bundles:
         with tempfile.TemporaryDirectory() as scratch:
-            job = Job(
+            spec = RunnerSpec(
                 runner="onnxruntime",
                 export=layout.export(bundle.name),
                 bundle=bundle,
@@ -53,10 +53,10 @@ def main(
                 scratch=Path(scratch),
             )
             if callers:
-                rows.append({"model": bundle.name} | in_new_process(under_load, job, callers))
+                rows.append({"model": bundle.name} | in_new_process(under_load, spec, callers))
                 continue
-            ours = in_new_process(bundle_memory, job)
-            theirs = in_new_process(onnx_runtime_memory, job, in_new_process(onnx_file, job))
+            ours = in_new_process(bundle_memory, spec)
+            theirs = in_new_process(onnx_runtime_memory, spec, in_new_process(onnx_file, spec))
         rows.append(
             {"model": bundle.name}
             | {f"tvm {name}": size for name, size in ours.items()}
@@ -70,25 +70,25 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def bundle_memory(job: Job) -> dict[str, float]:
+def bundle_memory(spec: RunnerSpec) -> dict[str, float]:
     import_tvm_without_torch()
     import tunemill.runtime.model  # `load` would import it on the clock
 
     def load(inputs: list[np.ndarray]) -> Callable[[], Any]:
-        assert job.bundle is not None
-        model = tunemill.load(job.bundle)
+        assert spec.bundle is not None
+        model = tunemill.load(spec.bundle)
         return lambda: model.run(inputs)
 
-    return growth(job, load)
+    return growth(spec, load)
 
 
-def under_load(job: Job, callers: int) -> dict[str, float]:
+def under_load(spec: RunnerSpec, callers: int) -> dict[str, float]:
     """Each thread goes round the export's cases from its own start, and checks every answer."""
     import_tvm_without_torch()
     import tunemill
 
-    assert job.bundle is not None
-    model, cases = tunemill.load(job.bundle, threads=1), Exported(job.export).arrays()
+    assert spec.bundle is not None
+    model, cases = tunemill.load(spec.bundle, threads=1), Exported(spec.export).arrays()
     marks: list[float] = []
     together = threading.Barrier(callers, lambda: marks.append(status("VmRSS")))
 
@@ -106,13 +106,15 @@ def under_load(job: Job, callers: int) -> dict[str, float]:
     return {"after a tenth": marks[0], "at the end": marks[1], "wrong answers": wrong}
 
 
-def onnx_runtime_memory(job: Job, path: Path) -> dict[str, float]:
+def onnx_runtime_memory(spec: RunnerSpec, path: Path) -> dict[str, float]:
     import_onnxruntime()
-    return growth(job, lambda inputs: SessionEngine(path, job).bind(inputs))
+    return growth(spec, lambda inputs: SessionEngine(path, spec).bind(inputs))
 
 
-def growth(job: Job, load: Callable[[list[np.ndarray]], Callable[[], Any]]) -> dict[str, float]:
-    inputs = [np.array(array) for array in Exported(job.export).arrays()[0].inputs]
+def growth(
+    spec: RunnerSpec, load: Callable[[list[np.ndarray]], Callable[[], Any]]
+) -> dict[str, float]:
+    inputs = [np.array(array) for array in Exported(spec.export).arrays()[0].inputs]
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before = status("VmRSS")
     call = load(inputs)

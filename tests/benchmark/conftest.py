@@ -88,7 +88,7 @@ def threads_restored(monkeypatch):
 def runner_processes(request, monkeypatch, threads_restored):
     """For a test of what runners do, and not of their processes: each would import torch anew."""
     if request.param == "shared":
-        monkeypatch.setattr(stage, "RunnerProcess", lambda job: InProcess(RunnerSession(job)))
+        monkeypatch.setattr(stage, "RunnerProcess", lambda spec: InProcess(RunnerSession(spec)))
 
 
 @pytest.fixture

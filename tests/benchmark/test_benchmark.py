@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from tunemill.benchmark import statistics
 from tunemill.benchmark.process import RunnerProcess
-from tunemill.benchmark.runners.base import Job, require
+from tunemill.benchmark.runners.base import RunnerSpec, require
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.weights import save_weights
 from tunemill.compile.stage import write_bundle
@@ -46,7 +46,7 @@ def wait_for(condition):
 
 
 def job_for(runner, built, scratch):
-    return Job(
+    return RunnerSpec(
         runner=runner,
         export=built.export,
         bundle=built.bundle,

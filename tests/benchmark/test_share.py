@@ -2,7 +2,7 @@
 
 import pytest
 
-from tunemill.benchmark import share
+from tunemill.benchmark.kernels import in_model
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.model import ModelSpec
 from tunemill.export.exported import Exported
@@ -54,8 +54,8 @@ def share_of(host_target, tmp_path, monkeypatch):
         import_model(exported, imported)
         extract_and_compile(imported, host_target, None, "auto", bundle)
         sample = next(iter(Exported(exported).samples), exported)
-        monkeypatch.setattr(share, "time", Clock())
-        return share.tvm_share(bundle, Exported(sample).arrays()[0].inputs, threads=1)
+        monkeypatch.setattr(in_model, "time", Clock())
+        return in_model.tvm_share(bundle, Exported(sample).arrays()[0].inputs, threads=1)
 
     return measured
 

@@ -17,6 +17,7 @@ from tunemill.importer.converters.registry import Converter
 from tunemill.importer.stage import find_wrong_operator, import_model
 from tunemill.kernels.expression import OPERATORS
 from tunemill.paths import Layout
+from tunemill.torch_compile import _find_database
 
 GATED = """
 def squash(x):
@@ -170,3 +171,17 @@ def test_the_backend_checks_what_it_has_compiled(tmp_path, monkeypatch):
 def test_a_misspelt_option_is_refused(tmp_path):
     with pytest.raises(Exception, match=r"no option 'targit'.*target"):
         through_backend(lambda x: x + 1, tmp_path, targit="host")(torch.ones(1))
+
+
+def test_a_folder_without_a_database_is_not_counted(tmp_path):
+    layout = Layout(tmp_path)
+    for target in ("host", "board", "desk"):
+        layout.database(target).mkdir(parents=True)
+        layout.merged(target).touch()
+    assert _find_database(layout, None) == layout.database("host")
+    (layout.database("desk") / "manifest.json").touch()
+    assert _find_database(layout, None) == layout.database("desk")
+    (layout.database("board") / "database_tuning_record.json").touch()
+    with pytest.raises(TunemillError, match="databases for board, desk;"):
+        _find_database(layout, None)
+    assert _find_database(layout, "board") == layout.database("board")

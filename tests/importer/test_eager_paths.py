@@ -8,7 +8,7 @@ from torch import nn
 
 from tunemill.benchmark.check import check
 from tunemill.benchmark.runners import eager
-from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.bundle.program import PROGRAM_FILE, Program
 from tunemill.config.model import ModelSpec
 from tunemill.errors import ModelError
@@ -231,8 +231,10 @@ def test_the_bundle_gives_what_eager_gives(
     import_model(export, tmp_path / "imported")
     assert is_whole == (not Program.read(tmp_path / "imported" / PROGRAM_FILE).fallbacks)
     assert gate(export, compiled(tmp_path / "imported")).passed
-    job = Job(runner="eager", export=export, bundle=None, target=host_target, scratch=tmp_path)
-    (build,) = eager.settings(job).values()
+    spec = RunnerSpec(
+        runner="eager", export=export, bundle=None, target=host_target, scratch=tmp_path
+    )
+    (build,) = eager.settings(spec).values()
     assert check(build().run, Exported(export)).passed
 
 

@@ -6,11 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tunemill.benchmark.benchmark import Benchmark
+from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
 from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.config.tuning import TuningConfig
+from tunemill.database.history import FinishedSearch, History, Limits, TaskInfo, Trial
+from tunemill.outcome import Failure
 from tunemill.report.findings import read_findings
-from tunemill.report.inputs import Failure, ReportInputs, Subject, Trial
+from tunemill.report.inputs import ReportInputs, Subject
 from tunemill.report.stage import write_report
 from tunemill.report.tables import write_tables
 
@@ -24,14 +27,14 @@ class Results:
         self.root, self.machine = root, machine
         self.report = root / "report"
         self.processor = "Test Processor"
-        self.subjects, self.trials = [], []
+        self.subjects, self.histories = [], {}
         self.generator = np.random.default_rng(seed)
 
     def timed(
         self, model, noise=0.01, tasks=("conv", "dense"), shape="1x3x8x8", facts=None, **latency_ms
     ):
         """A runner's latency may also be a status. `facts` are further fields of `Measurement`."""
-        bench = Benchmark(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
+        group = RunnerGroup(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
         for runner, latency in latency_ms.items():
             if isinstance(latency, str):
                 result = RunnerResult(runner=runner, status=latency, reason="it went wrong")
@@ -39,7 +42,7 @@ class Results:
                 levels = latency * self.generator.lognormal(0, noise, (12, 1))
                 blocks = (levels * self.generator.lognormal(0, 0.01, (12, 5))).tolist()
                 result = RunnerResult(runner=runner, status="pass", blocks=blocks, max_error=1e-6)
-            bench.results[runner] = result
+            group.results[runner] = result
         kernels = [
             KernelTime(
                 task=task,
@@ -58,8 +61,8 @@ class Results:
             shape=shape,
             threads=2,
             fallback_ops=0,
-            rows=bench.rows(),
-            kernels=kernels if bench.results["tvm"].blocks else (),
+            rows=group.rows(),
+            kernels=kernels if group.results["tvm"].blocks else (),
             peak_gflops=110,
             environment={"processor": self.processor},
             measured_at=START,
@@ -73,22 +76,43 @@ class Results:
         log = self.root / "logs" / f"{len(self.subjects)}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_text(f"Traceback (most recent call last):\n{reason}\n")
-        failure = Failure("import", "fail_import", reason, log)
+        failure = Failure(
+            stage="import", status="fail_import", reason=reason, log=f"logs/{log.name}"
+        )
         place = (model, "host", self.machine)
         self.subjects.append(Subject(*place, 2, failure, expected_to_fail=expected))
 
     def tuned(self, task, *latencies_us):
         """Each trial takes a second. None stands for one that crashed."""
+        info = TaskInfo(id=task, name=task, family=task, flops=1, bytes=1)
+        history = self.histories.setdefault(("host", task), History(info))
         for latency in latencies_us:
-            at = START + timedelta(seconds=len(self.trials))
-            self.trials.append(Trial(task, "host", "ok" if latency else "crash", latency, at, 1.0))
+            count = sum(len(each.trials) for each in self.histories.values())
+            history.trials[str(count)] = Trial(
+                id=str(count),
+                variant="plain",
+                workload="",
+                knobs={},
+                code="",
+                status="ok" if latency else "crash",
+                latency_us=latency,
+                seconds=1.0,
+                measured_at=START + timedelta(seconds=count),
+            )
+
+    def exhausted(self, task):
+        limits = Limits.of(TuningConfig())
+        search = FinishedSearch(limits=limits, stop="exhausted", seconds=0, finished_at=START)
+        self.histories["host", task].add_searches([search])
 
     def run(self, **fields):
         fields = {"config": {"mode": "all"}} | fields
-        return ReportInputs(results=self.root, subjects=self.subjects, trials=self.trials, **fields)
+        return ReportInputs(
+            results=self.root, subjects=self.subjects, histories=self.histories, **fields
+        )
 
     def write_tables(self):
-        write_tables(read_findings(self.run()), self.trials, self.root, self.report)
+        write_tables(self.run(), read_findings(self.run()), self.report)
         return self.root
 
     def write(self, **fields):

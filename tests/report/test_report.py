@@ -104,9 +104,10 @@ def test_shared_tasks_split_their_cost_and_payback_follows(results):
     results.timed("second", tasks=("shared",), tvm=5, eager=4)
     results.tuned("shared", 3000, 2000, None, 2500)
     results.tuned("own", 1000, 1000, 500)
-    run = results.run(exhausted=frozenset({("host", "shared")}))
+    results.exhausted("shared")
+    run = results.run()
     first, second = read_findings(run)
-    tuning = TuningCost(run, results.trials)
+    tuning = TuningCost(run)
 
     assert (tuning.cost(first).trials, tuning.cost(first).seconds) == (7, 5)
     assert tuning.cost(first).payback == pytest.approx(5000 / 2, rel=0.05)
@@ -114,7 +115,7 @@ def test_shared_tasks_split_their_cost_and_payback_follows(results):
     assert tuning.curve(first) == [(0, 8), (1, 6), (5, 5), (5, 5)]
     [room] = tuning.opportunities(first)
     assert (room.kernel, room.trials, room.recent_gain) == ("own_kernel", 3, 0.5)
-    assert TuningCost(results.run(uses_database=False), results.trials).cost(first).trials == 0
+    assert TuningCost(results.run(uses_database=False)).cost(first).trials == 0
 
 
 def test_only_a_noisy_machine_is_warned_of(results):

@@ -24,7 +24,7 @@ QUICK = {"repeat": 1, "min_repeat_ms": 0}
 
 
 @dataclass
-class Site:
+class Results:
     """One results folder, and the three stages that work in it."""
 
     root: Path
@@ -105,14 +105,14 @@ def small_population(monkeypatch):
 
 
 @pytest.fixture
-def site(tmp_path, host_target):
-    return Site(tmp_path / "résultats 1", host_target)
+def results(tmp_path, host_target):
+    return Results(tmp_path / "résultats 1", host_target)
 
 
 @pytest.fixture
-def new_site(tmp_path, host_target):
+def new_results(tmp_path, host_target):
     def make(name, **changes):
-        return Site(tmp_path / name, host_target.model_copy(update=changes))
+        return Results(tmp_path / name, host_target.model_copy(update=changes))
 
     return make
 
@@ -180,8 +180,8 @@ def write_search(product, host_target):
             templates[task.id] = payloads.encode(workload.as_json()), record.as_json()
         return templates[task.id]
 
-    def write(site, task, latencies, stop="trials_per_task", **settings):
-        journal = site.journal(task)
+    def write(results, task, latencies, stop="trials_per_task", **settings):
+        journal = results.journal(task)
         workload, fields = template(task)
         trials = []
         for latency in latencies:

@@ -31,11 +31,11 @@ def best_us(folder, task, target):
 
 
 @pytest.fixture
-def tuned(site, product, write_search):
-    write_search(site, product(), [5.0, 4.0, 6.0])
-    write_search(site, product(depth=32), [7.0])
-    site.merge()
-    return site
+def tuned(results, product, write_search):
+    write_search(results, product(), [5.0, 4.0, 6.0])
+    write_search(results, product(depth=32), [7.0])
+    results.merge()
+    return results
 
 
 @pytest.fixture
@@ -58,27 +58,29 @@ def test_merging_again_touches_no_file(tuned):
     assert [(tuned.database / name).stat().st_mtime_ns for name in FILES] == dates
 
 
-def test_the_order_of_merging_does_not_matter(tuned, plain, new_site, product, write_search):
-    colleague, stranger = new_site("colleague"), new_site("stranger", processor="another")
+def test_the_order_of_merging_does_not_matter(tuned, plain, new_results, product, write_search):
+    colleague, stranger = new_results("colleague"), new_results("stranger", processor="another")
     write_search(colleague, product(), [3.0])
     write_search(stranger, product(), [1.0])
     colleague.merge()
     stranger.merge()
-    results = []
+    orders = []
     sources = [colleague.database, stranger.database, plain]
     for number, order in enumerate(itertools.permutations(sources)):
         folder = shutil.copytree(tuned.database, tuned.root / str(number))
         for source in order:
             merge_in(folder, [source])
-        results.append(files_of(folder))
-    assert all(result == results[0] for result in results)
+        orders.append(files_of(folder))
+    assert all(files == orders[0] for files in orders)
     assert len(in_stock_tvm(folder)) == 4 + 1 + 1 + 4
     assert best_us(folder, product(), tuned.target) == 3.0
     assert best_us(folder, product(), stranger.target) == 1.0
 
 
 @pytest.mark.parametrize("fact", ["processor", "tvm_version", "tvm", "cpu"])
-def test_timings_from_unlike_machines_never_compete(tuned, new_site, product, write_search, fact):
+def test_timings_from_unlike_machines_never_compete(
+    tuned, new_results, product, write_search, fact
+):
     own = tuned.target
     unlike = {
         "processor": "another",
@@ -86,7 +88,7 @@ def test_timings_from_unlike_machines_never_compete(tuned, new_site, product, wr
         "tvm": own.tvm | {"mcpu": "haswell"},
         "cpu": own.cpu.model_copy(update={"threads": own.cpu.threads + 1}),
     }
-    other = new_site("other", **{fact: unlike[fact]})
+    other = new_results("other", **{fact: unlike[fact]})
     write_search(other, product(), [0.1])
     other.merge()
     merge_in(tuned.database, [other.database])
@@ -206,20 +208,25 @@ def test_the_commands_merge_inspect_and_prune(tuned, plain, tmp_path):
         run("prune", folder)
 
 
-def test_a_winner_that_failed_a_later_check_is_not_used(site, product, write_search):
+def test_a_winner_that_failed_a_later_check_is_not_used(results, product, write_search):
     task = product()
-    write_search(site, task, [1.0])
-    write_search(site, task, [2.0])
-    journal = site.journal(task)
+    write_search(results, task, [1.0])
+    write_search(results, task, [2.0])
+    journal = results.journal(task)
     first, second = journal.history.searches
     journal.add_search(second.model_copy(update={"rejected": (first.winner.id,)}))
-    site.merge()
-    assert site.best_search(task).winner == second.winner
+    results.merge()
+    assert results.best_search(task).winner == second.winner
 
 
-def test_a_run_that_tuned_nothing_leaves_the_target_that_eval_adopts(site, product, write_search):
-    write_search(site, product(), [1.0])
-    site.merge()
-    tuned, site.target = site.target, site.target.model_copy(update={"processor": "another"})
-    site.merge()
-    assert Database(site.database).tuned_target() == tuned
+def test_a_run_that_tuned_nothing_leaves_the_target_that_eval_adopts(
+    results, product, write_search
+):
+    write_search(results, product(), [1.0])
+    results.merge()
+    tuned, results.target = (
+        results.target,
+        results.target.model_copy(update={"processor": "another"}),
+    )
+    results.merge()
+    assert Database(results.database).tuned_target() == tuned

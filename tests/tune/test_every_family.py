@@ -31,19 +31,19 @@ class Everything(nn.Module):
 
 
 @torch.no_grad()
-def test_every_family_is_tuned_and_its_record_applied(site, tmp_path):
+def test_every_family_is_tuned_and_its_record_applied(results, tmp_path):
     torch.manual_seed(0)
     model, image = Everything().eval(), torch.randn(1, 3, 48, 48)
     imported, bundle, lowered = tmp_path / "imported", tmp_path / "bundle", tmp_path / "lowered"
     imported.mkdir()
     import_module(model, (image,), imported, check=False)
-    tasks = [use.task for use in extract(imported, site.target, "auto", lowered).tasks]
-    site.tune({"net": tasks}, trials_per_task=2)
+    tasks = [use.task for use in extract(imported, results.target, "auto", lowered).tasks]
+    results.tune({"net": tasks}, trials_per_task=2)
 
-    trials = [trial for task in tasks for trial in site.trials(task)]
+    trials = [trial for task in tasks for trial in results.trials(task)]
     assert {trial.status for trial in trials} == {"ok"}
     assert any(trial.variant.startswith("winograd") for trial in trials)
-    compile_bundle(imported, lowered, site.target, site.database, bundle)
+    compile_bundle(imported, lowered, results.target, results.database, bundle)
     kernels = KernelList.read(bundle / KERNELS_FILE).kernels
     assert {(k.family, k.tuned) for k in kernels if k.family in FAMILIES} == {
         (family, True) for family in FAMILIES

@@ -14,7 +14,7 @@ from tunemill.timing import rpc
 HOST = "127.0.0.1"
 
 
-def test_tuning_outlasts_a_restart_of_the_server(site, product, board, monkeypatch):
+def test_tuning_outlasts_a_restart_of_the_server(results, product, board, monkeypatch):
     task, add_trial = product(), Journal.add_trial
     restart = threading.Thread(target=board.start)
 
@@ -25,14 +25,14 @@ def test_tuning_outlasts_a_restart_of_the_server(site, product, board, monkeypat
             restart.start()
 
     monkeypatch.setattr(Journal, "add_trial", add_trial_then_restart)
-    site.tune({"net": [task]}, rpc=board.config, trials_per_task=4, number=2)
+    results.tune({"net": [task]}, rpc=board.config, trials_per_task=4, number=2)
     restart.join()
-    assert [trial.status for trial in site.trials(task)] == ["ok"] * 4
-    assert Database(site.database).best(task, site.target) is not None
+    assert [trial.status for trial in results.trials(task)] == ["ok"] * 4
+    assert Database(results.database).best(task, results.target) is not None
 
 
 @pytest.mark.slow
-def test_tuning_outlasts_the_end_of_a_session(site, product, board, monkeypatch):
+def test_tuning_outlasts_the_end_of_a_session(results, product, board, monkeypatch):
     """The same recovery as after a restart, with the server ending the session itself."""
     task, add_trial = product(), Journal.add_trial
 
@@ -43,8 +43,8 @@ def test_tuning_outlasts_the_end_of_a_session(site, product, board, monkeypatch)
 
     monkeypatch.setattr(Journal, "add_trial", add_trial_then_wait)
     brief = board.config.model_copy(update={"session_seconds": 5})
-    site.tune({"net": [task]}, rpc=brief, trials_per_task=3)
-    assert [trial.status for trial in site.trials(task)] == ["ok"] * 3
+    results.tune({"net": [task]}, rpc=brief, trials_per_task=3)
+    assert [trial.status for trial in results.trials(task)] == ["ok"] * 3
 
 
 def test_a_busy_device_is_waited_for(board):

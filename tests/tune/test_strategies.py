@@ -13,10 +13,9 @@ from tunemill.config.tuning import TuningConfig
 from tunemill.database.database import Database
 from tunemill.database.merge import merge_in
 from tunemill.tune.job import TuningJob
-from tunemill.tune.space import Space
+from tunemill.tune.space import Space, WarmStart
 from tunemill.tune.strategies.guided import GuidedSearch
 from tunemill.tune.variant import VariantSearch
-from tunemill.tune.warm_start import WarmStart
 
 
 @pytest.fixture
@@ -42,37 +41,37 @@ def space_with(product, host_target):
 
 
 @pytest.mark.parametrize("strategy", ["evolutionary", "replay-trace", "replay-func"])
-def test_metaschedule_s_strategies_search_our_spaces(site, one_variant, strategy):
+def test_metaschedule_s_strategies_search_our_spaces(results, one_variant, strategy):
     task = one_variant()
-    site.simulate({"net": [task]}, lambda *_: 10.0, trials_per_task=3, strategy=strategy)
-    site.merge()
+    results.simulate({"net": [task]}, lambda *_: 10.0, trials_per_task=3, strategy=strategy)
+    results.merge()
 
-    space = spaces.design_space(task, task.variants[0], site.target)
-    trials = site.trials(task)
+    space = spaces.design_space(task, task.variants[0], results.target)
+    trials = results.trials(task)
     assert len({trial.code for trial in trials}) == 3
     for trial in trials:
-        schedule = Schedule(spaces.workload(task, trial.variant, site.target))
+        schedule = Schedule(spaces.workload(task, trial.variant, results.target))
         texts = {name: list(map(str, values)) for name, values in space.knobs.items()}
         space.apply(schedule, {name: texts[name].index(trial.knobs[name]) for name in texts})
         assert f"{tvm_ffi.structural_hash(schedule.mod):x}" == trial.code
-    assert Database(site.database).best(task, site.target) is not None
+    assert Database(results.database).best(task, results.target) is not None
 
 
-def test_a_resumed_evolutionary_search_trains_on_its_earlier_trials(site, one_variant):
+def test_a_resumed_evolutionary_search_trains_on_its_earlier_trials(results, one_variant):
     task = one_variant()
-    site.simulate({"net": [task]}, lambda *_: 10.0, trials=3)
+    results.simulate({"net": [task]}, lambda *_: 10.0, trials=3)
     settings = TuningConfig(strategy="evolutionary")
-    job = TuningJob(site.target, settings, Database(site.database), cores=1)
-    candidate = VariantSearch(task, task.variants[0], site.journal(task), job).propose()
-    assert candidate.code not in {trial.code for trial in site.trials(task)}
+    job = TuningJob(results.target, settings, Database(results.database), cores=1)
+    candidate = VariantSearch(task, task.variants[0], results.journal(task), job).propose()
+    assert candidate.code not in {trial.code for trial in results.trials(task)}
     assert (job.cost_model.data_size, job.cost_model.booster is not None) == (3, True)
 
 
-def test_the_seed_and_the_strategy_decide_the_candidates(new_site, one_variant):
+def test_the_seed_and_the_strategy_decide_the_candidates(new_results, one_variant):
     def knobs(name, **settings):
-        site = new_site(name)
-        site.simulate({"net": [one_variant()]}, lambda *_: 10.0, trials=4, **settings)
-        return [trial.knobs for trial in site.trials(one_variant())]
+        results = new_results(name)
+        results.simulate({"net": [one_variant()]}, lambda *_: 10.0, trials=4, **settings)
+        return [trial.knobs for trial in results.trials(one_variant())]
 
     first = knobs("first", seed=1)
     assert knobs("again", seed=1) == first
@@ -81,14 +80,14 @@ def test_the_seed_and_the_strategy_decide_the_candidates(new_site, one_variant):
 
 
 @pytest.mark.parametrize("adaptive", [True, False])
-def test_adaptive_training_reaches_the_cost_model(site, adaptive):
+def test_adaptive_training_reaches_the_cost_model(results, adaptive):
     settings = TuningConfig(adaptive_training=adaptive)
-    job = TuningJob(site.target, settings, Database(site.database), cores=1)
+    job = TuningJob(results.target, settings, Database(results.database), cores=1)
     assert job.cost_model.adaptive_training is adaptive
 
 
-def test_what_won_in_a_similar_task_is_tried_right_after_the_default(new_site, one_variant):
-    theirs, ours = new_site("theirs", processor="another"), new_site("ours")
+def test_what_won_in_a_similar_task_is_tried_right_after_the_default(new_results, one_variant):
+    theirs, ours = new_results("theirs", processor="another"), new_results("ours")
     similar, task, latencies = one_variant(16), one_variant(32), iter([9.0, 8.0, 1.0, 7.0])
     theirs.simulate({"net": [similar]}, lambda *_: next(latencies), trials_per_task=4)
     theirs.merge()

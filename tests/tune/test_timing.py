@@ -15,7 +15,7 @@ from tunemill.kernels.access import Access
 from tunemill.kernels.generic import Stock
 from tunemill.timing.inputs import POSITIVE_REALS, required_range, value_range
 from tunemill.timing.kernel_timers import ColdWeightTimer, Evaluator, WeightRing
-from tunemill.tune.builder import Builder, BuiltKernel
+from tunemill.tune.builder import BuiltKernel, KernelBuilder
 from tunemill.tune.timer import Timer, check_numbers
 from tunemill.tune.workers import CandidateError
 
@@ -86,7 +86,7 @@ def test_a_wrong_integer_kernel_is_caught(dtype, host_target, tmp_path):
     task = task_of(kernel, host_target)
     planned = {task.id: SimpleNamespace(task=task, working_set=4096)}
     job = (planned, host_target, TuningConfig(), None, tmp_path)
-    Builder(*job).reference(task.id)
+    KernelBuilder(*job).reference(task.id)
 
     def check(name, function):
         path = tmp_path / f"{name}.so"

@@ -49,40 +49,40 @@ def strategy(propose="return None", observe="", start=""):
     return "path:mine.py,class:Mine"
 
 
-def simulate(site, task, **settings):
-    site.simulate({"net": [task]}, lambda *_: 10.0, **settings)
+def simulate(results, task, **settings):
+    results.simulate({"net": [task]}, lambda *_: 10.0, **settings)
 
 
-def test_the_manual_s_example_tunes_a_task(site, task):
+def test_the_manual_s_example_tunes_a_task(results, task):
     section = MANUAL.partition("## Your own strategy")[2]
     code, config = (re.search(f"```{x}\n(.*?)```", section, re.S)[1] for x in ("python", "yaml"))
     settings = yaml.safe_load(config)["tuning"]
     TuningConfig(**settings).files[0].write_text(code)
-    site.tune({"net": [task]}, trials_per_task=2, **settings)
-    default, other = site.trials(task)
+    results.tune({"net": [task]}, trials_per_task=2, **settings)
+    default, other = results.trials(task)
     assert (other.status, len(other.knobs.items() - default.knobs.items())) == ("ok", 1)
-    assert Database(site.database).best(task, site.target) is not None
+    assert Database(results.database).best(task, results.target) is not None
 
 
-def test_a_strategy_that_waits_for_results_is_asked_again(site, task):
+def test_a_strategy_that_waits_for_results_is_asked_again(results, task):
     waiting = "return {'rows': self.rows[len(self.seen)]} if self.seen else None"
-    site.tune({"net": [task]}, trials_per_task=2, strategy=strategy(waiting))
-    assert len({trial.knobs["rows"] for trial in site.trials(task)}) == 2
+    results.tune({"net": [task]}, trials_per_task=2, strategy=strategy(waiting))
+    assert len({trial.knobs["rows"] for trial in results.trials(task)}) == 2
 
 
 @pytest.mark.parametrize("propose", ["return None", "return {}"])
-def test_a_strategy_that_gives_up_does_not_exhaust_the_space(site, task, propose):
-    simulate(site, task, trials=2, strategy=strategy(propose))
-    assert (site.stop(task), len(site.trials(task))) == ("strategy", 1)
-    assert site.plan({"net": [task]}, trials=2).batches == ()
-    simulate(site, task, trials=3)
-    assert len(site.trials(task)) == 3
+def test_a_strategy_that_gives_up_does_not_exhaust_the_space(results, task, propose):
+    simulate(results, task, trials=2, strategy=strategy(propose))
+    assert (results.stop(task), len(results.trials(task))) == ("strategy", 1)
+    assert results.plan({"net": [task]}, trials=2).batches == ()
+    simulate(results, task, trials=3)
+    assert len(results.trials(task)) == 3
 
 
-def test_a_resumed_strategy_observes_the_earlier_trials_first(site, task):
-    simulate(site, task, trials=3)
+def test_a_resumed_strategy_observes_the_earlier_trials_first(results, task):
+    simulate(results, task, trials=3)
     with pytest.raises(TunemillError, match=r"\(3\)"):
-        simulate(site, task, trials=4, strategy=strategy("raise ValueError(len(self.seen))"))
+        simulate(results, task, trials=4, strategy=strategy("raise ValueError(len(self.seen))"))
 
 
 @pytest.mark.parametrize(
@@ -98,21 +98,21 @@ def test_a_resumed_strategy_observes_the_earlier_trials_first(site, task):
         ({"propose": "return ("}, r"importing .*mine\.py raised SyntaxError", 0),
     ],
 )
-def test_a_fault_is_one_line_and_loses_no_trial(site, task, methods, message, trials):
+def test_a_fault_is_one_line_and_loses_no_trial(results, task, methods, message, trials):
     with pytest.raises(TunemillError, match=f"^tuning.strategy: .*{message}") as raised:
-        simulate(site, task, trials=2, strategy=strategy(**methods))
+        simulate(results, task, trials=2, strategy=strategy(**methods))
     assert "\n" not in str(raised.value)
-    kept = site.trials(task)
-    simulate(site, task, trials=2)
-    assert (len(kept), len(site.trials(task))) == (trials, 2)
-    assert site.trials(task)[:trials] == kept
+    kept = results.trials(task)
+    simulate(results, task, trials=2)
+    assert (len(kept), len(results.trials(task))) == (trials, 2)
+    assert results.trials(task)[:trials] == kept
 
 
-def test_a_fault_stops_the_job_and_is_not_recorded_against_the_task(site, task):
+def test_a_fault_stops_the_job_and_is_not_recorded_against_the_task(results, task):
     failing = strategy("return {} [1] if self.seen else None")
     with pytest.raises(TunemillError, match="KeyError"):
-        site.tune({"net": [task]}, strategy=failing)
-    history = site.journal(task).history
+        results.tune({"net": [task]}, strategy=failing)
+    history = results.journal(task).history
     assert ([trial.status for trial in history.trials.values()], history.searches) == (["ok"], [])
 
 
@@ -123,10 +123,10 @@ def test_a_fault_stops_the_job_and_is_not_recorded_against_the_task(site, task):
         ("path:mine.py,class:Mine", r"lacks a method; add `def observe\(self, choice"),
     ],
 )
-def test_a_missing_file_class_or_method_is_named(site, task, reference, message):
+def test_a_missing_file_class_or_method_is_named(results, task, reference, message):
     Path("mine.py").write_text("class Mine:\n    def propose(self): ...")
     with pytest.raises(TunemillError, match=message):
-        site.tune({"net": [task]}, strategy=reference)
+        results.tune({"net": [task]}, strategy=reference)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_the_files_are_the_strategy_s_and_those_that_it_imports(tmp_path):
     assert TuningConfig(strategy="guided").files == ()
 
 
-def test_tvm_s_own_spaces_are_left_to_the_evolutionary_search(site, stock_task, caplog):
-    site.tune({"net": [stock_task]}, trials=1, strategy=strategy(start="1 / 0"))
-    assert len(site.trials(stock_task)) == 1
+def test_tvm_s_own_spaces_are_left_to_the_evolutionary_search(results, stock_task, caplog):
+    results.tune({"net": [stock_task]}, trials=1, strategy=strategy(start="1 / 0"))
+    assert len(results.trials(stock_task)) == 1
     assert "`evolutionary` searches them" in caplog.text

@@ -27,6 +27,7 @@ from tunemill.compile.stage import extract_and_compile
 from tunemill.config.base import suggest
 from tunemill.config.target import HOST, TargetConfig
 from tunemill.database.database import Database
+from tunemill.database.store import is_database
 from tunemill.errors import TunemillError
 from tunemill.importer.dynamo import Untraceable, import_subgraph
 from tunemill.importer.recording import SubgraphCall
@@ -64,14 +65,15 @@ def compile_subgraph(
         raise TunemillError(f"the option space is {space!r}; use auto or stock")
     layout = Layout(Path(options.get("results", "results")).expanduser().absolute())
     return _CompiledSubgraph(
-        module, _Compiler(_find_database(layout, options.get("target")), space)
+        module, _SubgraphCompiler(_find_database(layout, options.get("target")), space)
     )
 
 
 def _find_database(layout: Layout, target: str | None) -> Path:
+    """A run for one target also leaves folders for the others, with no database in them."""
     folder = layout.database(target or HOST)
-    names = sorted(each.name for each in folder.parent.glob("[!.]*") if each.is_dir())
-    if folder.is_dir() or not names:
+    names = sorted(each.name for each in folder.parent.glob("[!.]*") if is_database(each))
+    if folder.name in names or not names:
         return folder
     if target is None and len(names) == 1:
         return layout.database(names[0])
@@ -81,7 +83,7 @@ def _find_database(layout: Layout, target: str | None) -> Path:
 
 
 @dataclass(frozen=True)
-class _Compiler:
+class _SubgraphCompiler:
     database: Path
     space: Space
 
@@ -153,7 +155,7 @@ class _Specialization:
 
 
 class _CompiledSubgraph:
-    def __init__(self, module: GraphModule, compiler: _Compiler) -> None:
+    def __init__(self, module: GraphModule, compiler: _SubgraphCompiler) -> None:
         self._module = module
         self._compiler = compiler
         self._specializations: dict[tuple[Any, ...], _Specialization] = {}

@@ -8,7 +8,7 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import RunnerSession, as_model_error
 from tunemill.errors import AccuracyWarning, ModelError
 from tunemill.support.machine import thread_environment
@@ -19,17 +19,17 @@ class RunnerProcess(Worker):
     """A new Python process, which is frozen between requests: idle thread pools spin, and would
     slow the runner whose turn it is. Every fault, a crash or a hang too, is a `ModelError`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, spec: RunnerSpec) -> None:
         def start_python(connection: Connection) -> None:
             pipe = connection.fileno()
             os.set_inheritable(pipe, True)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             # -P: a file in the working folder must not hide a library. -u: a kill loses no output.
             command = [sys.executable, "-P", "-u", "-m", __name__, str(pipe)]
-            os.execve(sys.executable, command, os.environ | thread_environment(job.target.threads))
+            os.execve(sys.executable, command, os.environ | thread_environment(spec.target.threads))
 
         super().__init__(start_python)
-        self.connection.send(job)
+        self.connection.send(spec)
 
     def send(self, timeout: float | None, method: str, *arguments: Any) -> None:
         self._signal(signal.SIGCONT)

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from tunemill.accuracy.gate import Metric
 from tunemill.benchmark.check import check
-from tunemill.benchmark.kernels.in_model import Profiler
+from tunemill.benchmark.kernels.in_model import Profiler, tvm_share
 from tunemill.benchmark.measurement import KernelTime, RunnerResult
 from tunemill.benchmark.runners import settings_of
-from tunemill.benchmark.runners.base import Engine, Job, Settings
-from tunemill.benchmark.share import tvm_share
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
 from tunemill.errors import ModelError, Status, TunemillError
 from tunemill.export.exported import Exported
 from tunemill.support.text import one_line
@@ -59,8 +58,8 @@ class _CheckedSetting:
 class RunnerSession:
     """Modules that import TVM are imported only where needed, since most runners never do."""
 
-    def __init__(self, job: Job, remote: "RemoteDevice | None" = None) -> None:
-        self.job, self._remote = job, remote
+    def __init__(self, spec: RunnerSpec, remote: "RemoteDevice | None" = None) -> None:
+        self.spec, self._remote = spec, remote
         self._settings: list[_CheckedSetting] = []
         self._peaks: list[float] = []
 
@@ -102,66 +101,66 @@ class RunnerSession:
         from tunemill.benchmark.kernels.alone import bundle_kernels, time_alone
         from tunemill.timing.device import Device
 
-        device = self._remote or Device(self.job.target)
-        kernels = bundle_kernels(self.job.bundle_folder, [x.shape for x in self.job.inputs])
+        device = self._remote or Device(self.spec.target)
+        kernels = bundle_kernels(self.spec.bundle_folder, [x.shape for x in self.spec.inputs])
         return [time_alone(kernel, device) for kernel in kernels]
 
     def tvm_share(self) -> float:
-        return tvm_share(self.job.bundle_folder, self.job.inputs, self.job.target.threads)
+        return tvm_share(self.spec.bundle_folder, self.spec.inputs, self.spec.target.threads)
 
     def wrong_operator(self) -> str | None:
         from tunemill.importer.stage import find_wrong_operator
 
-        return find_wrong_operator(self.job.whole_export or self.job.export)
+        return find_wrong_operator(self.spec.whole_export or self.spec.export)
 
     def peak_gflops(self) -> float | None:
         """The highest so far, since one measurement may fall into a slow spell of the machine."""
         from tunemill.timing.peak import measure_peak
 
-        if self.job.target.cpu:
-            self._peaks.append(measure_peak(self.job.target, _PEAK_CALLS))
+        if self.spec.target.cpu:
+            self._peaks.append(measure_peak(self.spec.target, _PEAK_CALLS))
         return max(self._peaks, default=None)
 
     @cached_property
     def _profiler(self) -> Profiler | None:
         # A GPU's launches return at once, so the hook would time nothing.
-        if self._remote or self.job.on_gpu:
+        if self._remote or self.spec.on_gpu:
             return None
-        return Profiler(self.job.bundle_folder, self.job.inputs, self.job.target.threads)
+        return Profiler(self.spec.bundle_folder, self.spec.inputs, self.spec.target.threads)
 
     def _find_settings(self) -> Settings:
         if self._remote is None:
-            return settings_of(self.job)
+            return settings_of(self.spec)
         from tunemill.benchmark.runners import remote
 
-        return remote.settings(self.job, self._remote)
+        return remote.settings(self.spec, self._remote)
 
     def _check(
         self, name: str, build: Callable[[], Engine], metric: Metric, out: Path
     ) -> RunnerResult:
-        job = self.job
+        spec = self.spec
         try:
             engine = build()
         except Exception as error:
             return self._failed(error, "fail_build")
-        tensors = out / f"{job.runner}-{name.replace(' ', '-')}.safetensors"
+        tensors = out / f"{spec.runner}-{name.replace(' ', '-')}.safetensors"
         try:
-            verdict = check(engine.run, job.exported, metric, save_to=tensors)
-            if job.bundle and job.whole_export and verdict.status in TIMED_STATUSES:
+            verdict = check(engine.run, spec.exported, metric, save_to=tensors)
+            if spec.bundle and spec.whole_export and verdict.status in TIMED_STATUSES:
                 # A dynamic bundle fails at this size too if it is wrong at any other.
-                elsewhere = check(engine.run, Exported(job.whole_export), metric, save_to=tensors)
+                elsewhere = check(engine.run, Exported(spec.whole_export), metric, save_to=tensors)
                 verdict = elsewhere if elsewhere.status == "fail_accuracy" else verdict
         except Exception as error:
             return self._failed(error, "fail_run")
-        result = RunnerResult(runner=job.runner, setting=name, **vars(verdict))
-        print(f"{job.runner}, {name}: {verdict.reason or verdict.status}", flush=True)
+        result = RunnerResult(runner=spec.runner, setting=name, **vars(verdict))
+        print(f"{spec.runner}, {name}: {verdict.reason or verdict.status}", flush=True)
         if verdict.status in TIMED_STATUSES:
-            self._settings.append(_CheckedSetting(engine, engine.bind(job.inputs), result))
+            self._settings.append(_CheckedSetting(engine, engine.bind(spec.inputs), result))
         return result
 
     def _failed(self, error: Exception, status: Status) -> RunnerResult:
         fault = as_model_error(error, status)
-        return RunnerResult(runner=self.job.runner, status=fault.status, reason=str(fault))
+        return RunnerResult(runner=self.spec.runner, status=fault.status, reason=str(fault))
 
     def _fastest(self) -> _CheckedSetting:
         def take_turn(setting: _CheckedSetting, _: int) -> float:
@@ -171,7 +170,7 @@ class RunnerSession:
         # Noise only adds time, so settings are compared by their best blocks.
         medians = rotate(self._settings, _CHOICE_ROUNDS, take_turn)
         for setting, found in medians.items():
-            print(f"{self.job.runner}, {setting.result.setting}: {min(found):.4g} ms", flush=True)
+            print(f"{self.spec.runner}, {setting.result.setting}: {min(found):.4g} ms", flush=True)
         return min(medians, key=lambda setting: min(medians[setting]))
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.benchmark import environment
-from tunemill.benchmark.benchmark import Benchmark
+from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, Measurement
 from tunemill.benchmark.process import InProcess, RunnerProcess
-from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
@@ -46,7 +46,7 @@ def benchmark(
     for folder, sample in (samples or {out: export}).items():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            tuned = Job(
+            tuned = RunnerSpec(
                 runner="tvm",
                 export=sample,
                 whole_export=export if samples else None,
@@ -58,20 +58,24 @@ def benchmark(
 
 
 def _benchmark(
-    tuned: Job, untuned: Path | None, settings: BenchmarkConfig, rpc: RpcConfig | None, out: Path
+    tuned: RunnerSpec,
+    untuned: Path | None,
+    settings: BenchmarkConfig,
+    rpc: RpcConfig | None,
+    out: Path,
 ) -> None:
     bundles = {"tvm": tuned.bundle, "tvm_untuned": untuned}
     figures: dict[str, Any] = {"threads": tuned.target.threads, "kernels": (), "peak_gflops": None}
-    with closing(Benchmark(settings)) as bench:
-        jobs = []
+    with closing(RunnerGroup(settings)) as group:
+        specs = []
         for runner in settings.runners:
             if is_peer(runner) or bundles[runner]:
-                jobs.append(tuned.changed(runner=runner, bundle=bundles.get(runner)))
+                specs.append(tuned.changed(runner=runner, bundle=bundles.get(runner)))
             else:
-                bench.withdraw(runner, "fail_build", "it did not compile; see its compile log")
-        figures |= _time_remotely(bench, jobs, rpc, out) if rpc else _time_here(bench, jobs, out)
-        if bench.results["tvm"].status == "fail_accuracy":
-            _look_for_wrong_operator(bench, tuned)
+                group.withdraw(runner, "fail_build", "it did not compile; see its compile log")
+        figures |= _time_remotely(group, specs, rpc, out) if rpc else _time_here(group, specs, out)
+        if group.results["tvm"].status == "fail_accuracy":
+            _look_for_wrong_operator(group, tuned)
     info, kernels = tuned.exported.info, KernelList.read(tuned.bundle_folder / KERNELS_FILE).kernels
     refused = dict.fromkeys(f"{each.name}: {each.fallback}" for each in kernels if each.fallback)
     with busy_machine():
@@ -80,41 +84,42 @@ def _benchmark(
             fallback_ops=BundleManifest.read(tuned.bundle_folder / MANIFEST_FILE).fallback_ops,
             revision=info.entry.revision,
             refused_schedules=tuple(refused),
-            rows=bench.rows(),
+            rows=group.rows(),
             environment=environment.describe(tuned.target, settings.runners, rpc is not None),
-            notes=tuple(bench.notes),
+            notes=tuple(group.notes),
             measured_at=datetime.now(UTC),
             **figures,
         ).write(out / MEASUREMENT_FILE)
 
 
-def _time_here(bench: Benchmark, jobs: list[Job], out: Path) -> dict[str, Any]:
+def _time_here(group: RunnerGroup, specs: list[RunnerSpec], out: Path) -> dict[str, Any]:
     """Returns the fields of `Measurement` that were measured besides the latencies."""
-    target = jobs[0].target
-    bench.notes += environment.differences_from_tuning(target)
+    target = specs[0].target
+    group.notes += environment.differences_from_tuning(target)
     if obstacle := why_not_here(target):
-        for job in jobs:
-            bench.withdraw(job.runner, "skipped", f"target {target.name} {obstacle}")
+        for spec in specs:
+            group.withdraw(spec.runner, "skipped", f"target {target.name} {obstacle}")
         return {}
     turns = itertools.count()
 
     def sample_kernels(runner: str, count: int) -> None:
         if runner == "tvm" and next(turns) % _BLOCKS_PER_PROFILE == 0:
-            bench.ask("tvm", "sample_kernels", min(count, _MOST_PROFILED_CALLS))
-            bench.ask("tvm", "peak_gflops")
+            group.ask("tvm", "sample_kernels", min(count, _MOST_PROFILED_CALLS))
+            group.ask("tvm", "peak_gflops")
 
     with busy_machine():
-        for job in jobs:
-            bench.workers[job.runner] = RunnerProcess(job)
-        bench.check(out)
-        with quiet_machine(), closing(bench):
-            bench.time(sample_kernels)
-            return _bundle_figures(bench) | {
-                "peak_gflops": bench.optional_figure("peak", "peak_gflops")
-            }
+        for spec in specs:
+            group.workers[spec.runner] = RunnerProcess(spec)
+        group.check(out)
+        with quiet_machine(), closing(group):
+            group.time(sample_kernels)
+            figures = _bundle_figures(group)
+            return figures | {"peak_gflops": group.optional_figure("peak", "peak_gflops")}
 
 
-def _time_remotely(bench: Benchmark, jobs: list[Job], rpc: RpcConfig, out: Path) -> dict[str, Any]:
+def _time_remotely(
+    group: RunnerGroup, specs: list[RunnerSpec], rpc: RpcConfig, out: Path
+) -> dict[str, Any]:
     """A server gives one session at a time, so the runners share one, in this process."""
     # The lock comes first. The device may be this very machine, and taking it first could
     # deadlock with a job that holds the lock and waits for the device.
@@ -122,28 +127,28 @@ def _time_remotely(bench: Benchmark, jobs: list[Job], rpc: RpcConfig, out: Path)
         import_tvm_without_torch()
         from tunemill.timing.device import RemoteDevice
 
-        device = RemoteDevice(jobs[0].target, rpc)
-        for job in jobs:
-            if job.bundle is None:
-                bench.withdraw(job.runner, "skipped", "it cannot run on a device behind RPC")
+        device = RemoteDevice(specs[0].target, rpc)
+        for spec in specs:
+            if spec.bundle is None:
+                group.withdraw(spec.runner, "skipped", "it cannot run on a device behind RPC")
             else:
-                bench.workers[job.runner] = InProcess(RunnerSession(job, device))
-        bench.check(out)
-        bench.time()
-        figures = _bundle_figures(bench)
+                group.workers[spec.runner] = InProcess(RunnerSession(spec, device))
+        group.check(out)
+        group.time()
+        figures = _bundle_figures(group)
     if device.unreachable:
         raise device.unreachable
     return figures | {"threads": device.threads}
 
 
-def _bundle_figures(bench: Benchmark) -> dict[str, Any]:
-    kernels = bench.optional_figure("kernels", "kernel_times") or ()
-    return {"kernels": kernels, "tvm_share": bench.optional_figure("share in TVM", "tvm_share")}
+def _bundle_figures(group: RunnerGroup) -> dict[str, Any]:
+    kernels = group.optional_figure("kernels", "kernel_times") or ()
+    return {"kernels": kernels, "tvm_share": group.optional_figure("share in TVM", "tvm_share")}
 
 
-def _look_for_wrong_operator(bench: Benchmark, tuned: Job) -> None:
+def _look_for_wrong_operator(group: RunnerGroup, tuned: RunnerSpec) -> None:
     """The import stage checks a sample of the operators. For a wrong bundle, check them all."""
     with busy_machine():
-        bench.workers["tvm"] = RunnerProcess(tuned)
-        if fault := bench.optional_figure("wrong operator", "wrong_operator"):
-            bench.amend("tvm", reason=one_line(f"{fault}; {bench.results['tvm'].reason}"))
+        group.workers["tvm"] = RunnerProcess(tuned)
+        if fault := group.optional_figure("wrong operator", "wrong_operator"):
+            group.amend("tvm", reason=one_line(f"{fault}; {group.results['tvm'].reason}"))

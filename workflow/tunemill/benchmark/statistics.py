@@ -24,10 +24,6 @@ def median(blocks: Blocks) -> float:
     return float(np.median(np.concatenate(blocks)))
 
 
-def percentile(blocks: Blocks, percent: float) -> float:
-    return float(np.percentile(np.concatenate(blocks), percent))
-
-
 def block_spread(blocks: Blocks) -> float:
     """The interquartile range of the blocks' medians, as a fraction of their median."""
     low, middle, high = np.percentile([np.median(block) for block in blocks], [25, 50, 75])
@@ -62,10 +58,6 @@ def with_interval(value: float, error: float, blocks: int) -> Ratio:
     score = abs(math.log(value)) / max(error, 1e-12)
     p_value = float(2 * stdtr(blocks - 1, -score))
     return Ratio(value=value, low=value / margin, high=value * margin, p_value=p_value)
-
-
-def geometric_mean(values: Sequence[float]) -> float:
-    return float(np.exp(np.mean(np.log(values))))
 
 
 def _resampled_log_medians(blocks: Blocks) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""The `tunemill` command. Commands import their stages when they run, so that it starts quickly."""
+"""The `tunemill` command. Commands import torch, TVM and the like only when they need them."""
 
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +10,8 @@ import typer
 from tunemill.cli import database, stages
 from tunemill.cli.compare import compare
 from tunemill.cli.doctor import doctor
-from tunemill.cli.graph import graph
-from tunemill.cli.init import init
-from tunemill.cli.kernels import kernels
-from tunemill.cli.models import models
+from tunemill.cli.init import init, models
+from tunemill.cli.kernels import graph, kernels
 from tunemill.cli.overhead import overhead
 from tunemill.cli.run import RunCommand, run
 from tunemill.cli.subgraphs import SubgraphsCommand, subgraphs
@@ -47,8 +46,6 @@ app.add_typer(stages.app, name="stage")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib import metadata
-
         print(f"tunemill {metadata.version('tunemill')}")
         raise typer.Exit
 

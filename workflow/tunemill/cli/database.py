@@ -6,7 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.database.database import read_existing
+from tunemill.database.history import TaskResult
 from tunemill.errors import TunemillError
+from tunemill.support.quick_import import import_tvm_without_torch
 
 app = typer.Typer(help="Merge in, inspect and prune tuning databases.", no_args_is_help=True)
 
@@ -22,7 +25,6 @@ def merge(
 ) -> None:
     """Add other databases to DATABASE, which is created if need be."""
     from tunemill.database.merge import merge_in
-    from tunemill.support.quick_import import import_tvm_without_torch
 
     import_tvm_without_torch()  # it reads a sample of each source
     print(f"added {merge_in(database, sources)} records to {database}")
@@ -31,9 +33,6 @@ def merge(
 @app.command()
 def inspect(database: Folder, as_json: JsonOption = False) -> None:
     """List each task: where it was tuned, its trials, and its winner."""
-    from tunemill.database.database import read_existing
-    from tunemill.tune.results import TaskResult
-
     contents = read_existing(database)
     rows = []
     for (setup, task_id), history in sorted(contents.histories.items()):

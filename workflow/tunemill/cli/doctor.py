@@ -6,21 +6,26 @@ import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.config.benchmark import PEER_PACKAGES
+from tunemill.config.load import load_config
+from tunemill.config.root import Config
+from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
+from tunemill.models.sources import SUITES
 from tunemill.paths import CONFIG_FILE
+from tunemill.pipeline.run import Run
+from tunemill.pipeline.stages.resolve import Resolve
+from tunemill.support import machine
 from tunemill.support.packages import EXTRAS, how_to_install, installed_version
 from tunemill.support.quick_import import import_tvm_without_torch
 from tunemill.support.text import one_line
-
-if TYPE_CHECKING:
-    from tunemill.config.root import Config
-    from tunemill.config.target import TargetConfig
-    from tunemill.targets.target import Target
+from tunemill.targets.instructions import why_not_here
+from tunemill.targets.target import Target
 
 _PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake", "onnxruntime")
 
@@ -32,10 +37,6 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check this machine and the config. Exits with 1 if a run could not do all that it asks."""
-    from tunemill.config.load import load_config
-    from tunemill.config.target import TargetConfig
-    from tunemill.support import machine
-
     rows, config = [], None
 
     def check(name: str, describe: Callable[..., str], *arguments: object) -> None:
@@ -83,11 +84,7 @@ def _version(name: str) -> str:
     return version
 
 
-def _models(config: "Config") -> str:
-    from tunemill.config.benchmark import PEER_PACKAGES
-    from tunemill.models.sources import SUITES
-    from tunemill.pipeline.run import Run
-
+def _models(config: Config) -> str:
     models = Run.start(config).models
     for source in {model.entry.source for model in models.values()} & SUITES.keys():
         SUITES[source].check_installed()
@@ -97,25 +94,20 @@ def _models(config: "Config") -> str:
     return f"mode {config.mode}; models: {one_line(', '.join(models), 100)}"
 
 
-def _database(config: "Config", target: str) -> str:
-    from tunemill.pipeline.run import Run
-    from tunemill.pipeline.stages.resolve import Resolve
-
+def _database(config: Config, target: str) -> str:
     return (
         f"tuned on {Resolve(Run.start(config), target=target).resolve().processor}, and usable here"
     )
 
 
-def _resolved(config: "TargetConfig") -> "Target":
+def _resolved(config: TargetConfig) -> Target:
     import_tvm_without_torch()
     from tunemill.targets.resolve import resolve_target
 
     return resolve_target(config)
 
 
-def _target(config: "TargetConfig", tunes: bool) -> str:
-    from tunemill.targets.instructions import why_not_here
-
+def _target(config: TargetConfig, tunes: bool) -> str:
     target = _resolved(config)
     model = target.tvm.get("mcpu") or target.tvm.get("arch") or "generic"
     obstacle = why_not_here(target) if config.rpc is None else None
@@ -125,7 +117,7 @@ def _target(config: "TargetConfig", tunes: bool) -> str:
     return f"{target.tvm['kind']}, {model}, {target.threads} threads{limit}"
 
 
-def _compiler(config: "TargetConfig") -> str:
+def _compiler(config: TargetConfig) -> str:
     target = _resolved(config)
     from tunemill.compile.linking import linker
 
@@ -138,7 +130,7 @@ def _compiler(config: "TargetConfig") -> str:
     return compiler
 
 
-def _tracker(config: "TargetConfig") -> str:
+def _tracker(config: TargetConfig) -> str:
     from tunemill.timing.rpc import connect
 
     assert config.rpc is not None

@@ -1,4 +1,4 @@
-"""`tunemill kernels`."""
+"""`tunemill kernels` and `tunemill graph`: a model's kernels, timed or listed."""
 
 import dataclasses
 import re
@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.config.target import RpcConfig
 from tunemill.errors import TunemillError
+from tunemill.profiling.columns import KernelRow, sorter
+from tunemill.support.quick_import import import_tvm_without_torch
+from tunemill.support.text import MEBIBYTE, read_text
 
 if TYPE_CHECKING:
-    from tunemill.config.target import RpcConfig
-    from tunemill.profiling.columns import KernelRow
+    from tunemill.extract.views import Buffer
     from tunemill.profiling.table import KernelTable
 
 _MODULES_SHOWN = 2
@@ -59,9 +62,6 @@ def kernels(
     as_json: JsonOption = False,
 ) -> None:
     """Time each kernel of a bundle, to see where the model's time goes."""
-    from tunemill.profiling.columns import sorter
-    from tunemill.support.quick_import import import_tvm_without_torch
-
     in_order = sorter(sort)
     dims = {name: sizes[0] for name, sizes in _sizes(dim, r"\d+", "--dim", "seq=128").items()}
     shapes = _sizes(shape, r"\d+(?:[x,]\d+)*", "--shape", "x=1x128")
@@ -115,7 +115,7 @@ def _print(tables: list["KernelTable"], as_json: bool) -> None:
         print_rows(rows, as_json, f"Kernels timed {place}{dims}: {total_ms:.4g} ms in all")
 
 
-def _for_people(row: "KernelRow") -> dict[str, Any]:
+def _for_people(row: KernelRow) -> dict[str, Any]:
     modules = list(row.modules[:_MODULES_SHOWN])
     if len(row.modules) > _MODULES_SHOWN:
         modules.append(f"{len(row.modules) - _MODULES_SHOWN} more")
@@ -144,9 +144,7 @@ def _scalar(item: str) -> tuple[str, float]:
         raise TunemillError(f"--scalar {item!r} cannot be read; write --scalar scale=0.5") from None
 
 
-def _tracker(text: str) -> "RpcConfig":
-    from tunemill.config.target import RpcConfig
-
+def _tracker(text: str) -> RpcConfig:
     match = re.fullmatch(r"(.+):(\d{1,5})/(.+)", text)
     if not match or not 0 < int(match[2]) < 2**16:
         raise TunemillError(f"--rpc {text!r} cannot be read; write --rpc 127.0.0.1:9190/board")
@@ -155,8 +153,6 @@ def _tracker(text: str) -> "RpcConfig":
 
 def _read_module(path: Path) -> Any:
     import tvm
-
-    from tunemill.support.text import MEBIBYTE, read_text
 
     neither = (
         f"{path} is not a saved TVM module; give a bundle's folder, or tvm.ir.save_json's text"
@@ -168,3 +164,40 @@ def _read_module(path: Path) -> Any:
     if not isinstance(module, tvm.IRModule | tvm.tirx.PrimFunc):
         raise TunemillError(neither)
     return module
+
+
+def graph(
+    folder: Annotated[Path, typer.Argument(help="A folder results/lowered/TARGET/MODEL.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Print a model's kernel calls in order, with their tensors, number types and task ids."""
+    import_tvm_without_torch()
+    from tunemill.backends.spaces import kernel_of
+    from tunemill.extract.lowered import LOWERED_FILE, LoweredModel
+
+    if not (folder / LOWERED_FILE).is_file():
+        raise TunemillError(f"{folder} has no {LOWERED_FILE}; give results/lowered/TARGET/MODEL")
+    rows = []
+    for segment, lowered in LoweredModel.read(folder / LOWERED_FILE).segments.items():
+        kernels = {id: kernel_of(task) for id, task in lowered.tasks.items()}
+        for call in lowered.calls:
+            outputs = zip(call.outputs, kernels[call.task].output_shapes, strict=True)
+            rows.append(
+                {
+                    "segment": segment,
+                    "kernel": lowered.tasks[call.task].name,
+                    "task": call.task,
+                    "precision": kernels[call.task].precision,
+                    "inputs": [_tensor(view.buffer, view.shape) for view in call.inputs],
+                    "outputs": [_tensor(buffer, shape) for buffer, shape in outputs],
+                    "modules": [module for module in call.modules if module],
+                }
+            )
+    print_rows(rows, as_json)
+
+
+def _tensor(buffer: "Buffer", shape: tuple[int, ...]) -> str:
+    """Such as `t7 float32[1x16x8]`, or `c3 ...` for a constant."""
+    whole = buffer.within[0] if buffer.within else buffer
+    name = f"{'c' if whole.source else 't'}{whole.number}"
+    return f"{name} {buffer.dtype}[{'x'.join(map(str, shape))}]"

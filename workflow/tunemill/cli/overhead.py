@@ -11,7 +11,12 @@ from typing import Annotated, Any, Literal
 import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.config.base import suggest
+from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.config.target import TargetConfig
 from tunemill.errors import TunemillError
+from tunemill.support import machine
+from tunemill.support.machine_lock import busy_machine, quiet_machine
 
 _DEFAULT_RUNNERS = ("torchscript", "onnxruntime", "openvino", "inductor")
 
@@ -39,16 +44,10 @@ def overhead(
     as_json: JsonOption = False,
 ) -> None:
     """Measure what each runner costs per call and per operator, on one-element tensors."""
-    from tunemill.config.benchmark import BenchmarkConfig
-    from tunemill.config.target import TargetConfig
-    from tunemill.support import machine
-    from tunemill.support.machine_lock import busy_machine, quiet_machine
-
     settings = BenchmarkConfig(against=_peers(runners), warmup=warmup, repeat=iterations)
     machine.set_threads(1)
     from tunemill.benchmark.runners.torchscript import trace
-    from tunemill.profiling.chain import build_chain
-    from tunemill.profiling.overhead import measure_overhead
+    from tunemill.profiling.overhead import build_chain, measure_overhead
     from tunemill.targets.resolve import resolve_target
 
     target = resolve_target(TargetConfig(threads=1))
@@ -72,8 +71,6 @@ def overhead(
 
 
 def _peers(given: list[str] | None) -> tuple[Any, ...]:
-    from tunemill.config.base import suggest
-
     known = ("tvm", "eager", *_DEFAULT_RUNNERS)
     names = [name.strip() for text in given or _DEFAULT_RUNNERS for name in text.split(",")]
     for name in names:

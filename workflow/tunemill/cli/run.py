@@ -1,5 +1,6 @@
 """`tunemill run`: Snakemake on the packaged workflow."""
 
+import json
 import os
 import re
 import subprocess
@@ -11,8 +12,10 @@ import typer
 
 from tunemill.cli.lists import ListOptionsCommand
 from tunemill.cli.tables import print_rows
+from tunemill.config.load import read_settings
 from tunemill.errors import TunemillError
 from tunemill.paths import CONFIG_FILE, PROFILES, SNAKEFILE, Layout
+from tunemill.support.records import digest, write_atomically
 
 _SETS_CORES = r"(--cores|--jobs)(=.*)?|-[a-zA-Z]*[cj](\d*|all)"
 
@@ -52,8 +55,6 @@ def run(
 
     All other arguments go to Snakemake, such as --dry-run, --cores 4 or --config mode=eval.
     """
-    from tunemill.config.load import read_settings
-
     passed = list(context.args)
     if "-d" in passed[:-1]:  # as a short option here, it would be picked out of the likes of -nd
         position = passed.index("-d")
@@ -104,13 +105,8 @@ def _overrides(
 
 def _hand_over(settings: dict[str, Any], directory: Path) -> Path:
     """Snakemake's own reader refuses tabs and UTF-16, so it gets a clean copy."""
-    import hashlib
-    import json
-
-    from tunemill.support.records import write_atomically
-
     text = json.dumps(settings, indent=1)
-    name = hashlib.sha256(text.encode()).hexdigest()[:12]
+    name = digest(text.encode())[:12]
     copy = directory.absolute() / ".snakemake" / "tunemill" / name / "config.json"
     write_atomically(copy, text)
     return copy

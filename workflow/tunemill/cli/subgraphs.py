@@ -12,7 +12,14 @@ import typer
 
 from tunemill.cli.lists import ListOptionsCommand
 from tunemill.cli.tables import JsonOption, print_rows
+from tunemill.config.base import suggest
+from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.config.model import ModelSpec
+from tunemill.config.target import TargetConfig
+from tunemill.database.database import Database
 from tunemill.errors import TunemillError
+from tunemill.models.entries import expand
+from tunemill.models.sources.fuser_log import read_graphs, select, whole
 
 RUNNERS = ("interpreter", "nnc_static", "nnc_dynamic", "nvfuser", "inductor", "tvm")
 
@@ -57,9 +64,6 @@ def subgraphs(
     as_json: JsonOption = False,
 ) -> None:
     """Time, or print, the subgraphs in a TorchScript fuser log."""
-    from tunemill.config.base import suggest
-    from tunemill.models.sources.fuser_log import read_graphs, select, whole
-
     for runner in runners or ():
         if runner not in RUNNERS:
             raise TunemillError(f"there is no runner {runner!r}; {suggest(runner, RUNNERS)}")
@@ -95,11 +99,6 @@ def _time(
     threads: int | None,
     seconds: float,
 ) -> list[dict[str, Any]]:
-    from tunemill.config.benchmark import BenchmarkConfig
-    from tunemill.config.model import ModelSpec
-    from tunemill.config.target import TargetConfig
-    from tunemill.database.database import Database
-    from tunemill.models.entries import expand
     from tunemill.profiling.subgraphs import time_subgraph
     from tunemill.targets.resolve import resolve_target
 

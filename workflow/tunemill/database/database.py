@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.database import store
-from tunemill.database.history import FinishedSearch, History, digest, setup_key
+from tunemill.database.history import FinishedSearch, History, setup_key
 from tunemill.errors import ModelError, TunemillError
 from tunemill.kernels.tasks import Task
+from tunemill.support.records import digest
 from tunemill.support.text import one_line
 from tunemill.targets.target import Target
 

@@ -1,6 +1,5 @@
 """What is known of one task on one kind of machine: its trials and its finished searches."""
 
-import hashlib
 import json
 import math
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from pydantic import AwareDatetime, Field
 
 from tunemill.config.tuning import TuningConfig
 from tunemill.kernels.tasks import Task
-from tunemill.support.records import Value, is_empty
+from tunemill.support.records import Record, Value, digest, is_empty
 from tunemill.targets.target import Target
 
 TrialStatus = Literal["ok", "fail_build", "fail_run", "wrong", "crash", "timeout"]
@@ -23,10 +22,6 @@ KnobValues = dict[str, tuple[str, ...]]
 """The values of each knob, spelled as in `Trial.knobs`."""
 SearchSpace = dict[str, KnobValues]
 """By variant."""
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def setup_key(target: Target) -> str:
@@ -183,3 +178,39 @@ class History:
         """Whether the space of the latest search has been searched to its end."""
         ends = (search for search in self.searches if search.stop == "exhausted")
         return any(search.space == self.searches[-1].space for search in ends)
+
+
+class TaskResult(Record):
+    """A history in brief, for people and for scripts. It lies beside the journal."""
+
+    FORMAT = "tunemill-task-result"
+    VERSION = 2
+
+    task: TaskInfo
+    trials: int
+    failed_trials: int
+    seconds: float
+    stop: StopReason | None
+    """Why the last search ended, or None if it was interrupted."""
+    variant: str | None
+    knobs: dict[str, str] | None
+    latency_us: float | None
+    default_us: float | None
+    failure: str | None
+
+    @classmethod
+    def of(cls, history: History) -> Self:
+        best = history.best_search()
+        winner = history.winner()
+        return cls(
+            task=history.task,
+            trials=len(history.trials),
+            failed_trials=sum(trial.status != "ok" for trial in history.trials.values()),
+            seconds=history.seconds(),
+            stop=history.searches[-1].stop if history.searches else None,
+            variant=winner.variant if winner else None,
+            knobs=winner.knobs if winner else None,
+            latency_us=best.latency_us if best else None,
+            default_us=best.default_us if best else None,
+            failure=best.failure if best else None,
+        )

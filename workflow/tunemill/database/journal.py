@@ -12,7 +12,14 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from tunemill.database.history import FinishedSearch, History, TaskInfo, Trial, setup_key
+from tunemill.database.history import (
+    FinishedSearch,
+    History,
+    TaskInfo,
+    TaskResult,
+    Trial,
+    setup_key,
+)
 from tunemill.database.payloads import Span, record_id, workload_id
 from tunemill.errors import TunemillError
 from tunemill.kernels.tasks import Task
@@ -73,6 +80,9 @@ class Journal:
     def add_search(self, search: FinishedSearch) -> None:
         self._append({"verdict": search.model_dump(mode="json")})
         self.history.add_searches([search])
+
+    def write_result(self) -> None:
+        TaskResult.of(self.history).write(self.result_path)
 
     def restore(self, history: History, payloads: dict[str, Span]) -> None:
         """Append the trials and searches that a database has and this journal lacks."""

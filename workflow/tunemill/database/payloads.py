@@ -9,8 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunemill.database.history import digest
 from tunemill.errors import TunemillError
+from tunemill.support.records import digest
 
 
 class Span(NamedTuple):

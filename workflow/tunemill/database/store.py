@@ -43,7 +43,7 @@ class Entry(Value):
     verdicts: tuple[FinishedSearch, ...]
 
 
-class Manifest(Record):
+class DatabaseManifest(Record):
     FORMAT = "tunemill-database"
     VERSION = 3
 
@@ -89,11 +89,15 @@ def current_file(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def is_database(folder: Path) -> bool:
+    return any(current_file(folder, name).is_file() for name in _FILES)
+
+
 def read_contents(folder: Path, winners_only: bool = False) -> Contents:
     """Everything undamaged in a folder, or just what compile needs. A missing folder is empty."""
     contents = Contents()
     if (path := current_file(folder, MANIFEST_FILE)).exists():
-        manifest = Manifest.read(path)
+        manifest = DatabaseManifest.read(path)
         contents.target, contents.setups = manifest.target, dict(manifest.setups)
         for entry in manifest.entries:
             winners = {each.winner.id: each.winner for each in entry.verdicts if each.winner}
@@ -123,7 +127,7 @@ def write_contents(folder: Path, contents: Contents) -> None:
         _write_lines(_new_copy(folder, WORKLOADS_FILE), read_spans(workload_spans))
         _write_lines(_new_copy(folder, RECORDS_FILE), _record_lines(contents, workloads))
         _write_lines(_new_copy(folder, TRIALS_FILE), _trial_lines(contents))
-        manifest = Manifest(target=contents.target, setups=setups, entries=entries)
+        manifest = DatabaseManifest(target=contents.target, setups=setups, entries=entries)
         manifest.write(_new_copy(folder, MANIFEST_FILE))
     except OSError as error:
         raise TunemillError(

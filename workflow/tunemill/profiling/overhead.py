@@ -5,20 +5,48 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import tvm
+from tvm import relax
 
 from tunemill.benchmark import statistics
-from tunemill.benchmark.benchmark import Benchmark
+from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.measurement import RunnerResult
 from tunemill.benchmark.process import InProcess
 from tunemill.benchmark.runners import settings_of
-from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import RunnerSession
+from tunemill.bundle.manifest import library_file
+from tunemill.bundle.weights import save_weights
+from tunemill.compile.stage import extract_and_compile, write_bundle
 from tunemill.config.benchmark import BenchmarkConfig
-from tunemill.errors import Status
+from tunemill.config.model import ModelSpec
+from tunemill.errors import Status, TunemillError
+from tunemill.export.stage import export
+from tunemill.importer.segments import tvm_segments
+from tunemill.importer.stage import import_model
+from tunemill.models.entries import expand
+from tunemill.targets.target import Target
+from tunemill.targets.tvm_target import tvm_target
 
 # No runtime dispatches an operator this quickly: below it, the chain has become one kernel.
 FUSED_BELOW_US = 0.01
 _NO_COST = "more operators cost nothing measurable: the chain is fused, or too short"
+
+# Both operands are inputs, so nothing can be worked out before the call.
+_SOURCE = """import torch
+
+
+class Chain(torch.nn.Module):
+    def forward(self, x, y):
+        for _ in range({length}):
+            x = torch.{operator}(x, y)
+        return x
+
+    def get_example_inputs(self):
+        return 1 + torch.rand(1), 1 + torch.rand(1) / {length}
+"""
 
 
 @dataclass(frozen=True)
@@ -35,21 +63,60 @@ class Overhead:
     note: str | None = None
 
 
+def build_chain(operator: str, length: int, target: Target, folder: Path) -> RunnerSpec:
+    """Export and compile the chain. Returns the spec of the `tvm` runner."""
+    spec = RunnerSpec.in_folder(folder, target)
+    spec.bundle_folder.mkdir(parents=True)
+    (folder / "chain.py").write_text(_SOURCE.format(operator=operator, length=length))
+    [entry] = expand([ModelSpec.model_validate("path:chain.py,class:Chain")], base=folder)
+    export(entry, spec.export)
+    import_model(spec.export, folder)
+    if length == 1:
+        extract_and_compile(folder, target, None, "auto", spec.bundle_folder)
+    else:
+        _compile_unfused(folder, length, target, spec.bundle_folder)
+    return spec
+
+
+def _compile_unfused(imported: Path, length: int, target: Target, bundle: Path) -> None:
+    """The compile stage would fuse the chain into one kernel, leaving no launches to measure."""
+    [segment] = tvm_segments(imported)
+    passes = [relax.transform.LegalizeOps(), relax.transform.BundleModelParams()]
+    module = tvm.transform.Sequential(passes)(segment.module())
+    launches = sum(
+        isinstance(binding.value, tvm.ir.Call)
+        for block in module["main"].body.blocks
+        for binding in block.bindings
+    )
+    if launches < length:
+        raise TunemillError(
+            f"{length} operators were folded into {launches}; choose another operator"
+        )
+    executable = relax.build(module, tvm_target(target))
+    executable.export_library(str(library_file(bundle, segment.name)))
+    save_weights(bundle, segment.name, segment.weights())
+    write_bundle(imported, bundle, target)
+
+
 def measure_overhead(
-    single: Job, chain: Job, length: int, settings: BenchmarkConfig, threads: int | None
+    single: RunnerSpec,
+    chain: RunnerSpec,
+    length: int,
+    settings: BenchmarkConfig,
+    threads: int | None,
 ) -> list[Overhead]:
     """Runners share this process: with one thread each, they have no pools that could spin."""
     # Both lengths are in one rotation, or the machine's drift would look like a cost.
-    with closing(Benchmark(settings)) as bench:
+    with closing(RunnerGroup(settings)) as group:
         for runner in settings.runners:
-            for name, job in {f"{runner} single": single, runner: chain}.items():
-                bench.workers[name] = InProcess(RunnerSession(job.changed(runner=runner)))
-        bench.check(chain.scratch)
-        bench.time()
+            for name, spec in {f"{runner} single": single, runner: chain}.items():
+                group.workers[name] = InProcess(RunnerSession(spec.changed(runner=runner)))
+        group.check(chain.scratch)
+        group.time()
     rows = []
     for runner in settings.runners:
-        long = bench.results[runner]
-        row = overhead_of(bench.results[f"{runner} single"], long, length)
+        long = group.results[runner]
+        row = overhead_of(group.results[f"{runner} single"], long, length)
         if threads is not None and row.chain_us is not None:
             rate = _throughput(chain.changed(runner=runner), str(long.setting), threads, settings)
             row = replace(row, calls_per_second=rate)
@@ -77,16 +144,16 @@ def overhead_of(short: RunnerResult, long: RunnerResult, length: int) -> Overhea
     )
 
 
-def _throughput(job: Job, setting: str, threads: int, settings: BenchmarkConfig) -> float:
+def _throughput(spec: RunnerSpec, setting: str, threads: int, settings: BenchmarkConfig) -> float:
     """Each thread has an engine of its own, since OpenVINO's requests cannot be shared."""
-    calls, build = settings.repeat or 1, settings_of(job)[setting]
+    calls, build = settings.repeat or 1, settings_of(spec)[setting]
     one_at_a_time, all_ready = threading.Lock(), threading.Barrier(threads)
 
     def call_repeatedly(_: int) -> tuple[float, float]:
         try:
             with one_at_a_time:  # compilers are not reentrant
                 engine = build()
-                call = engine.bind(job.inputs)
+                call = engine.bind(spec.inputs)
                 engine.time(call, settings.warmup + 1)
         except BaseException:
             all_ready.abort()

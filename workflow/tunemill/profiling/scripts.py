@@ -11,7 +11,7 @@ import jinja2
 import tvm
 
 from tunemill.backends.cpu.build import OWN_KERNEL, lowering_passes
-from tunemill.benchmark.kernels.alone import Evaluator, Kernel
+from tunemill.benchmark.kernels.alone import BoundKernel, Evaluator
 from tunemill.bundle.kernels import Argument
 from tunemill.support.records import write_atomically
 from tunemill.targets.target import Target
@@ -22,7 +22,7 @@ _IMPORT = re.compile(r"^# ((?:from|import) .*)$", re.MULTILINE)
 
 
 def write_scripts(
-    kernels: Sequence[Kernel], target: Target, evaluator: Evaluator, folder: Path
+    kernels: Sequence[BoundKernel], target: Target, evaluator: Evaluator, folder: Path
 ) -> list[Path]:
     template = jinja2.Template(_TEMPLATE.read_text(), trim_blocks=True, keep_trailing_newline=True)
     taken: Counter[str] = Counter()
@@ -53,13 +53,13 @@ def write_scripts(
     return paths
 
 
-def _tvmscript(kernel: Kernel) -> dict[str, str]:
+def _tvmscript(kernel: BoundKernel) -> dict[str, str]:
     """The printer gives the imports that its text needs as comments."""
     text = kernel.module["main"].script()
     return {"imports": "\n".join(_IMPORT.findall(text)), "scheduled": _IMPORT.sub("", text).strip()}
 
 
-def _as_built(kernel: Kernel, target: Target) -> str:
+def _as_built(kernel: BoundKernel, target: Target) -> str:
     """After our passes, as JSON: TVM 0.27 cannot parse the TVMScript of a prefetch."""
     function = kernel.module["main"]
     if OWN_KERNEL in function.attrs:

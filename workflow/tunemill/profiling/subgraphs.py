@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from tunemill.benchmark import statistics
-from tunemill.benchmark.benchmark import Benchmark
+from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.process import RunnerProcess
-from tunemill.benchmark.runners.base import Job
+from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import as_model_error
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.compile.stage import extract_and_compile
@@ -58,44 +58,44 @@ def time_subgraph(
 ) -> list[SubgraphRow]:
     """One row for the baseline and for each runner, whatever goes wrong with the graph."""
     runners = list(dict.fromkeys([BASELINE, *runners]))
-    bench, tuned = Benchmark(settings), {}
+    group, tuned = RunnerGroup(settings), {}
     for runner in runners:
         if reason := why_unavailable(runner):
-            bench.withdraw(runner, "skipped", reason)
+            group.withdraw(runner, "skipped", reason)
 
     def remaining() -> list[str]:
-        return [runner for runner in runners if runner not in bench.results]
+        return [runner for runner in runners if runner not in group.results]
 
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(bench), busy_machine():
-        job = Job.in_folder(Path(scratch), target)
-        with _withdrawing(bench, remaining(), "fail_export"):
-            export(entry, job.export)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(group), busy_machine():
+        spec = RunnerSpec.in_folder(Path(scratch), target)
+        with _withdrawing(group, remaining(), "fail_export"):
+            export(entry, spec.export)
         if "tvm" in remaining():
-            with _withdrawing(bench, ["tvm"], "fail_build"):
-                import_model(job.export, job.scratch)
-                extract_and_compile(job.scratch, target, database, "auto", job.bundle_folder)
-                kernels = KernelList.read(job.bundle_folder / KERNELS_FILE).kernels
+            with _withdrawing(group, ["tvm"], "fail_build"):
+                import_model(spec.export, spec.scratch)
+                extract_and_compile(spec.scratch, target, database, "auto", spec.bundle_folder)
+                kernels = KernelList.read(spec.bundle_folder / KERNELS_FILE).kernels
                 tuned["tvm"] = sum(kernel.tuned for kernel in kernels)
         for runner in remaining():
-            bench.workers[runner] = RunnerProcess(job.changed(runner=f"subgraph:{runner}"))
-        bench.check(job.scratch)
+            group.workers[runner] = RunnerProcess(spec.changed(runner=f"subgraph:{runner}"))
+        group.check(spec.scratch)
         with quiet_machine():
-            bench.time()
-    return [_row(int(entry.ref), runner, bench, tuned.get(runner)) for runner in runners]
+            group.time()
+    return [_row(int(entry.ref), runner, group, tuned.get(runner)) for runner in runners]
 
 
 @contextlib.contextmanager
-def _withdrawing(bench: Benchmark, runners: list[str], status: Status) -> Iterator[None]:
+def _withdrawing(group: RunnerGroup, runners: list[str], status: Status) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # one bad graph must not stop the rest
         fault = as_model_error(error, status)
         for runner in runners:
-            bench.withdraw(runner, fault.status, str(fault))
+            group.withdraw(runner, fault.status, str(fault))
 
 
-def _row(graph: int, runner: str, bench: Benchmark, tuned: int | None) -> SubgraphRow:
-    result, ratio = bench.results[runner], bench.ratio(BASELINE, runner)
+def _row(graph: int, runner: str, group: RunnerGroup, tuned: int | None) -> SubgraphRow:
+    result, ratio = group.results[runner], group.ratio(BASELINE, runner)
     median_us = statistics.median(result.blocks) * 1000 if result.blocks else None
     interval = (ratio.low, ratio.high) if ratio and runner != BASELINE else (None, None)
     gain = ratio.value if ratio else None

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tunemill.benchmark.kernels.alone import Kernel, Scalar
+from tunemill.benchmark.kernels.alone import BoundKernel, Scalar
 from tunemill.bundle.kernels import Argument, CompiledKernel
 from tunemill.config.base import suggest
 from tunemill.errors import TunemillError
@@ -79,7 +79,7 @@ def solve(declared: Shapes, given: Mapping[str, Sequence[int]]) -> dict[str, int
 
 def kernels_at(
     subject: tvm.IRModule | tirx.PrimFunc, dims: Mapping[str, int], scalars: Mapping[str, Scalar]
-) -> list[Kernel]:
+) -> list[BoundKernel]:
     """The functions stay symbolic, as they would in use; only their arguments are concrete."""
     function = entry_function(subject)
     if isinstance(function, tirx.PrimFunc):
@@ -151,7 +151,7 @@ def _evaluate(expression: Any, dims: Mapping[str, int]) -> int:
 
 def _kernel(
     name: str, function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...], calls: int
-) -> Kernel:
+) -> BoundKernel:
     facts = CompiledKernel(
         segment="main",
         name=name,
@@ -164,7 +164,7 @@ def _kernel(
         arguments=tuple(argument for argument in arguments if isinstance(argument, Argument)),
         modules=(),
     )
-    return Kernel(facts, function, arguments)
+    return BoundKernel(facts, function, arguments)
 
 
 def _flops(function: tirx.PrimFunc, arguments: tuple[Argument | Scalar, ...]) -> int:

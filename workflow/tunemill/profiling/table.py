@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from pydantic import ValidationError
 
-from tunemill.benchmark.kernels.alone import Evaluator, Kernel, Scalar, bundle_kernels, time_alone
+from tunemill.benchmark.kernels.alone import BoundKernel, Scalar, bundle_kernels, time_alone
 from tunemill.benchmark.kernels.in_model import Profiler
 from tunemill.benchmark.measurement import KernelTime
 from tunemill.bundle.kernels import Argument
@@ -29,6 +29,7 @@ from tunemill.targets.resolve import resolve_target
 from tunemill.targets.target import Target
 from tunemill.timing.device import Device, RemoteDevice
 from tunemill.timing.inputs import POSITIVE_REALS, random_array
+from tunemill.timing.kernel_timers import Evaluator
 
 Sampler = Callable[[str, int], int]
 """Gives a dimension's value from its name and the sample's number."""
@@ -44,7 +45,7 @@ class KernelTable:
     in_model: bool
     """Whether the kernels were timed inside the running model, or each alone."""
     rows: list[KernelRow]
-    kernels: list[Kernel]
+    kernels: list[BoundKernel]
     target: Target
     fallback_ops: int = 0
     """Operators that run in PyTorch. Their time is in no row."""
@@ -176,7 +177,7 @@ def _profile(
     return profiler.times()
 
 
-def _rows(kernels: list[Kernel], times: list[KernelTime]) -> list[KernelRow]:
+def _rows(kernels: list[BoundKernel], times: list[KernelTime]) -> list[KernelRow]:
     total_ms = sum(timed.weighted_ms for timed in times)
     rows = [
         KernelRow(

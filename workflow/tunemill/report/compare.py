@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import pandas as pd
+
 from tunemill.benchmark import statistics
 from tunemill.benchmark.measurement import Ratio
 from tunemill.config.benchmark import is_peer
 from tunemill.errors import TunemillError
-from tunemill.report.saved_results import SavedResult, read_saved_results
+from tunemill.report.tables import read_manifest, read_table
 from tunemill.support.text import one_line
 
 ChangeKind = Literal[
@@ -48,11 +50,27 @@ class Comparison:
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class SavedResult:
+    """One model at one shape, on one target and machine."""
+
+    status: str
+    reason: str
+    shape: str
+    """Empty if the model failed before its benchmark."""
+    threads: int | None
+    processor: str | None
+    median_ms: dict[str, float]
+    """By runner, for those that passed."""
+    samples: pd.DataFrame
+    """Its rows of the samples table."""
+
+
 def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False) -> Comparison:
     """`threshold` is the slowdown to tolerate, as a fraction. `absolute` ignores the peers."""
     if not threshold >= 0:
         raise TunemillError(f"the threshold {threshold:.0%} is not a slowdown; give 0 or more")
-    before, after = read_saved_results(old), read_saved_results(new)
+    before, after = _read_results(old), _read_results(new)
     if not before:
         raise TunemillError(f"{old} has no tvm rows; name the results of a run with models")
     changes, notes = [], []
@@ -76,6 +94,32 @@ def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False)
                 change = _speed_change(change, first, second, threshold, absolute, differ)
             changes.append(change)
     return Comparison(changes, list(dict.fromkeys(notes)))
+
+
+def _read_results(folder: Path) -> dict[tuple[str, str, str], list[SavedResult]]:
+    """By model, target and machine, with a result for each shape."""
+    report = folder if (folder / "results.parquet").is_file() else folder / "report"
+    processors = read_manifest(report).processors
+    key = ["model", "target", "machine", "shape"]
+    columns = [*key, "runner", "threads", "status", "reason", "median_ms"]
+    rows = read_table(report, "results", columns).to_pandas(integer_object_nulls=True)
+    samples = read_table(report, "samples", [*key, "runner", "block", "time_ms"]).to_pandas()
+    samples_of = dict(list(samples.dropna().groupby(key)))
+    results: dict[tuple[str, str, str], list[SavedResult]] = {}
+    for group, runners in rows.fillna({"shape": "", "reason": ""}).groupby(key, sort=False):
+        passed = runners[(runners.status == "pass") & (runners.median_ms > 0)]
+        for tvm in runners[runners.runner == "tvm"].itertuples():
+            result = SavedResult(
+                status=tvm.status,
+                reason=tvm.reason,
+                shape=tvm.shape,
+                threads=tvm.threads,
+                processor=processors.get(tvm.machine),
+                median_ms=dict(zip(passed.runner, passed.median_ms, strict=True)),
+                samples=samples_of.get(group, samples[:0]),
+            )
+            results.setdefault(group[:3], []).append(result)
+    return results
 
 
 def _pair_shapes(

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -18,7 +17,8 @@ from tunemill.benchmark.measurement import (
     read_measurements,
 )
 from tunemill.config.benchmark import is_peer
-from tunemill.report.inputs import Failure, ReportInputs, Subject
+from tunemill.outcome import Failure
+from tunemill.report.inputs import ReportInputs, Subject
 from tunemill.support.text import one_line
 
 SpeedVerdict = Literal[
@@ -122,9 +122,8 @@ class Finding:
 
     @property
     def failure(self) -> Failure | None:
-        own = Failure(
-            "benchmark", self.tvm.status, self.tvm.reason or "", self.subject.benchmark_log
-        )
+        reason, log = self.tvm.reason or "", self.subject.benchmark_log
+        own = Failure(stage="benchmark", status=self.tvm.status, reason=reason, log=log)
         return None if self.passed else self.subject.failure or own
 
 
@@ -183,9 +182,3 @@ def total(findings: list[Finding]) -> Totals:
             f for f in findings if f.mostly_pytorch or not (f.vs_best_peer and f.tvm.speedup)
         ],
     )
-
-
-def relative(path: Path, results: Path) -> str:
-    """A path as the tables give it: from the results folder, if it lies inside."""
-    whole, root = path.absolute(), results.absolute()
-    return str(whole.relative_to(root) if whole.is_relative_to(root) else whole)

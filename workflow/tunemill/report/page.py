@@ -2,13 +2,12 @@
 
 import os
 from pathlib import Path
-from urllib.parse import quote
 
 import jinja2
 import yaml
 
 from tunemill.report import formats, plots, summary
-from tunemill.report.findings import Finding, Totals, relative
+from tunemill.report.findings import Finding, Totals
 from tunemill.report.inputs import ReportInputs
 from tunemill.report.tuning_cost import NEAR_PEAK, NOTABLE_SHARE, TuningCost
 
@@ -32,11 +31,8 @@ def render_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        "log_tail": _log_tail,
-        "in_results": lambda path: relative(path, run.results),
-        "link": lambda path: quote(os.path.relpath(path, run.results / "report")),
-    }
+    environment.filters["in_results"] = lambda path: os.path.relpath(path, run.results)
+    environment.filters["log_tail"] = lambda log: _log_tail(run.results / log)
     return environment.get_template("index.html.j2").render(
         formats=formats,
         headline=summary.headline(totals),

@@ -14,14 +14,14 @@ from tunemill.support.records import write_atomically
 
 def write_report(run: ReportInputs, out: Path) -> None:
     """Write the tables and the pages, and print a summary."""
-    findings, trials = read_findings(run), list(run.trials)
+    findings = read_findings(run)
     totals = total(findings)
     measured = [note for f in findings if f.measurement for note in f.measurement.notes]
     notes = list(dict.fromkeys([*summary.warnings(findings), *run.notes, *measured]))
 
-    write_tables(findings, trials, run.results, out)
+    write_tables(run, findings, out)
     write_atomically(out / "summary.md", summary.markdown(findings, totals, notes))
-    page = render_page(run, findings, totals, TuningCost(run, trials), notes)
+    page = render_page(run, findings, totals, TuningCost(run), notes)
     write_atomically(out / "index.html", page)
 
     print_table(summary.summary_rows(findings))

@@ -1,20 +1,21 @@
 """The four tables: their schemas, their rows, and reading them back."""
 
 import io
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field
 
-from tunemill.benchmark import statistics
 from tunemill.benchmark.measurement import KernelTime, RunnerResult
 from tunemill.errors import TunemillError
-from tunemill.report.findings import Finding, relative
-from tunemill.report.inputs import Trial
+from tunemill.report.findings import Finding
+from tunemill.report.inputs import Histories, ReportInputs
 from tunemill.support.records import Record, write_atomically
 
 MANIFEST_FILE = "manifest.json"
@@ -92,12 +93,21 @@ class TablesManifest(Record):
     """By machine name. Users choose those names, so two runs may give one to different hardware."""
 
 
-def as_frame(name: str, rows: Iterable[Row]) -> pd.DataFrame:
+def _frame(name: str, rows: Iterable[Row]) -> pd.DataFrame:
     """The named table's columns, which are null where a row lacks the key."""
     return pd.DataFrame(list(rows), columns=SCHEMAS[name].names, dtype=object)
 
 
-def write_tables(findings: list[Finding], trials: list[Trial], results: Path, out: Path) -> None:
+def trials_frame(histories: Histories) -> pd.DataFrame:
+    rows = (
+        dict(trial, target=target, task=task)
+        for (target, task), history in histories.items()
+        for trial in history.ordered_trials()
+    )
+    return _frame("trials", rows)
+
+
+def write_tables(run: ReportInputs, findings: list[Finding], out: Path) -> None:
     runners = [(finding, runner) for finding in findings for runner in finding.rows]
     blocks = (
         _place(finding) | {"runner": runner.runner, "block": index, "time_ms": times}
@@ -105,10 +115,10 @@ def write_tables(findings: list[Finding], trials: list[Trial], results: Path, ou
         for index, times in enumerate(runner.blocks)
     )
     frames = {
-        "results": as_frame("results", (_result_row(*each, results) for each in runners)),
-        "samples": as_frame("samples", blocks).explode("time_ms"),
-        "kernels": as_frame("kernels", (_kernel_row(f, k) for f in findings for k in f.kernels)),
-        "trials": as_frame("trials", map(vars, trials)),
+        "results": _frame("results", (_result_row(*each, run.results) for each in runners)),
+        "samples": _frame("samples", blocks).explode("time_ms"),
+        "kernels": _frame("kernels", (_kernel_row(f, k) for f in findings for k in f.kernels)),
+        "trials": trials_frame(run.histories),
     }
     for name, frame in frames.items():
         table, content = pa.Table.from_pandas(frame, SCHEMAS[name]), io.BytesIO()
@@ -156,7 +166,7 @@ def _result_row(finding: Finding, result: RunnerResult, results: Path) -> Row:
     row = _place(finding) | dict(result)
     if result.blocks:
         row["median_ms"] = finding.medians[result.runner]
-        row["p90_ms"] = statistics.percentile(result.blocks, 90)
+        row["p90_ms"] = np.percentile(np.concatenate(result.blocks), 90)
     if speedup := result.speedup:
         row["speedup"], row["p_value"] = speedup.value, speedup.p_value
         row["speedup_low"], row["speedup_high"] = speedup.low, speedup.high
@@ -166,7 +176,7 @@ def _result_row(finding: Finding, result: RunnerResult, results: Path) -> Row:
             row["fallback_ops"] = finding.measurement.fallback_ops
     if result.runner == "tvm":
         row["tvm_share"] = finding.tvm_share
-        row["bundle"] = finding.subject.bundle and relative(finding.subject.bundle, results)
+        row["bundle"] = finding.subject.bundle and os.path.relpath(finding.subject.bundle, results)
     return row
 
 

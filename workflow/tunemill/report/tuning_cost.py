@@ -7,8 +7,8 @@ import pandas as pd
 
 from tunemill.kernels.variant import Variant
 from tunemill.report.findings import Finding
-from tunemill.report.inputs import ReportInputs, Trial
-from tunemill.report.tables import as_frame
+from tunemill.report.inputs import ReportInputs
+from tunemill.report.tables import trials_frame
 
 # A kernel is worth more trials if it takes this much of its model's time and is below this much
 # of the machine's peak.
@@ -39,11 +39,11 @@ class Opportunity:
 
 
 class TuningCost:
-    def __init__(self, run: ReportInputs, trials: list[Trial]) -> None:
-        self._exhausted = run.exhausted
+    def __init__(self, run: ReportInputs) -> None:
+        self._exhausted = {key for key, each in run.histories.items() if each.is_exhausted()}
         uses = {(each.model, each.target, task) for each in run.subjects for task in each.tasks}
         models = pd.DataFrame(list(uses), columns=["model", *_TASK]).groupby(_TASK).size()
-        table = as_frame("trials", map(vars, trials if run.uses_database else ()))
+        table = trials_frame(run.histories if run.uses_database else {})
         table = table.astype({"latency_us": float, "seconds": float})
         table = table.join(models.rename("models"), on=_TASK)
         table["seconds"] /= table.models

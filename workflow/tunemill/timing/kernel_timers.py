@@ -36,9 +36,11 @@ class Evaluator:
             return {"number": 1, "repeat": self.repeat, "min_repeat_ms": 0, "f_preproc": flush}
         return {"number": self.number, "repeat": self.repeat, "min_repeat_ms": self.min_repeat_ms}
 
-    def bind(self, module: Any, device: Any, arguments: Sequence[Any]) -> Callable[[], list[float]]:
+    def bind(
+        self, module: Any, device: Any, arguments: Sequence[Any], function: str = "main"
+    ) -> Callable[[], list[float]]:
         """A function that takes `repeat` samples. Keep `module` alive for as long as it is used."""
-        evaluate = module.time_evaluator("main", device, **self.keywords)
+        evaluate = module.time_evaluator(function, device, **self.keywords)
         return lambda: [seconds * 1e6 for seconds in evaluate(*arguments).results]
 
 

@@ -40,10 +40,6 @@ def measure_peak(target: Target, calls: int = 25) -> float:
 
 @functools.cache
 def _built(shape: tuple[int, int, int, int], target: str) -> tvm.runtime.Module:
-    return tvm.tirx.build(_kernel(shape), target=tvm_target(Target.model_validate_json(target)))
-
-
-def _kernel(shape: tuple[int, int, int, int]) -> tvm.IRModule:
     _, rows, halves, lanes = shape
     left = te.placeholder((_DEPTH, rows), name="left")
     right = te.placeholder((_DEPTH, halves, lanes), name="right")
@@ -65,4 +61,4 @@ def _kernel(shape: tuple[int, int, int, int]) -> tvm.IRModule:
         schedule.unroll(loops[1])
         schedule.vectorize(loops[2])
     schedule.decompose_reduction(block, outer)
-    return schedule.mod
+    return tvm.tirx.build(schedule.mod, target=tvm_target(Target.model_validate_json(target)))

@@ -1,8 +1,6 @@
 """What a build worker does: traces become libraries, and tasks their reference outputs."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +12,13 @@ from tunemill.arithmetic.passes import STOCK_PIPELINE
 from tunemill.backends import spaces
 from tunemill.backends.cpu import build
 from tunemill.bundle.weights import save_weights
-from tunemill.config.target import RpcConfig
-from tunemill.config.tuning import TuningConfig
 from tunemill.database.intrinsics import load_intrinsics
 from tunemill.errors import TunemillError
 from tunemill.support.text import one_line
-from tunemill.targets.target import Target
 from tunemill.targets.tvm_target import tvm_target
 from tunemill.timing import rpc
 from tunemill.timing.inputs import example_arguments
-from tunemill.tune.plan import PlannedTask
+from tunemill.tune.workers import WorkerSetup
 
 
 class BuiltKernel(NamedTuple):
@@ -32,14 +27,7 @@ class BuiltKernel(NamedTuple):
     path: Path
 
 
-@dataclass(eq=False)
-class Builder:
-    tasks: Mapping[str, PlannedTask]
-    target: Target
-    settings: TuningConfig
-    remote: RpcConfig | None
-    scratch: Path
-
+class KernelBuilder(WorkerSetup):
     def build(self, task_id: str, variant: str, trace: Any, name: str) -> BuiltKernel:
         """Build from the trace's JSON, as compile will, so that what is timed is what is kept."""
         if any(instruction[0] == "Tensorize" for instruction in trace[0]):

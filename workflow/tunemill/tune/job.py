@@ -8,14 +8,13 @@ from tvm.s_tir import meta_schedule as ms
 
 from tunemill.config.tuning import MetaScheduleStrategy, TuningConfig
 from tunemill.database.database import Database
-from tunemill.database.history import digest
+from tunemill.support.records import digest
 from tunemill.targets.target import Target
-from tunemill.tune.space import Space
+from tunemill.tune.space import Space, WarmStart
 from tunemill.tune.strategies import Strategy
 from tunemill.tune.strategies.guided import GuidedSearch
 from tunemill.tune.strategies.metaschedule import MetaScheduleSearch
 from tunemill.tune.strategies.user import UserStrategy, load_strategy
-from tunemill.tune.warm_start import WarmStart
 
 # With TVM's default of 100, a search of minutes would never train its cost model.
 _WARM_UP_TRIALS = 32

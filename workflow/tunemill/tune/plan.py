@@ -7,14 +7,13 @@ from pathlib import Path
 
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.database import Database
-from tunemill.database.history import History, Limits, digest, setup_key
+from tunemill.database.history import History, Limits, setup_key
 from tunemill.database.journal import Journal
 from tunemill.errors import TunemillError
 from tunemill.kernels.tasks import Task, TaskList
-from tunemill.support.records import Record, Value
+from tunemill.support.records import Record, Value, digest
 from tunemill.targets.target import Target
 from tunemill.tune.additions import Addition, Progress
-from tunemill.tune.results import write_result
 
 # Rough rates of a processor, to estimate the cost of a task that has not been measured.
 _FLOPS_PER_US = 300e3
@@ -134,7 +133,7 @@ def _restored_journal(task: Task, target: Target, folder: Path, database: Databa
     if merged := database.history(task.id, target):
         journal.restore(merged, database.contents.payloads)
     if journal.history.searches and not journal.result_path.exists():
-        write_result(journal)
+        journal.write_result()
     return journal
 
 

@@ -20,6 +20,7 @@ from tunemill.tune.plan import Batch
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.tuner import Tuner
 from tunemill.tune.worker_pool import WorkerPool
+from tunemill.tune.workers import WorkerSetup
 
 # Timing is serial, so more builders than this would mostly wait.
 _MAX_BUILDERS = 8
@@ -53,12 +54,12 @@ def tune(
     searches = [
         TaskSearch(each, Journal.of(folder, target, each.task), job) for each in batch.tasks
     ]
-    with (
-        tempfile.TemporaryDirectory(prefix="tunemill-tune-") as scratch,
-        closing(WorkerPool(batch.tasks, target, settings, rpc, builders, Path(scratch))) as workers,
-    ):
-        workers.check_device()
-        has_peak = settings.minutes is not None and target.cpu is not None and rpc is None
-        measure_peak = partial(workers.time, None, "peak") if has_peak else None
-        budget = Budget(searches, batch.allowances, settings, measure_peak)
-        Tuner(job, budget, workers, started).run()
+    tasks = {each.task.id: each for each in batch.tasks}
+    has_peak = settings.minutes is not None and target.cpu is not None and rpc is None
+    with tempfile.TemporaryDirectory(prefix="tunemill-tune-") as scratch:
+        setup = WorkerSetup(tasks, target, settings, rpc, Path(scratch))
+        with closing(WorkerPool(setup, builders)) as workers:
+            workers.check_device()
+            measure_peak = partial(workers.time, None, "peak") if has_peak else None
+            budget = Budget(searches, batch.allowances, settings, measure_peak)
+            Tuner(job, budget, workers, started).run()

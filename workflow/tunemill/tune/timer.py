@@ -3,9 +3,8 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +12,14 @@ import numpy as np
 from tunemill.accuracy.numbers import difference, largest
 from tunemill.backends import spaces
 from tunemill.bundle.weights import map_weights
-from tunemill.config.target import RpcConfig
-from tunemill.config.tuning import TuningConfig
 from tunemill.runtime.threads import default_threads, use_threads
-from tunemill.targets.target import Target
 from tunemill.timing.device import Device, RemoteDevice
 from tunemill.timing.inputs import example_arguments, required_range
 from tunemill.timing.kernel_timers import ColdWeightTimer, Evaluator, WeightRing
 from tunemill.timing.peak import measure_peak
 from tunemill.timing.rotation import rotate
 from tunemill.tune.builder import BuiltKernel
-from tunemill.tune.plan import PlannedTask
-from tunemill.tune.workers import CandidateError
+from tunemill.tune.workers import CandidateError, WorkerSetup
 
 # As a part of the largest output. They allow for the reference, which sums in one long chain; a
 # faulty schedule misses or repeats whole terms. The model's own gate comes later, and is tighter.
@@ -51,13 +46,7 @@ class _Arguments(NamedTuple):
 
 
 @dataclass
-class Timer:
-    tasks: Mapping[str, PlannedTask]
-    target: Target
-    settings: TuningConfig
-    remote: RpcConfig | None
-    scratch: Path
-
+class Timer(WorkerSetup):
     def __post_init__(self) -> None:
         self._device = Device(self.target)
         self._arguments: dict[tuple[str, str], _Arguments] = {}

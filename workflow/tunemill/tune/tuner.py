@@ -13,7 +13,6 @@ from tunemill.support.text import one_line
 from tunemill.tune.budget import Budget
 from tunemill.tune.builder import BuiltKernel
 from tunemill.tune.job import TuningJob
-from tunemill.tune.results import write_result
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.strategies.user import StrategyError
 from tunemill.tune.variant import Candidate
@@ -47,7 +46,7 @@ class Tuner:
                 self._measure(search, candidate)
         for search, stop in self._budget.stops().items():
             search.finish(stop or "minutes", *self._retime_best(search))
-            write_result(search.journal)
+            search.journal.write_result()
         self._report_progress()
 
     def _build_round(self) -> dict[Candidate, TaskSearch]:

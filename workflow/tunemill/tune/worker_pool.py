@@ -1,41 +1,69 @@
-"""A tuning job's workers: builders that run side by side, and one timer that runs alone."""
+"""A tuning job's workers: builders that run side by side, and one timer that runs alone.
 
+They are child processes, so that a candidate that crashes or hangs costs only itself. They are
+forked from a parent that has already imported TVM, so replacing one takes milliseconds.
+"""
+
+import faulthandler
 import functools
 import itertools
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from multiprocessing.connection import wait
-from pathlib import Path
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from tunemill.config.target import RpcConfig
-from tunemill.config.tuning import TuningConfig
+from tunemill.database.history import TrialStatus
 from tunemill.errors import TunemillError
-from tunemill.targets.target import Target
+from tunemill.support.processes import Worker, WorkerError, serve
 from tunemill.timing import rpc
-from tunemill.tune.builder import Builder, BuiltKernel
-from tunemill.tune.plan import PlannedTask
+from tunemill.tune.builder import BuiltKernel, KernelBuilder
 from tunemill.tune.timer import Timer
-from tunemill.tune.workers import CandidateError, TuningWorker
+from tunemill.tune.workers import CandidateError, WorkerSetup
+
+
+class TuningWorker(Worker):
+    """Serves a builder or a timer. `error_status` is for the exceptions that a kernel raises."""
+
+    def __init__(self, make_server: Callable[[], object], error_status: TrialStatus) -> None:
+        def translate(error: Exception) -> Exception:
+            if isinstance(error, CandidateError):
+                return error
+            if isinstance(error, TunemillError):
+                return TunemillError(str(error))
+            return CandidateError(error_status, f"{type(error).__name__}: {error}")
+
+        def main(connection: Connection) -> None:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            faulthandler.disable()  # a crash here is a trial's result, which the parent reports
+            # TVM keeps a thread pool for each calling thread, and the fork has lost the threads
+            # of this one's. A new thread gets a new pool.
+            thread = threading.Thread(target=serve, args=(connection, make_server, translate))
+            thread.start()
+            thread.join()
+
+        super().__init__(main)
+
+    def receive(self) -> Any:
+        try:
+            return super().receive()
+        except WorkerError as error:
+            if error.exit_code is not None:
+                raise CandidateError("crash", f"the worker {error}") from None
+            message = f"no answer within {self.timeout:.3g} s"
+            raise CandidateError("timeout", message, waited=self.timeout) from None
 
 
 class WorkerPool:
     """Workers start when they are first needed, and a dead one is replaced."""
 
-    def __init__(
-        self,
-        tasks: Sequence[PlannedTask],
-        target: Target,
-        settings: TuningConfig,
-        remote: RpcConfig | None,
-        builders: int,
-        scratch: Path,
-    ) -> None:
-        arguments = ({each.task.id: each for each in tasks}, target, settings, remote, scratch)
-        self._make_builder = functools.partial(Builder, *arguments)
-        self._make_timer = functools.partial(Timer, *arguments)
-        self._target, self._remote, self._most_builders = target, remote, builders
+    def __init__(self, setup: WorkerSetup, builders: int) -> None:
+        self._make_builder = functools.partial(KernelBuilder, **vars(setup))
+        self._make_timer = functools.partial(Timer, **vars(setup))
+        self._target, self._remote, self._most_builders = setup.target, setup.remote, builders
         self._idle: list[TuningWorker] = []
         self._busy: dict[TuningWorker, Future[Any]] = {}
         self._timer: TuningWorker | None = None

@@ -20,7 +20,7 @@ Scalar = int | float
 
 
 @dataclass(frozen=True)
-class Kernel:
+class BoundKernel:
     """A function, and the arguments that it is called with."""
 
     facts: CompiledKernel
@@ -31,7 +31,7 @@ class Kernel:
     def module(self) -> tvm.IRModule:
         return tvm.IRModule({"main": self.function.with_attr("global_symbol", "main")})
 
-    def with_scalars_built_in(self) -> "Kernel":
+    def with_scalars_built_in(self) -> "BoundKernel":
         """TVM 0.27's cache flush assumes that every argument is a tensor."""
         given = zip(self.function.params, self.arguments, strict=True)
         scalars = {
@@ -41,7 +41,7 @@ class Kernel:
         }
         if not scalars:
             return self
-        return Kernel(self.facts, self.function.specialize(scalars), self.facts.arguments)
+        return BoundKernel(self.facts, self.function.specialize(scalars), self.facts.arguments)
 
     @functools.cached_property
     def value_ranges(self) -> dict[int, Range]:
@@ -51,17 +51,19 @@ class Kernel:
         return {at: value_range(self.function, at, POSITIVE_REALS, shapes) for at in tensors}
 
 
-def bundle_kernels(bundle: Path, shapes: InputShapes) -> list[Kernel]:
+def bundle_kernels(bundle: Path, shapes: InputShapes) -> list[BoundKernel]:
     """The kernels that a call with these inputs runs, as they were scheduled for the bundle."""
     kernels = kernels_of_call(bundle, shapes)
     modules = {
         segment: tvm.ir.load_json((bundle / f"{segment}.tir.json").read_text())
         for segment in {kernel.segment for kernel in kernels}
     }
-    return [Kernel(k, modules[k.segment][k.name], k.arguments) for k in kernels]
+    return [BoundKernel(k, modules[k.segment][k.name], k.arguments) for k in kernels]
 
 
-def time_alone(kernel: Kernel, device: Device, evaluator: Evaluator | None = None) -> KernelTime:
+def time_alone(
+    kernel: BoundKernel, device: Device, evaluator: Evaluator | None = None
+) -> KernelTime:
     built, values = build_kernel(kernel.module, device.target), example_values(kernel)
 
     def evaluate() -> list[float]:
@@ -72,7 +74,7 @@ def time_alone(kernel: Kernel, device: Device, evaluator: Evaluator | None = Non
     return kernel_time(kernel.facts, device.attempt(evaluate))
 
 
-def example_values(kernel: Kernel) -> list[np.ndarray | Scalar]:
+def example_values(kernel: BoundKernel) -> list[np.ndarray | Scalar]:
     generator = np.random.default_rng(0)
     return [
         random_array(generator, each.shape, each.dtype, kernel.value_ranges[position])

@@ -1,5 +1,6 @@
-"""Kernels timed inside the running model, with the caches as the model leaves them."""
+"""Where a running model's time goes, with the caches as the model leaves them."""
 
+import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -13,8 +14,13 @@ from tunemill.benchmark.measurement import KernelTime
 from tunemill.benchmark.runners.base import private_copies
 from tunemill.bundle.kernels import KERNELS_FILE, CompiledKernel, KernelList
 from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
+from tunemill.bundle.program import Step
 
 InputShapes = Sequence[Sequence[int]]
+
+_SHARE_SECONDS = 1.0
+_FEWEST_CALLS = 3
+_MOST_CALLS = 100
 
 
 class Profiler:
@@ -84,3 +90,38 @@ def kernel_time(kernel: CompiledKernel, samples_us: Sequence[float]) -> KernelTi
     return KernelTime(
         **facts, time_us=float(np.median(samples_us)), std_us=float(np.std(samples_us))
     )
+
+
+def tvm_share(bundle: Path, inputs: Sequence[np.ndarray], threads: int) -> float:
+    """The share of the time that is spent in TVM: 0 without kernels, 1 with no part in PyTorch."""
+    if not kernels_of_call(bundle, [array.shape for array in inputs]):
+        return 0.0
+    if not BundleManifest.read(bundle / MANIFEST_FILE).fallback_ops:
+        return 1.0
+    from tunemill.runtime.graph import FlatFunction
+    from tunemill.runtime.model import Model
+
+    seconds: dict[str, float] = defaultdict(float)
+
+    def timed(step: Step, run: FlatFunction) -> FlatFunction:
+        def timed_run(values: Sequence[Any], as_torch: bool) -> list[Any]:
+            started = time.perf_counter()
+            outputs = run(values, as_torch)
+            seconds[step.kind] += time.perf_counter() - started
+            return outputs
+
+        return timed_run
+
+    model, copies = Model(bundle, threads, timed), private_copies(inputs)
+    # Under TorchDynamo, all that lies between the TVM steps is the model's own Python code.
+    runs_python = model.manifest.program.graph is None
+    model.run(copies)
+    shares: list[float] = []
+    deadline = time.perf_counter() + _SHARE_SECONDS
+    while len(shares) < (_MOST_CALLS if time.perf_counter() < deadline else _FEWEST_CALLS):
+        seconds.clear()
+        started = time.perf_counter()
+        model.run(copies)
+        whole = time.perf_counter() - started if runs_python else seconds["tvm"] + seconds["torch"]
+        shares.append(seconds["tvm"] / whole)
+    return statistics.median(shares)

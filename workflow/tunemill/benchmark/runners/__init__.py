@@ -2,9 +2,9 @@
 
 import importlib
 
-from tunemill.benchmark.runners.base import Job, Settings
+from tunemill.benchmark.runners.base import RunnerSpec, Settings
 
-# The runner's name, and the module whose `settings(job)` builds it.
+# The runner's name, and the module whose `settings(spec)` builds it.
 RUNNERS = {
     "tvm": "bundle",
     "tvm_untuned": "bundle",
@@ -17,7 +17,7 @@ RUNNERS = {
 }
 
 
-def settings_of(job: Job) -> Settings:
+def settings_of(spec: RunnerSpec) -> Settings:
     """A name may go on after a colon, as in `subgraph:inductor`. The module reads that part."""
-    module = RUNNERS[job.runner.partition(":")[0]]
-    return importlib.import_module(f"{__name__}.{module}").settings(job)
+    module = RUNNERS[spec.runner.partition(":")[0]]
+    return importlib.import_module(f"{__name__}.{module}").settings(spec)

@@ -18,7 +18,7 @@ from tunemill.support.records import Value
 from tunemill.targets.target import Target
 
 
-class Job(Value):
+class RunnerSpec(Value):
     """One runner's part in one benchmark."""
 
     runner: str

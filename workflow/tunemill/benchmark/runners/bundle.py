@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tunemill
-from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, private_copies
 from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.errors import ModelError
 from tunemill.export.exported import Exported
@@ -13,9 +13,9 @@ from tunemill.support.quick_import import import_tvm_without_torch
 
 
 class BundleEngine(Engine):
-    def __init__(self, job: Job) -> None:
-        Exported(job.whole_export or job.export).define_operators()
-        self.model = tunemill.load(job.bundle_folder, threads=job.target.threads)
+    def __init__(self, spec: RunnerSpec) -> None:
+        Exported(spec.whole_export or spec.export).define_operators()
+        self.model = tunemill.load(spec.bundle_folder, threads=spec.target.threads)
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
         args, kwargs = self.model.manifest.program.signature.arguments(private_copies(inputs))
@@ -25,12 +25,12 @@ class BundleEngine(Engine):
         return self.model.run(private_copies(inputs))
 
 
-def settings(job: Job) -> Settings:
+def settings(spec: RunnerSpec) -> Settings:
     # On a GPU, TVM relies on torch to load the CUDA runtime that pip installed.
-    if not (job.on_gpu or BundleManifest.read(job.bundle_folder / MANIFEST_FILE).fallback_ops):
+    if not (spec.on_gpu or BundleManifest.read(spec.bundle_folder / MANIFEST_FILE).fallback_ops):
         import_tvm_without_torch()
     import tvm
 
-    if job.on_gpu and not tvm.cuda().exist:
+    if spec.on_gpu and not tvm.cuda().exist:
         raise ModelError("skipped", "TVM finds no CUDA device on this machine")
-    return {"bundle": lambda: BundleEngine(job)}
+    return {"bundle": lambda: BundleEngine(spec)}

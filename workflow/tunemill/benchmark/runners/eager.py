@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, private_copies
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
 from tunemill.runtime.tensors import to_torch
@@ -66,11 +66,11 @@ def torch_copies(inputs: Sequence[Any]) -> list[torch.Tensor]:
     return [to_torch(array) for array in private_copies(inputs)]
 
 
-def load_module(job: Job) -> torch.nn.Module:
-    """The model, taking and returning flat tensors, on the job's device and with its threads."""
-    torch.set_num_threads(job.target.threads)
-    module = job.exported.flat_module()
-    if not job.on_gpu:
+def load_module(spec: RunnerSpec) -> torch.nn.Module:
+    """The model, taking and returning flat tensors, on the spec's device and with its threads."""
+    torch.set_num_threads(spec.target.threads)
+    module = spec.exported.flat_module()
+    if not spec.on_gpu:
         return module
     if not torch.cuda.is_available():
         raise ModelError("skipped", "PyTorch finds no CUDA device on this machine")
@@ -80,14 +80,14 @@ def load_module(job: Job) -> torch.nn.Module:
     return module.cuda()
 
 
-def settings(job: Job) -> Settings:
-    info = job.exported.info
+def settings(spec: RunnerSpec) -> Settings:
+    info = spec.exported.info
     # A model that takes gradients in `forward` can turn them on under no_grad only.
     mode = torch.no_grad if info.uses_autograd else torch.inference_mode
 
     def build() -> Engine:
-        module = load_module(job)
-        if job.on_gpu:
+        module = load_module(spec)
+        if spec.on_gpu:
             return TorchEngine(module, on_gpu=True, mode=mode)
         return BareEngine(module, info.signature, mode)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tunemill.benchmark.runners.base import Job, Settings
+from tunemill.benchmark.runners.base import RunnerSpec, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, load_module
 
 
@@ -19,5 +19,5 @@ def compiled(module: torch.nn.Module, on_gpu: bool) -> Any:
     return torch.compile(module, dynamic=False, mode="reduce-overhead" if on_gpu else None)
 
 
-def settings(job: Job) -> Settings:
-    return {"freezing": lambda: TorchEngine(compiled(load_module(job), job.on_gpu), job.on_gpu)}
+def settings(spec: RunnerSpec) -> Settings:
+    return {"freezing": lambda: TorchEngine(compiled(load_module(spec), spec.on_gpu), spec.on_gpu)}

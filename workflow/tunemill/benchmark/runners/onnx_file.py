@@ -4,7 +4,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tunemill.benchmark.runners.base import Job, require
+from tunemill.benchmark.runners.base import RunnerSpec, require
 from tunemill.errors import ModelError
 from tunemill.export.exported import Exported
 
@@ -13,13 +13,13 @@ def input_name(position: int) -> str:
     return f"input_{position}"
 
 
-def onnx_file(job: Job, opset: int | None = None) -> Path:
+def onnx_file(spec: RunnerSpec, opset: int | None = None) -> Path:
     require("onnxscript", "onnx onnxscript")
-    path = job.scratch / f"opset-{opset or 'default'}.onnx"
+    path = spec.scratch / f"opset-{opset or 'default'}.onnx"
     whole = path.with_suffix(".whole")
     with FileLock(path.with_suffix(".lock")):
         if not whole.exists():
-            _export(job.exported, path, opset)
+            _export(spec.exported, path, opset)
             whole.touch()
     return path
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies, require
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, private_copies, require
 from tunemill.benchmark.runners.onnx_file import input_name, onnx_file
 from tunemill.errors import ModelError
 
@@ -24,15 +24,15 @@ def import_onnxruntime() -> ModuleType:
 
 
 class SessionEngine(Engine):
-    def __init__(self, path: Path, job: Job) -> None:
+    def __init__(self, path: Path, spec: RunnerSpec) -> None:
         onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.intra_op_num_threads = job.target.threads
+        options.intra_op_num_threads = spec.target.threads
         options.inter_op_num_threads = 1
-        provider = (_CUDA, {"use_tf32": "0"}) if job.on_gpu else "CPUExecutionProvider"
+        provider = (_CUDA, {"use_tf32": "0"}) if spec.on_gpu else "CPUExecutionProvider"
         self.session = onnxruntime.InferenceSession(path, options, providers=[provider])
-        if job.on_gpu and _CUDA not in self.session.get_providers():
+        if spec.on_gpu and _CUDA not in self.session.get_providers():
             raise ModelError("skipped", "ONNX Runtime could not start its CUDA provider")
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
@@ -43,14 +43,14 @@ class SessionEngine(Engine):
         return functools.partial(self.session.run, names, feed)
 
 
-def settings(job: Job) -> Settings:
+def settings(spec: RunnerSpec) -> Settings:
     onnxruntime = import_onnxruntime()
-    if job.on_gpu and _CUDA not in onnxruntime.get_available_providers():
+    if spec.on_gpu and _CUDA not in onnxruntime.get_available_providers():
         raise ModelError("skipped", "this ONNX Runtime has no CUDA; install onnxruntime-gpu")
-    path = onnx_file(job)
-    found: Settings = {"all graph optimizations": lambda: SessionEngine(path, job)}
+    path = onnx_file(spec)
+    found: Settings = {"all graph optimizations": lambda: SessionEngine(path, spec)}
     if _has_attention(path):
-        found["fused attention"] = lambda: SessionEngine(onnx_file(job, _ATTENTION_OPSET), job)
+        found["fused attention"] = lambda: SessionEngine(onnx_file(spec, _ATTENTION_OPSET), spec)
     return found
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from tunemill.benchmark.runners.base import Engine, Job, Settings, private_copies, require
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, private_copies, require
 from tunemill.benchmark.runners.onnx_file import input_name, onnx_file
 from tunemill.errors import ModelError
 
@@ -18,12 +18,12 @@ def import_openvino() -> ModuleType:
 
 
 class RequestEngine(Engine):
-    def __init__(self, model: Any, job: Job) -> None:
+    def __init__(self, model: Any, spec: RunnerSpec) -> None:
         properties = {
             "PERFORMANCE_HINT": "LATENCY",
             # The default is bf16 wherever the processor has it.
             "INFERENCE_PRECISION_HINT": "f32",
-            "INFERENCE_NUM_THREADS": job.target.threads,
+            "INFERENCE_NUM_THREADS": spec.target.threads,
             "NUM_STREAMS": 1,
         }
         compiled = import_openvino().Core().compile_model(model, "CPU", properties)
@@ -43,14 +43,14 @@ class RequestEngine(Engine):
         return [tensor.data.copy() for tensor in self.request.output_tensors]
 
 
-def settings(job: Job) -> Settings:
-    if job.on_gpu:
+def settings(spec: RunnerSpec) -> Settings:
+    if spec.on_gpu:
         raise ModelError("skipped", "OpenVINO does not run on CUDA devices")
     openvino = import_openvino()
 
     def from_pytorch() -> Engine:
-        if (program := job.exported.program()) is None:
+        if (program := spec.exported.program()) is None:
             raise ModelError("fail_export", "OpenVINO needs a model that torch.export accepts")
-        return RequestEngine(openvino.convert_model(program), job)
+        return RequestEngine(openvino.convert_model(program), spec)
 
-    return {"from PyTorch": from_pytorch, "from ONNX": lambda: RequestEngine(onnx_file(job), job)}
+    return {"from PyTorch": from_pytorch, "from ONNX": lambda: RequestEngine(onnx_file(spec), spec)}

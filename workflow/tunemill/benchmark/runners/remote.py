@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tvm.runtime.vm import VirtualMachine
 
-from tunemill.benchmark.runners.base import Engine, Job, Settings
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
 from tunemill.bundle.manifest import library_file, verify_bundle
 from tunemill.bundle.program import Dynamic, Graph
 from tunemill.bundle.structure import Signature
@@ -15,11 +15,12 @@ from tunemill.bundle.weights import map_weights
 from tunemill.errors import ModelError
 from tunemill.runtime.dispatch import Dispatcher
 from tunemill.timing.device import RemoteDevice
+from tunemill.timing.kernel_timers import Evaluator
 
 
 class RemoteEngine(Engine):
-    def __init__(self, job: Job, device: RemoteDevice, graph: Graph | None) -> None:
-        self._bundle, self._device = job.bundle_folder, device
+    def __init__(self, spec: RunnerSpec, device: RemoteDevice, graph: Graph | None) -> None:
+        self._bundle, self._device = spec.bundle_folder, device
         steps = [step for step in graph.steps if step.kind != "constants"] if graph else []
         if graph is None or [step.kind for step in steps] != ["tvm"]:
             raise ModelError("skipped", "part of the model stays in PyTorch, which RPC cannot run")
@@ -37,11 +38,11 @@ class RemoteEngine(Engine):
         return lambda: self._device.attempt(self._invoke)
 
     def time(self, call: Callable[[], Any], count: int) -> list[float]:
-        def evaluate() -> list[float]:
-            timer = self._ready().time_evaluator("invoke_stateful", self._device.handle, 1, count)
-            return [seconds * 1000 for seconds in timer("main").results]
-
-        return self._device.attempt(evaluate)
+        evaluator, device = Evaluator(number=1, repeat=count, min_repeat_ms=0), self._device
+        times_us = device.attempt(
+            lambda: evaluator.bind(self._ready(), device.handle, ["main"], "invoke_stateful")()
+        )
+        return [each / 1000 for each in times_us]
 
     def _invoke(self) -> list[np.ndarray]:
         machine = self._ready()
@@ -74,36 +75,31 @@ class RemoteEngine(Engine):
         return together
 
 
-class DynamicRemoteEngine(Engine):
+class DynamicRemoteEngine(RemoteEngine):
     """Calls are padded here and run there. Only a sample, which needs no padding, is timed."""
 
     def __init__(
-        self, job: Job, device: RemoteDevice, signature: Signature, dynamic: Dynamic
+        self, spec: RunnerSpec, device: RemoteDevice, signature: Signature, dynamic: Dynamic
     ) -> None:
-        self._engine = functools.partial(RemoteEngine, job, device)
+        self._engine = functools.partial(RemoteEngine, spec, device)
         self._graphs = dynamic.graphs
-        [piece] = dynamic.routes.pieces(signature.sizes_of([x.shape for x in job.inputs]))
-        self._sample, self._timed = piece.program, self._engine(self._graphs[piece.program])
+        [piece] = dynamic.routes.pieces(signature.sizes_of([x.shape for x in spec.inputs]))
+        self._sample = piece.program
+        super().__init__(spec, device, self._graphs[self._sample])
         runs = [functools.partial(self._run_program, index) for index in range(len(self._graphs))]
         self._dispatcher = Dispatcher(signature, dynamic.routes, runs)
 
     def run(self, inputs: Sequence[np.ndarray]) -> Sequence[Any]:
         return self._dispatcher.run(inputs, False)
 
-    def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], Any]:
-        return self._timed.bind(inputs)
-
-    def time(self, call: Callable[[], Any], count: int) -> list[float]:
-        return self._timed.time(call, count)
-
     def _run_program(self, index: int, inputs: Sequence[np.ndarray], as_torch: bool) -> list[Any]:
         """Each engine has its own weights on the device, so only the sample's engine is kept."""
-        engine = self._timed if index == self._sample else self._engine(self._graphs[index])
-        return list(engine.run(inputs))
+        run = super().run if index == self._sample else self._engine(self._graphs[index]).run
+        return list(run(inputs))
 
 
-def settings(job: Job, device: RemoteDevice) -> Settings:
-    program = verify_bundle(job.bundle_folder).program
+def settings(spec: RunnerSpec, device: RemoteDevice) -> Settings:
+    program = verify_bundle(spec.bundle_folder).program
     if dynamic := program.dynamic:
-        return {"bundle": lambda: DynamicRemoteEngine(job, device, program.signature, dynamic)}
-    return {"bundle": lambda: RemoteEngine(job, device, program.graph)}
+        return {"bundle": lambda: DynamicRemoteEngine(spec, device, program.signature, dynamic)}
+    return {"bundle": lambda: RemoteEngine(spec, device, program.graph)}

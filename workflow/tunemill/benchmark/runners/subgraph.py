@@ -8,7 +8,7 @@ import torch
 
 import tunemill
 from tunemill.benchmark.runners import inductor
-from tunemill.benchmark.runners.base import Job, Settings
+from tunemill.benchmark.runners.base import RunnerSpec, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, torch_copies
 from tunemill.models.sources.fuser_log import graph_of
 from tunemill.models.sources.script_graph import ScriptGraph
@@ -19,11 +19,11 @@ _NNC_SHAPES = {"nnc_static": "STATIC", "nnc_dynamic": "DYNAMIC"}
 
 
 class SubgraphEngine(TorchEngine):
-    def __init__(self, job: Job) -> None:
-        torch.set_num_threads(job.target.threads)
-        info = job.exported.info
+    def __init__(self, spec: RunnerSpec) -> None:
+        torch.set_num_threads(spec.target.threads)
+        info = spec.exported.info
         self.graph, self.signature = ScriptGraph(graph_of(info.entry)), info.signature
-        super().__init__(_function(self.graph, job), on_gpu=False)
+        super().__init__(_function(self.graph, spec), on_gpu=False)
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
         args, _ = self.signature.arguments(torch_copies(inputs))
@@ -35,11 +35,11 @@ class SubgraphEngine(TorchEngine):
         return self.signature.flatten_result(super().run(inputs))
 
 
-def _function(graph: ScriptGraph, job: Job) -> Callable[..., Any]:
+def _function(graph: ScriptGraph, spec: RunnerSpec) -> Callable[..., Any]:
     """Each runner has a process to itself, so it may set TorchScript's global switches."""
-    runner = job.runner.removeprefix("subgraph:")
+    runner = spec.runner.removeprefix("subgraph:")
     if runner == "tvm":
-        return tunemill.load(job.bundle_folder, threads=job.target.threads)
+        return tunemill.load(spec.bundle_folder, threads=spec.target.threads)
     if runner == "inductor":
         return inductor.compiled(graph.module(), on_gpu=False)
     if runner == "interpreter":
@@ -51,5 +51,5 @@ def _function(graph: ScriptGraph, job: Job) -> Callable[..., Any]:
     return graph.function()
 
 
-def settings(job: Job) -> Settings:
-    return {"recorded strides": lambda: SubgraphEngine(job)}
+def settings(spec: RunnerSpec) -> Settings:
+    return {"recorded strides": lambda: SubgraphEngine(spec)}

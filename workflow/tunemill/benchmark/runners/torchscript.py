@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from tunemill.benchmark.runners.base import Engine, Job, Settings
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, load_module
 from tunemill.errors import ModelError
 
@@ -12,22 +12,22 @@ from tunemill.errors import ModelError
 warnings.filterwarnings("ignore", r"`torch\.jit\..*` is deprecated", FutureWarning)
 
 
-def trace(job: Job) -> torch.nn.Module:
+def trace(spec: RunnerSpec) -> torch.nn.Module:
     if not hasattr(torch.jit, "trace"):
         raise ModelError(
             "skipped", f"PyTorch {torch.__version__} has no TorchScript; 2.14 is known to have it"
         )
-    module, device = load_module(job), "cuda" if job.on_gpu else "cpu"
-    inputs = tuple(tensor.to(device) for tensor in job.exported.cases()[0].inputs)
+    module, device = load_module(spec), "cuda" if spec.on_gpu else "cpu"
+    inputs = tuple(tensor.to(device) for tensor in spec.exported.cases()[0].inputs)
     with torch.no_grad():
         # The accuracy gate checks the trace on other inputs, which is the stronger test.
         return torch.jit.trace(module, inputs, check_trace=False)
 
 
-def settings(job: Job) -> Settings:
+def settings(spec: RunnerSpec) -> Settings:
     def engine(optimizer: str) -> Engine:
-        traced = trace(job)
-        return TorchEngine(getattr(torch.jit, optimizer)(traced), job.on_gpu)
+        traced = trace(spec)
+        return TorchEngine(getattr(torch.jit, optimizer)(traced), spec.on_gpu)
 
     return {
         "frozen": lambda: engine("freeze"),

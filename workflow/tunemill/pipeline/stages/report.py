@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.database.database import Database
-from tunemill.database.history import History
 from tunemill.models.sources import SOURCES
 from tunemill.outcome import is_made
 from tunemill.pipeline.job import Job
@@ -14,9 +13,6 @@ from tunemill.report import inputs
 from tunemill.support.machine_lock import busy_machine
 from tunemill.support.text import some_of
 from tunemill.targets.target import Target
-
-Histories = dict[tuple[str, str], History]
-"""By target and task."""
 
 
 class Report(Job):
@@ -80,18 +76,14 @@ class Report(Job):
             results=self.layout.root,
             config=run.config.model_dump(mode="json"),
             subjects=subjects,
-            trials=_trials(histories),
-            exhausted=frozenset(pair for pair, each in histories.items() if each.is_exhausted()),
+            histories=histories,
             uses_database=run.uses_database,
             notes=notes,
         )
 
     def _subject(self, job: Benchmark) -> inputs.Subject:
         bundle, is_own = self.layout.bundle(job.target, job.model), job.machine == self.run.machine
-        failure = None
-        if not is_made(job.folder) and (stop := job.failure()):
-            log = self.layout.root / stop.log
-            failure = inputs.Failure(stop.stage, stop.status, stop.reason, log)
+        failure = None if is_made(job.folder) else job.failure()
         return inputs.Subject(
             model=job.model,
             target=job.target,
@@ -99,14 +91,14 @@ class Report(Job):
             threads=job.resolved_target().threads if is_own else None,
             failure=failure,
             benchmark=None if failure else job.folder,
-            benchmark_log=job.log_file,
+            benchmark_log=str(job.log_file.relative_to(self.layout.root)),
             # Another machine timed a bundle of its own making, which this one may have replaced.
             bundle=bundle if is_own and is_made(bundle) else None,
             tasks=Extract(self.run, job.model, job.target).task_ids(),
             expected_to_fail=self.run.config.expects_failure(job.model),
         )
 
-    def _histories(self, subjects: list[inputs.Subject]) -> Histories:
+    def _histories(self, subjects: list[inputs.Subject]) -> inputs.Histories:
         targets = {name: Target.read(self.layout.target(name)) for name in self.run.targets}
         databases = {name: Database(self.layout.database(name)) for name in targets}
         pairs = dict.fromkeys((each.target, task) for each in subjects for task in each.tasks)
@@ -117,7 +109,9 @@ class Report(Job):
         }
 
 
-def _missing_from_database(subjects: list[inputs.Subject], histories: Histories) -> list[str]:
+def _missing_from_database(
+    subjects: list[inputs.Subject], histories: inputs.Histories
+) -> list[str]:
     missing = {
         (subject.model, subject.target)
         for subject in subjects
@@ -127,12 +121,4 @@ def _missing_from_database(subjects: list[inputs.Subject], histories: Histories)
         f"Default schedules stand in for {some_of(sorted(m for m, t in missing if t == target))}: "
         f"the database of {target} holds no task of theirs."
         for target in sorted({target for _, target in missing})
-    ]
-
-
-def _trials(histories: Histories) -> list[inputs.Trial]:
-    return [
-        inputs.Trial(task, target, trial.status, trial.latency_us, trial.measured_at, trial.seconds)
-        for (target, task), history in histories.items()
-        for trial in history.ordered_trials()
     ]

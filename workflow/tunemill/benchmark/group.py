@@ -15,7 +15,7 @@ from tunemill.timing.rotation import plan_rounds, rotate
 _ITSELF = Ratio(value=1, low=1, high=1, p_value=1)
 
 
-class Benchmark:
+class RunnerGroup:
     """Requests name the methods of `RunnerSession`."""
 
     def __init__(self, settings: BenchmarkConfig) -> None:
