@@ -1,0 +1,48 @@
+"""What the calibrate stage decides, and extract applies: each layer's type, and the scales."""
+
+from base64 import b64decode, b64encode
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from tunemill.support.records import Record, Value
+
+CALIBRATION_FILE = "calibration.json"
+
+LayerType = Literal["float32", "bfloat16 weights", "bfloat16", "int8 weights", "int8"]
+"""With `weights`, only they are stored in that type, and the layer multiplies in float32."""
+
+
+class LayerChoice(Value):
+    type: LayerType
+    reason: str
+    multiplications: int
+
+
+class Scales(Value):
+    """For each channel of a tensor: the values that its 256 integers span, and its mean.
+
+    Each field is the base64 of float32 numbers.
+    """
+
+    low: str
+    high: str
+    mean: str
+
+    @classmethod
+    def of(cls, low: np.ndarray, high: np.ndarray, mean: np.ndarray) -> Self:
+        arrays = {"low": low, "high": high, "mean": mean}
+        return cls(**{k: b64encode(v.astype("<f4").tobytes()).decode() for k, v in arrays.items()})
+
+    def arrays(self) -> list[np.ndarray]:
+        return [np.frombuffer(b64decode(text), "<f4") for text in (self.low, self.high, self.mean)]
+
+
+class Calibration(Record):
+    FORMAT = "tunemill-calibration"
+
+    layers: dict[str, LayerChoice] = Field(default_factory=dict)
+    """By name, in the order in which they run. A layer that is not here stays in float32."""
+    scales: dict[str, Scales] = Field(default_factory=dict)
+    """By the name of the first layer that reads the tensor."""
