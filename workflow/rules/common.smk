@@ -30,6 +30,16 @@ def model_files(wildcards):
     return LAUNCH.users_files(RUN.models[wildcards.model].entry.files)
 
 
+def example_files(wildcards):
+    return LAUNCH.users_files(RUN.models[wildcards.model].example_files)
+
+
+def examples_if_any(wildcards):
+    if not RUN.models[wildcards.model].has_examples:
+        return []
+    return [LAYOUT.examples(wildcards.model), LAYOUT.outcome("examples", wildcards.model)]
+
+
 def batches(wildcards):
     plans = checkpoints.plan.get().output
     return [*plans, *(job.outcome_file for job in MakePlan(LAUNCH.run).batches())]

@@ -37,6 +37,9 @@ class Layout:
     def export(self, model: str) -> Path:
         return self.root / "models" / model / "export"
 
+    def examples(self, model: str) -> Path:
+        return self.root / "models" / model / "examples"
+
     def imported(self, model: str) -> Path:
         return self.root / "models" / model / "import"
 

@@ -39,6 +39,10 @@ class Verdict:
     """The largest absolute difference between numbers that are finite in both."""
     cosine: float | None = None
     """The lowest of any output."""
+    quality: float | None = None
+    """By the model's `quality.metric`, if it has one."""
+    relative_error: float | None = None
+    """The mean relative L2 error on held-out examples, of the worst output."""
 
     @property
     def passed(self) -> bool:

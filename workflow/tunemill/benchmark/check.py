@@ -1,6 +1,6 @@
 """Put a runner through the accuracy gate, on all the cases of an exported model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,26 +12,85 @@ from tunemill.accuracy import gate
 from tunemill.accuracy.cases import Case
 from tunemill.accuracy.numbers import as_array
 from tunemill.bundle.dimensions import describe_sizes
+from tunemill.config.quality import QualityConfig
+from tunemill.examples import gate as quality_gate
+from tunemill.examples.quality import Comparison
+from tunemill.examples.store import Example, Examples
+from tunemill.examples.user_metric import Run
 from tunemill.export.exported import Exported
 
 
 def check(
-    run: Callable[[tuple[Any, ...]], Sequence[Any]],
+    run: Run,
     exported: Exported,
     metric: gate.Metric = "auto",
     save_to: Path | None = None,
+    examples: Examples | None = None,
+    quality: QualityConfig | None = None,
+    reduced: bool = False,
 ) -> gate.Verdict:
-    """Judge `run`, from flat NumPy inputs to flat outputs. Failing tensors go to `save_to`."""
+    """Judge `run`, from flat NumPy inputs to flat outputs. Failing tensors go to `save_to`.
+
+    A `reduced` runner computes below float32, so `quality` judges it in place of `metric`.
+    If `exported` is one sample of a dynamic model, the examples are taken at its shapes.
+    """
     if not exported.info.repeatable:
         return gate.Verdict(
             "unchecked",
             "PyTorch itself answers differently from call to call; "
             "remove randomness and state from the model's evaluation mode",
         )
+    signature = exported.info.signature
+    if examples and not signature.dimensions:
+        examples = examples.at([tensor.shape for tensor in signature.inputs])
+    if reduced:
+        assert examples is not None, "a model below float32 always has examples"
+        return _check_quality(run, exported, save_to, examples, quality or QualityConfig())
+    verdict = _check_values(run, exported, metric, save_to, examples.strict if examples else ())
+    if not (examples and quality) or verdict.status == "fail_accuracy":
+        return verdict
+    # Its values are right, so a few calls give its figures.
+    found = Comparison(signature, quality.metric).of(run, examples.strict or examples.held_out[:2])
+    judged = quality_gate.judge(run, examples, quality, found)
+    if judged.status == "fail_accuracy":
+        verdict = replace(verdict, status=judged.status, reason=judged.reason)
+    return replace(verdict, quality=judged.quality, relative_error=judged.relative_error)
+
+
+def _check_quality(
+    run: Run, exported: Exported, save_to: Path | None, examples: Examples, quality: QualityConfig
+) -> gate.Verdict:
+    signature, timed = exported.info.signature, exported.arrays()[0]
+    # The input that is timed may be unlike the data, so only the form of its answer is checked.
+    found = Comparison(signature).of(run, [Example(timed.inputs, timed.outputs)])
+    if not found.fault:
+        found = Comparison(signature, quality.metric).of(run, examples.held_out)
+    verdict = quality_gate.judge(run, examples, quality, found)
+    has_sizes = verdict.passed and signature.dimensions
+    if has_sizes and (wrong := quality_gate.wrong_size(run, examples, quality, found)):
+        verdict, found = replace(verdict, status="fail_accuracy", reason=wrong[0]), wrong[1]
+    if verdict.status == "fail_accuracy" and save_to and found.last:
+        example, actual = found.last
+        _save_failure(save_to, Case(example.inputs, example.outputs), actual)
+    reason = quality_gate.blind_spot(examples, quality, found) if verdict.passed else None
+    return replace(verdict, status="unchecked", reason=reason) if reason else verdict
+
+
+def _check_values(
+    run: Run,
+    exported: Exported,
+    metric: gate.Metric,
+    save_to: Path | None,
+    real: Sequence[Example],
+) -> gate.Verdict:
     case_set, signature = exported.case_set(), exported.info.signature
+    own = {
+        f"on call {at} of the data": Case(example.inputs, example.outputs, example.exact)
+        for at, example in enumerate(real, start=1)
+    }
     outputs = [tensor.name for tensor in signature.outputs]
     verdicts = []
-    for number, (which, case) in enumerate(case_set.described().items()):
+    for number, (which, case) in enumerate((own | case_set.described()).items()):
         actual = run(tuple(array.copy() for array in case.inputs))
         if signature.dimensions:
             which = f"at {describe_sizes(signature.sizes_of([x.shape for x in case.inputs]))}"
@@ -39,7 +98,7 @@ def check(
         verdict = gate.compare(actual, case.outputs, case.exact, metric, names, skipped)
         # A fixed tolerance does not fit the scale of a hard input, so it may also pass by `auto`.
         # If it passes, its errors stay out of the figures, where they would hide the usual ones.
-        is_hard = number >= len(case_set.cases)
+        is_hard = number >= len(own) + len(case_set.cases)
         if is_hard and (
             verdict.passed or gate.compare(actual, case.outputs, skipped=skipped).passed
         ):
@@ -51,6 +110,7 @@ def check(
     verdict = gate.worst(verdicts)
     if not verdict.passed:
         return verdict
+    case_set = replace(case_set, cases=[*case_set.cases, *own.values()])
     reason = gate.blind_spot(case_set.cases, metric) or gate.dead_output(case_set, outputs, metric)
     return replace(verdict, status="unchecked", reason=reason) if reason else verdict
 

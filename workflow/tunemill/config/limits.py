@@ -13,6 +13,8 @@ class LimitsConfig(Section):
 
     export_minutes: float = Field(default=10, gt=0)
     """Building the model, downloads included, and exporting it."""
+    examples_minutes: float = Field(default=20, gt=0)
+    """Reading its `data`, and recording PyTorch's answers."""
     import_minutes: float = Field(default=20, gt=0)
     """Converting it to Relax and checking that."""
     extract_minutes: float = Field(default=20, gt=0)

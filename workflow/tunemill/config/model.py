@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from tunemill.config.base import Name, Section
 from tunemill.config.dynamic import Dimensions, Size, one_or_many
+from tunemill.config.quality import Precision, QualityConfig, function_in
 
 Dtype = Literal["float32", "float64", "float16", "bfloat16"]
 
@@ -93,18 +94,42 @@ class ModelSpec(Section):
     """Of a list or suite, keep one part: `2/8` is every eighth name, starting at the second."""
     dynamic: Dimensions = Field(default_factory=dict)
     """Symbolic dimensions, by name. One bundle then serves every size in their ranges."""
+    precision: Precision = "float32"
+    """The lowest type that a layer may use. Inputs and outputs keep the model's own dtypes."""
+    data: str | None = Field(default=None, min_length=1, max_length=4096)
+    """[Real examples](data.md), for calibration and the gate: `FILE.npz`, `FILE.safetensors`,
+    `FILE.txt`, `path:FILE,function:NAME`, or a folder of images."""
+    quality: QualityConfig | None = None
+    """What the model must keep. Default: below float32, a cosine of 0.99."""
 
     @model_validator(mode="before")
     @classmethod
     def _read_plain_string(cls, given: Any) -> Any:
         return {"model": given} if isinstance(given, str) else given
 
-    @field_validator("model", "weights")
+    @field_validator("model", "weights", "data")
     @classmethod
     def _refuse_control_characters(cls, text: str | None) -> str | None:
         if text is not None and re.search(r"[\x00-\x1f]", text.strip()):
             raise ValueError(f"{text!r} holds a control character; write it on one line")
         return text and text.strip()
+
+    @field_validator("data")
+    @classmethod
+    def _check_function(cls, data: str | None) -> str | None:
+        if data == "":
+            raise ValueError("it is blank; name a file, or remove the key")
+        function_in(data or "")
+        return data
+
+    @model_validator(mode="after")
+    def _refuse_reduced_float64(self) -> Self:
+        if self.precision != "float32" and self.dtype == "float64":
+            raise ValueError(
+                f"precision: {self.precision} does not apply to float64 layers; "
+                "remove `precision` or `dtype`"
+            )
+        return self
 
     @model_validator(mode="after")
     def _need_a_model(self) -> Self:

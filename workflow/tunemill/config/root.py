@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from tunemill.config.base import Folder, Name, Section, check_folder
 from tunemill.config.benchmark import BenchmarkConfig
@@ -88,6 +88,22 @@ class Config(Section):
                 "characters, $, backticks, backslashes or double quotes"
             )
         return os.path.normpath(check_folder(Path(text)))
+
+    @model_validator(mode="after")
+    def _reduced_needs_own_kernels(self) -> Self:
+        gpu = next((target.name for target in self.targets if target.is_gpu), None)
+        for index, model in enumerate(self.models):
+            asked = f"models[{index}].precision: {model.precision}"
+            if model.precision != "float32" and self.tuning.space == "stock":
+                raise ValueError(
+                    f"{asked} needs tunemill's own kernels; remove it, or `tuning.space: stock`"
+                )
+            if model.precision != "float32" and gpu:
+                raise ValueError(
+                    f"{asked} has kernels for CPUs only, and the target {gpu} is a GPU; "
+                    "remove it, or give that target a config of its own"
+                )
+        return self
 
     def expects_failure(self, model: str) -> bool:
         return any(_matches(model, pattern) for pattern in self.expected_failures)

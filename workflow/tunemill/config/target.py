@@ -61,6 +61,12 @@ class TargetConfig(Section):
         """The target as a mapping. A bare word stands under `kind`, though it may be a tag."""
         return parse_target(self.target) if isinstance(self.target, str) else dict(self.target)
 
+    @property
+    def is_gpu(self) -> bool:
+        """Without TVM, all of whose tags for CUDA start with `nvidia/`."""
+        described = self.description()
+        return str(described.get("kind") or described.get("tag")).startswith(("cuda", "nvidia/"))
+
 
 def parse_target(text: str) -> dict[str, Any]:
     """Read `llvm -mcpu=skylake -num-cores 6`, which TVM 0.27 refuses and older scripts hold."""

@@ -1,4 +1,4 @@
-"""Classes in the user's own Python files, which the config names as `path:FILE,class:NAME`."""
+"""The user's own code, which the config names as `path:FILE,class:NAME` or `...,function:NAME`."""
 
 import ast
 import hashlib
@@ -8,27 +8,37 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from tunemill.config.base import suggest
 from tunemill.errors import TunemillError
 
+PREFIX = "path:"
 
-def split_reference(ref: str) -> tuple[str, str]:
-    """The file and the class in `FILE,class:NAME`."""
-    match = re.fullmatch(r"(.+),\s*class:\s*(\w+)", ref)
+
+def split_reference(ref: str, kind: str = "class") -> tuple[str, str]:
+    """The file and the name in `FILE,class:NAME` or `FILE,function:NAME`."""
+    match = re.fullmatch(rf"(.+),\s*{kind}:\s*(\w+)", ref)
     if not match:
-        raise TunemillError(f"path:{ref} names no class; write path:FILE,class:NAME")
+        raise TunemillError(f"path:{ref} names no {kind}; write path:FILE,{kind}:NAME")
     return match[1].strip(), match[2]
 
 
 def load_class(file: Path, name: str) -> Any:
+    return _load(file, name, "class", type)
+
+
+def load_function(file: Path, name: str) -> Any:
+    return _load(file, name, "function", FunctionType)
+
+
+def _load(file: Path, name: str, kind: str, cls: type) -> Any:
     namespace = vars(_import_file(file))
     if name not in namespace:
-        classes = [each for each, value in namespace.items() if isinstance(value, type)]
-        fix = suggest(name, classes) if classes else "define it there"
-        raise TunemillError(f"{file} has no class {name}; {fix}")
+        defined = [each for each, value in namespace.items() if isinstance(value, cls)]
+        fix = suggest(name, defined) if defined else "define it there"
+        raise TunemillError(f"{file} has no {kind} {name}; {fix}")
     return namespace[name]
 
 

@@ -36,8 +36,16 @@ def expand(
     specs: Sequence[ModelSpec], *, base: Path, torchbench_dir: Path | None = None
 ) -> list[ModelEntry]:
     """Relative paths start at `base`; those inside a list file, at that file's folder."""
+    return [entry for entry, _ in expand_with_specs(specs, base, torchbench_dir)]
+
+
+def expand_with_specs(
+    specs: Sequence[ModelSpec], base: Path, torchbench_dir: Path | None
+) -> list[tuple[ModelEntry, ModelSpec]]:
+    """Each entry, with the item of `models:` that it came from."""
     folders = Folders(base.absolute(), torchbench_dir and base.absolute() / torchbench_dir)
-    taken: dict[str, Named] = {}
+    taken: dict[str, str] = {}
+    expanded = []
     selection, size = Selection(folders), 0
     for spec in specs:
         for entry, written in _expand_spec(spec, folders, selection):
@@ -50,10 +58,11 @@ def expand(
             key = entry.name.casefold()
             if key in taken:
                 raise TunemillError(
-                    f"{taken[key][1]} and {written} would both be named {entry.name!r}; "
+                    f"{taken[key]} and {written} would both be named {entry.name!r}; "
                     "give one of them another `name`"
                 )
-            taken[key] = entry, written
+            taken[key] = written
+            expanded.append((entry, spec))
             if len(taken) > MAX_MODELS:
                 raise TunemillError(f"the config names {TOO_MANY}")
     selection.check_environment()
@@ -62,7 +71,7 @@ def expand(
             "no model is selected; check `models`, its `include`, `exclude`, `only` and `shard`, "
             f"and {ONLY_VARIABLE}"
         )
-    return [entry for entry, _ in taken.values()]
+    return expanded
 
 
 def _expand_spec(spec: ModelSpec, folders: Folders, selection: Selection) -> Iterator[Named]:

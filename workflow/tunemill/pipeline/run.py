@@ -1,9 +1,11 @@
 """A run: the config, and the facts that it is judged by, fixed at the moment it starts."""
 
+import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -12,13 +14,18 @@ from pydantic import Field
 
 from tunemill.config.base import suggest
 from tunemill.config.benchmark import PEER_PACKAGES
+from tunemill.config.model import ModelSpec
+from tunemill.config.quality import Precision, QualityConfig
 from tunemill.config.root import Config
 from tunemill.config.target import TargetConfig
+from tunemill.config.user_code import local_modules
 from tunemill.database.database import Database
 from tunemill.errors import TunemillError
-from tunemill.models.entries import expand
+from tunemill.models.data import DataSource, data_files, find_data, find_metric
+from tunemill.models.entries import expand_with_specs
 from tunemill.models.entry import ModelEntry
 from tunemill.models.sources import SUITES
+from tunemill.models.sources.base import Folders
 from tunemill.paths import Layout
 from tunemill.support import machine
 from tunemill.support.packages import installed_version
@@ -37,13 +44,25 @@ class Model(Value):
     entry: ModelEntry
     fingerprint: str
     """A digest of its settings and its files' contents, equal in any folder on any machine."""
+    precision: Precision = "float32"
+    data: DataSource | None = None
+    quality: QualityConfig | None = None
+    """Below float32 it is never None."""
+    example_files: tuple[Path, ...] = ()
+    """The files of its data, but for images, and of its own metric."""
+    examples_fingerprint: str = ""
+    """Such a digest of its data and its metric. Empty if the model needs no examples."""
+
+    @property
+    def has_examples(self) -> bool:
+        return bool(self.examples_fingerprint)
 
 
 class Run(Record):
     """Jobs read this and not the config, so that an edit cannot reach a run that is under way."""
 
     FORMAT = "tunemill-run"
-    VERSION = 3
+    VERSION = 4
 
     config: Config
     models: dict[str, Model]
@@ -72,10 +91,11 @@ class Run(Record):
                 databases[target.name] = digest(_contents(sorted(files)))
         elif (own := config.tuning.user_strategy) and not own[0].is_file():
             raise TunemillError(f"tuning.strategy: there is no file {own[0]}; check the path")
-        entries = expand(config.models, base=Path.cwd(), torchbench_dir=config.torchbench_dir)
+        entries = expand_with_specs(config.models, Path.cwd(), config.torchbench_dir)
+        contents = functools.cache(_contents)  # the models of a list share their data
         return cls(
             config=config,
-            models={entry.name: _fingerprinted(entry) for entry in entries},
+            models={entry.name: _model(entry, spec, contents) for entry, spec in entries},
             machine=config.machine or machine.machine_name(),
             hardware=f"{machine.physical_cores()} cores of {machine.processor_name()}",
             versions={name: installed_version(name) for name in _VERSIONED},
@@ -128,6 +148,42 @@ def _check_folder(results: Path) -> None:
     nearest = next(path for path in (results, *results.parents) if path.exists())
     if not nearest.is_dir():
         raise TunemillError(f"results: {nearest} is a file; name a folder")
+
+
+def _model(
+    entry: ModelEntry, spec: ModelSpec, contents: Callable[[tuple[Path, ...]], list[str]]
+) -> Model:
+    model, folders = _fingerprinted(entry), Folders(Path.cwd())
+    quality = spec.quality or (None if spec.precision == "float32" else QualityConfig())
+    if not (spec.data or quality):
+        return model
+    with _about(f"{entry.name}: data"):
+        data = find_data(spec.data, entry, folders) if spec.data else None
+        files = data_files(data, entry) if data else []
+    with _about(f"{entry.name}: quality.metric"):
+        quality = quality and find_metric(quality, folders)
+    function = quality.function if quality else None
+    code = local_modules(function[0]) if function else []
+    metric = ["function", function[1]] if function else (quality or QualityConfig()).metric
+    described = [data and [data.kind, data.function], metric, contents((*files, *code))]
+    listed = [] if data and data.kind == "images" else files
+    return model.model_copy(
+        update={
+            "precision": spec.precision,
+            "data": data,
+            "quality": quality,
+            "example_files": (*listed, *code),
+            "examples_fingerprint": digest(described),
+        }
+    )
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except TunemillError as error:
+        raise TunemillError(f"{key}: {error}") from None
 
 
 def _fingerprinted(entry: ModelEntry) -> Model:

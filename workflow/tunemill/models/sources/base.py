@@ -74,6 +74,8 @@ class Source(ABC):
     """The keys of `ModelSpec` that it takes, beyond those that every source does."""
     own_weights: ClassVar[bool] = False
     """Whether its models keep their weights, unless a checkpoint replaces them."""
+    prepares: ClassVar[frozenset[str]] = frozenset()
+    """Which of `texts` and `images` it can turn into its models' inputs."""
 
     def entries(self, ref: str, spec: ModelSpec, folders: Folders) -> list[ModelEntry]:
         """The models that `prefix:ref` stands for. Quick, and without torch."""
@@ -86,6 +88,10 @@ class Source(ABC):
     def assumption(self, entry: ModelEntry) -> str | None:
         """A note for the report, if `load` assumes something that no check can verify."""
         return None
+
+    def preprocessing_files(self, entry: ModelEntry) -> list[Path]:
+        """The local files that say how texts or images become inputs."""
+        return []
 
     @abstractmethod
     def load(self, entry: ModelEntry) -> LoadedModel:

@@ -23,7 +23,8 @@ class Export(Job):
         model = self.run.models[self.model]
         suite = SUITES.get(model.entry.source)
         packages = ["torch", suite.package] if suite and suite.package else ["torch"]
-        return [model.model_dump(mode="json"), [self.run.versions[name] for name in packages]]
+        exported = model.model_dump(mode="json", include={"entry", "fingerprint"})
+        return [exported, [self.run.versions[name] for name in packages]]
 
     def artifacts(self) -> tuple[Path, ...]:
         return (self.layout.export(self.model),)
