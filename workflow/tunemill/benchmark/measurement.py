@@ -29,6 +29,8 @@ class RunnerResult(Value):
     """The fastest of the settings that the runner tried."""
     max_error: float | None = None
     cosine: float | None = None
+    quality: float | None = None
+    relative_error: float | None = None
     blocks: tuple[tuple[float, ...], ...] = ()
     """Every timed call in ms. Equal positions in two runners' lists are from the same round."""
     speedup: Ratio | None = None

@@ -1,4 +1,4 @@
-"""Finding the files behind a model's `data` and `quality`. The Snakefile runs this, without torch."""
+"""The files behind a model's `data` and `quality`. The Snakefile runs this, without torch."""
 
 import os
 import random
