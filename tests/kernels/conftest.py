@@ -51,12 +51,17 @@ def build(tmp_path_factory, host_target):
         space="auto",
         may_fall_back=False,
         out=None,
+        features=(),
+        calibrate=lambda target: None,
     ):
         target, bundle = host_target, out or tmp_path_factory.mktemp("bundle")
         draw = random.Random(seed)
         if seed is not None:
             width, registers = CPUS[seed % len(CPUS)]
-            cpu = Cpu(vector_bytes=width, vector_registers=registers, threads=draw.choice([2, 3]))
+            threads = draw.choice([2, 3])
+            cpu = Cpu(
+                vector_bytes=width, vector_registers=registers, threads=threads, features=features
+            )
             target = host_target.model_copy(update={"cpu": cpu})
 
         def choose(task, *_):
@@ -69,7 +74,9 @@ def build(tmp_path_factory, host_target):
         with pytest.MonkeyPatch.context() as patch:
             if random_schedules or method:
                 patch.setattr(stage, "select", choose)
-            stage.extract_and_compile(imported, target, None, space, bundle)
+            stage.extract_and_compile(
+                imported, target, None, space, bundle, calibration=calibrate(target)
+            )
         loaded, kernels = tunemill.load(bundle), KernelList.read(bundle / KERNELS_FILE).kernels
         assert loaded.manifest.fallback_ops == 0, loaded.manifest
         assert may_fall_back or not [kernel.fallback for kernel in kernels if kernel.fallback]

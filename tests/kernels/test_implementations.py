@@ -56,7 +56,7 @@ def test_the_first_implementation_for_the_precision_and_the_processor_is_taken(
     host_target, monkeypatch
 ):
     class AnyInt8(CpuProduct):
-        PRECISION = "int8"
+        PRECISIONS = ("int8",)
 
     class VnniInt8(AnyInt8):
         def is_mine(self):
@@ -72,6 +72,7 @@ def test_the_first_implementation_for_the_precision_and_the_processor_is_taken(
     assert chosen("int8", "avx512vnni") is VnniInt8
     assert chosen("int8", "avx2") is AnyInt8
     assert chosen("float32", "avx512vnni") is CpuProduct
+    monkeypatch.setattr(registry, "IMPLEMENTATIONS", [AnyInt8])
     with pytest.raises(ModelError, match="no direct bfloat16 implementation of product_8x8x8"):
         chosen("bfloat16")
 

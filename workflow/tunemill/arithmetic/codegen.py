@@ -44,6 +44,8 @@ class Codegen:
         if self.is_llvm and kind == "tirx.tanh":  # TVM's formula loses all digits near zero
             name = "tanh" if dtype == "float64" else "tanhf"
             return tirx.call_pure_extern(dtype, name, *operands)
+        if self.is_llvm and kind == "tirx.fma":  # TVM's rounds twice where there is no instruction
+            return tirx.call_llvm_pure_intrin(dtype, "llvm.fma", *operands)
         if "int" in dtype and kind in ("Add", "Sub", "Mul"):
             return self._wrapping(kind, *operands)
         if dtype.startswith("int") and kind in _DIVISIONS:

@@ -21,9 +21,12 @@ Expr: TypeAlias = tirx.Expr
 
 _PURE = tirx.CallEffectKind.Pure.value
 SCALAR_FORMULA, VECTOR_FORMULA = "tunemill.scalar_formula", "tunemill.formula"
-for _name in (SCALAR_FORMULA, VECTOR_FORMULA):
+DOT, ROUND = "tunemill.dot", "tunemill.round"
+"""Instructions, until their lanes are known: `sum + left . right` on words, and to bfloat16."""
+for _name in (SCALAR_FORMULA, VECTOR_FORMULA, DOT, ROUND):
     ir.register_op_attr(_name, "TCallEffectKind", _PURE)
-ir.register_op_attr(VECTOR_FORMULA, "TVectorizable", True)
+for _name in (VECTOR_FORMULA, DOT, ROUND):
+    ir.register_op_attr(_name, "TVectorizable", True)
 
 _BINARY = (
     *(tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod),

@@ -9,6 +9,7 @@ from tvm.s_tir.pipeline import default_s_tir_pipeline
 
 from tunemill.arithmetic.codegen import Codegen
 from tunemill.arithmetic.formula import (
+    DOT,
     Capture,
     Expr,
     Formula,
@@ -19,6 +20,7 @@ from tunemill.arithmetic.formula import (
     expand_with_lets,
     is_branch,
     is_formula,
+    operator_of,
 )
 from tunemill.support.rewriting import body_pass, find, on_the_stack, replace_variables, retyped
 
@@ -31,6 +33,8 @@ def hide_arithmetic(approximates: bool) -> tvm.transform.Pass:
         codegen = Codegen(function.attrs["target"].kind.name == "llvm", approximates)
         stores = find(function.body, tirx.BufferStore)
         multiplies = any(_accumulated_product(store) is not None for store in stores)
+        dots = (store.value for store in stores if operator_of(store.value) == DOT)
+        multiplies = multiplies or any(dtype_of(each) == "float32" for each in dots)
         arguments = set(function.params)
 
         def wrap(formula: Formula, inputs: list[Expr]) -> Expr:

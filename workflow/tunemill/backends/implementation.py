@@ -15,10 +15,10 @@ from tunemill.targets.target import Target
 
 @dataclass(frozen=True)
 class Implementation(ABC):
-    """How one backend computes one kernel family in one number type, by one method."""
+    """How one backend computes one kernel family in some number types, by one method."""
 
     KERNEL: ClassVar[type[Kernel]]
-    PRECISION: ClassVar[Precision] = "float32"
+    PRECISIONS: ClassVar[tuple[Precision, ...]] = ("float32",)
     METHOD: ClassVar[str] = "direct"
 
     kernel: Kernel
@@ -28,7 +28,7 @@ class Implementation(ABC):
 
     def is_mine(self) -> bool:
         """Extend this to ask for certain shapes, or for the processor's features."""
-        return type(self.kernel) is self.KERNEL and self.kernel.precision == self.PRECISION
+        return type(self.kernel) is self.KERNEL and self.kernel.precision in self.PRECISIONS
 
     def variants(self) -> tuple[Variant, ...]:
         """The most promising one first."""
@@ -48,3 +48,8 @@ class Implementation(ABC):
     def pack(self, index: int, array: np.ndarray) -> np.ndarray:
         """The flat array of an input, rearranged as this variant takes it."""
         return array
+
+    def argument(self, index: int, array: np.ndarray, parameter: tirx.Buffer) -> np.ndarray:
+        """The flat array of an input as the function takes it, which may be in words."""
+        packed = np.ascontiguousarray(self.pack(index, array)).reshape(-1)
+        return packed.view(str(parameter.dtype)).reshape(tuple(map(int, parameter.shape)))

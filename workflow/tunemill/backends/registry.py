@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from tunemill.backends.cpu.attention import CpuAttention
+from tunemill.backends.cpu.attention import Bfloat16Attention, CpuAttention
 from tunemill.backends.cpu.convolution import DirectConvolution
 from tunemill.backends.cpu.expansion import CpuExpansion
 from tunemill.backends.cpu.generic import CpuGeneric
@@ -26,6 +26,7 @@ IMPLEMENTATIONS: list[type[Implementation]] = [
     CpuWindow,
     CpuExpansion,
     CpuAttention,
+    Bfloat16Attention,
     CpuRows,
     CpuPointwise,
     CpuGeneric,

@@ -17,6 +17,8 @@ class CompiledKernel(Value):
     task: str
     family: str
     variant: str
+    precision: str = "float32"
+    """The number type in which it multiplies."""
     calls: int
     flops: int
     tuned: bool
@@ -32,6 +34,6 @@ class CompiledKernel(Value):
 
 class KernelList(Record):
     FORMAT = "tunemill-kernels"
-    VERSION = 2
+    VERSION = 3
 
     kernels: tuple[CompiledKernel, ...]

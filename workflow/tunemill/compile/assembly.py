@@ -1,17 +1,16 @@
 """Assemble a graph's scheduled kernels into the Relax module that the virtual machine runs."""
 
-from base64 import b64decode
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tvm
 from tvm import relax
 
-from tunemill.backends.cpu.nonfinite import FILLER
+from tunemill.compile.constants import elements
 from tunemill.compile.selection import Selected
 from tunemill.extract.lowered import LoweredGraph
 from tunemill.extract.operators import shape_of
-from tunemill.extract.views import Buffer, Concatenation, ImportedWeight, InlineValues, View
+from tunemill.extract.views import Buffer, View
 
 
 class _Weights:
@@ -23,16 +22,16 @@ class _Weights:
         self._numbers: dict[object, int] = {}
 
     def number(self, view: View, kernel: Selected, index: int) -> int:
-        shape = tuple(map(int, kernel.function.params[index].shape))
-        key = (view, kernel.variant, kernel.implementation.PRECISION, shape)
+        parameter = kernel.function.params[index]
+        key = (view, kernel.variant, str(parameter.dtype), tuple(map(int, parameter.shape)))
         if key not in self._numbers:
-            flat = _elements(view.without_repeats(), self._imported)
+            flat = elements(view.without_repeats(), self._imported)
             self._numbers[key] = len(self.arrays)
-            self.arrays.append(kernel.implementation.pack(index, flat).reshape(shape))
+            self.arrays.append(kernel.implementation.argument(index, flat, parameter))
         return self._numbers[key]
 
     def output(self, view: View) -> int:
-        self.arrays.append(_elements(view, self._imported).reshape(view.shape))
+        self.arrays.append(elements(view, self._imported).reshape(view.shape))
         return len(self.arrays) - 1
 
 
@@ -64,12 +63,12 @@ def assemble(
         v.buffer: x for v, x in zip(graph.inputs, inputs, strict=True)
     }
 
-    def shaped(buffer: Buffer, shape: tuple[int, ...]) -> relax.Var:
-        if buffer.within is not None:
-            whole, start = buffer.within
+    def shaped(buffer: Buffer, shape: tuple[int, ...], dtype: str) -> relax.Var:
+        if buffer.within is not None or dtype != buffer.dtype:
+            whole, start = buffer.within or (buffer, 0)
             skipped = start * tvm.DataType(buffer.dtype).itemsize
-            part = builder.emit(relax.op.memory.view(values[whole], shape, None, skipped))
-            return builder.emit(relax.op.memory.ensure_zero_offset(part))
+            part = builder.emit(relax.op.memory.view(values[whole], shape, dtype, skipped))
+            return builder.emit(relax.op.memory.ensure_zero_offset(part)) if skipped else part
         if shape_of(values[buffer]) != shape:
             values[buffer] = builder.emit(relax.op.reshape(values[buffer], shape))
         return values[buffer]
@@ -82,7 +81,7 @@ def assemble(
                 arguments = [
                     builder.emit(relax.TupleGetItem(packed, constants[place, index]))
                     if view.is_constant
-                    else shaped(view.buffer, shapes[index])
+                    else shaped(view.buffer, shapes[index], str(buffers[index].dtype))
                     for index, view in enumerate(call.inputs)
                 ]
                 outputs = zip(shapes[len(arguments) :], call.outputs, strict=True)
@@ -96,35 +95,9 @@ def assemble(
             results = [
                 relax.TupleGetItem(packed, returned[view])
                 if view.is_constant
-                else shaped(view.buffer, view.shape)
+                else shaped(view.buffer, view.shape, view.dtype)
                 for view in graph.outputs
             ]
             output = builder.emit_output(relax.Tuple(results))
         builder.emit_func_output(output)
     return builder.get(), weights.arrays
-
-
-def _elements(view: View, weights: Sequence[np.ndarray]) -> np.ndarray:
-    """A constant's elements, made from the imported weights: flat, and in the view's order."""
-    flat = np.ascontiguousarray(_load(view.buffer, weights)).reshape(-1)
-    shape = [size for size, _ in view.modes]
-    strides = [stride * flat.itemsize for _, stride in view.modes]
-    offset = view.offset * flat.itemsize
-    return np.ndarray(shape, flat.dtype, flat.view(np.uint8), offset, strides).reshape(-1)
-
-
-def _load(buffer: Buffer, weights: Sequence[np.ndarray]) -> np.ndarray:
-    source = buffer.source
-    assert source is not None
-    if isinstance(source, ImportedWeight):
-        return weights[source.index]
-    if isinstance(source, InlineValues):
-        return np.frombuffer(b64decode(source.base64), buffer.dtype)
-    if isinstance(source, Concatenation):
-        return np.concatenate([_elements(part, weights) for part in source.parts])
-    count, (groups, kh, kw, depth, columns) = source.count, source.weight.shape
-    narrow = _elements(source.weight, weights).reshape(-1, count, kh, kw, depth, columns)
-    wide = np.full((groups // count, kh, kw, count, depth, count, columns), FILLER)
-    for index in range(count):
-        wide[:, :, :, index, :, index] = narrow[:, index] + 0  # -0.0 + 0 is 0.0
-    return wide

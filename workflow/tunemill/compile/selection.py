@@ -156,4 +156,5 @@ class Packings:
 
 
 def _weights(task: Task, call: KernelCall) -> tuple[Any, ...]:
-    return task.family, *(view.shape for view in call.inputs[: call.operands] if view.is_constant)
+    weights = (view for view in call.inputs[: call.operands] if view.is_constant)
+    return task.family, *((view.shape, view.dtype) for view in weights)

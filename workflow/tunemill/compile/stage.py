@@ -22,6 +22,7 @@ from tunemill.compile.assembly import assemble
 from tunemill.compile.linking import linker
 from tunemill.compile.selection import Packings, Selected, select
 from tunemill.database.database import Database
+from tunemill.extract.calibration import CALIBRATION_FILE, Calibration
 from tunemill.extract.lowered import LOWERED_FILE, LoweredGraph, LoweredModel
 from tunemill.extract.stage import extract, lower
 from tunemill.importer.legalize import TVM_ERRORS
@@ -41,14 +42,16 @@ def compile_bundle(
     database: Path | None,
     out: Path,
     executor: str = "bytecode",
+    calibration: Calibration | None = None,
 ) -> None:
-    """Without a database, every kernel gets its default schedule."""
+    """Without a database, every kernel gets its default schedule. `calibration` is the one that
+    extract was given."""
     graphs = LoweredModel.read(lowered / LOWERED_FILE).segments
     records = Database(database) if database else None
     out.mkdir(parents=True, exist_ok=True)
     program = Program.read(imported / PROGRAM_FILE)
     pool = WeightPool(out) if program.dynamic else None
-    compiler = _Compiler(target, records, executor, out, Packings())
+    compiler = _Compiler(target, records, executor, out, Packings(), calibration)
     kernels = []
     for segment in tvm_segments(imported):
         kernels += compiler.compile(segment, graphs[segment.name])
@@ -60,6 +63,8 @@ def compile_bundle(
                 pool.add(step.name, source=imported)
         pool.finish()
     KernelList(kernels=tuple(kernels)).write(out / KERNELS_FILE)
+    if calibration is not None:
+        calibration.write(out / CALIBRATION_FILE)
     write_bundle(imported, out, target)
     for kernel in kernels:
         origin = "tuning record applied" if kernel.tuned else "no record: default schedule"
@@ -75,11 +80,12 @@ def extract_and_compile(
     space: Space,
     out: Path,
     executor: str = "bytecode",
+    calibration: Calibration | None = None,
 ) -> TaskList:
     """Both stages at once, for callers that do not keep the lowered graphs."""
     with tempfile.TemporaryDirectory() as lowered:
-        tasks = extract(imported, target, space, Path(lowered))
-        compile_bundle(imported, Path(lowered), target, database, out, executor)
+        tasks = extract(imported, target, space, Path(lowered), calibration)
+        compile_bundle(imported, Path(lowered), target, database, out, executor, calibration)
     return tasks
 
 
@@ -90,6 +96,7 @@ class _Compiler:
     executor: str
     out: Path
     packings: Packings
+    calibration: Calibration | None
 
     def compile(self, segment: RelaxSegment, graph: LoweredGraph) -> list[CompiledKernel]:
         try:
@@ -113,7 +120,7 @@ class _Compiler:
             for origin in call.origins
         }
         if refused:  # the stored graph does not hold the parts of a fused kernel
-            graph = lower(segment, self.target, "auto", unfused=refused)
+            graph = lower(segment, self.target, "auto", refused, self.calibration)
             chosen = self._select(segment, graph, must_build)
         module, weights = assemble(graph, chosen, segment.weights())
         save_weights(self.out, segment.name, weights)
@@ -179,6 +186,7 @@ def _describe(
         task=kernel.task.id,
         family=kernel.task.family,
         variant=kernel.variant,
+        precision=kernel.implementation.kernel.precision,
         calls=len(calls),
         flops=kernel.task.flops,
         tuned=kernel.tuned,

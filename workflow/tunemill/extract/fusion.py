@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
-from operator import methodcaller
 
 from tunemill.extract import terms
 from tunemill.extract.graph import KernelGraph, Node
@@ -150,7 +149,7 @@ def fuse_epilogues(graph: KernelGraph) -> None:
 
 def _epilogue(producer: Node, node: Node) -> Term | None:
     shape = producer.shape
-    written = producer.kernel.output_shapes[0] if isinstance(producer.kernel, Rows) else shape
+    written = producer.kernel.output_shape if isinstance(producer.kernel, Rows) else shape
     term = node.epilogue.map_views(lambda view: (v := view.reshape(written)) and v.broadcast(shape))
     fused = term and _inline(term, producer.outputs[0], producer.epilogue)
     return fused if fused and _buildable(fused) else None
@@ -188,15 +187,15 @@ def merge_axes(graph: KernelGraph) -> None:
         if not node.is_elementwise:
             continue
         groups: list[list[int]] = []
+        views = node.epilogue.views
         for axis, size in enumerate(node.shape):
             if size == 1:
                 continue
-            if groups and all(
-                len(view.group([*groups[-1], axis]).axes[0]) == 1 for view in node.views
-            ):
+            if groups and all(len(view.group([*groups[-1], axis]).axes[0]) == 1 for view in views):
                 groups[-1].append(axis)
             else:
                 groups.append([axis])
         groups = groups or [[]]
         shape = tuple(prod(node.shape[axis] for axis in group) for group in groups)
-        graph.nodes[place] = node.map_views(methodcaller("group", *groups), shape=shape)
+        epilogue = node.epilogue.substitute({v: terms.read(v.group(*groups)) for v in views})
+        graph.nodes[place] = node.changed([], {"epilogue": epilogue}, shape=shape)

@@ -30,5 +30,6 @@ class LoweredGraph(Value):
 
 class LoweredModel(Record):
     FORMAT = "tunemill-lowered"
+    VERSION = 2
 
     segments: dict[str, LoweredGraph]

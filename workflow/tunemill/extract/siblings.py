@@ -13,7 +13,7 @@ def merge_siblings(graph: KernelGraph) -> None:
     consumers = graph.consumers()
     siblings: dict[object, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if not node.is_batched_product or node.shape[0] > 1:
+        if not node.is_batched_product or node.shape[0] > 1 or len(node.outputs) > 1:
             continue
         # The caller and generic kernels take whole buffers, not parts of one.
         strided = all(reader and reader.expressions for reader in consumers[node.outputs[0]])

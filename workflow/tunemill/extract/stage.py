@@ -1,14 +1,19 @@
 """The extract stage."""
 
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 from tunemill.backends.spaces import task_of
 from tunemill.extract import elementwise, fusion, images, movement, products, reductions
+from tunemill.extract.calibration import Calibration
 from tunemill.extract.graph import KernelGraph
+from tunemill.extract.layers import Layer, find_layers
 from tunemill.extract.lowered import LOWERED_FILE, KernelCall, LoweredGraph, LoweredModel
+from tunemill.extract.precision import apply_types
 from tunemill.extract.repeats import share_repeated_kernels
 from tunemill.extract.siblings import merge_siblings
 from tunemill.extract.stock import stock_lowering
@@ -19,21 +24,21 @@ from tunemill.kernels.tasks import TaskList, TaskUse
 from tunemill.targets.target import Space, Target
 
 _RULES = elementwise.RULES | movement.RULES | reductions.RULES | products.RULES
-_PASSES = (
+_FUSIONS = (
     fusion.fuse_chains,
     fusion.fuse_attention,
     fusion.fuse_epilogues,
     fusion.fuse_prologues,
     fusion.fuse_expansions,
-    fusion.merge_axes,
-    merge_siblings,
 )
 
 
-def extract(imported: Path, target: Target, space: Space, out: Path) -> TaskList:
+def extract(
+    imported: Path, target: Target, space: Space, out: Path, calibration: Calibration | None = None
+) -> TaskList:
     """Write the lowered graphs into the folder `out`, and return the tasks to tune."""
     segments = tvm_segments(imported)
-    graphs = {segment.name: lower(segment, target, space) for segment in segments}
+    graphs = {each.name: lower(each, target, space, (), calibration) for each in segments}
     LoweredModel(segments=graphs).write(out / LOWERED_FILE)
     tuned = [graphs[segment.name] for segment in segments if segment.gives_tasks]
     tasks = {id: task for graph in tuned for id, task in graph.tasks.items()}
@@ -42,20 +47,56 @@ def extract(imported: Path, target: Target, space: Space, out: Path) -> TaskList
 
 
 def lower(
-    segment: RelaxSegment, target: Target, space: Space, unfused: Collection[int] = ()
+    segment: RelaxSegment,
+    target: Target,
+    space: Space,
+    unfused: Collection[int] = (),
+    calibration: Calibration | None = None,
 ) -> LoweredGraph:
     """This chooses the backend. `unfused` are the `origins` of kernels that must stay apart."""
     if space == "stock" or target.cpu is None:  # the cpu backend has nothing for a GPU
         return _stored(graph_of(stock_lowering(segment.module()), segment, {}, Stock), target, {})
+    return fused_graph(segment, target, unfused).lowered(calibration)
+
+
+@dataclass(frozen=True)
+class FusedGraph:
+    """A segment's kernels in float32, before each layer is given its number type."""
+
+    graph: KernelGraph
+    segment: str
+    target: Target
+    buffers: int
+    """How many the graph has allocated."""
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        assert self.target.cpu is not None
+        return find_layers(self.graph, self.segment, self.target.cpu)
+
+    def lowered(self, calibration: Calibration | None) -> LoweredGraph:
+        graph = replace(self.graph, nodes=list(self.graph.nodes), numbers=count(self.buffers))
+        if calibration is not None:
+            apply_types(graph, self.layers, calibration)
+        _rewrite(graph, (fusion.merge_axes, merge_siblings))
+        return _stored(graph, self.target, share_repeated_kernels(graph))
+
+
+def fused_graph(segment: RelaxSegment, target: Target, unfused: Collection[int] = ()) -> FusedGraph:
+    assert target.cpu is not None
     graph = graph_of(segment.module(), segment, _RULES | images.rules(target.cpu.lanes), Generic)
     graph.nodes = [
         replace(node, origins=frozenset({place}), fuses=place not in unfused)
         for place, node in enumerate(graph.nodes)
     ]
-    for rewrite in _PASSES:
+    _rewrite(graph, _FUSIONS)
+    return FusedGraph(graph, segment.name, target, next(graph.numbers))
+
+
+def _rewrite(graph: KernelGraph, passes: Iterable[Callable[[KernelGraph], None]]) -> None:
+    for rewrite in passes:
         rewrite(graph)
         graph.prune()
-    return _stored(graph, target, share_repeated_kernels(graph))
 
 
 def _stored(

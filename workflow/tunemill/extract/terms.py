@@ -44,6 +44,15 @@ class Term:
                 done[term] = Term(term.op, term.dtype, args, value=term.value)
         return done[self]
 
+    def with_result(self, value: "Term") -> "Term":
+        """With `value` in the place of the kernel's result."""
+        done: dict[Term, Term] = {}
+        for term in post_order(self, attrgetter("args")):
+            args = tuple(done[arg] for arg in term.args)
+            same = Term(term.op, term.dtype, args, term.view, term.value)
+            done[term] = value if term.op == "result" else same
+        return done[self]
+
     def map_views(self, change: Callable[[View], View | None]) -> "Term | None":
         """None if `change` gives None for any view."""
         changed = {view: change(view) for view in self.views}

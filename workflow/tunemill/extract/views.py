@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf, prod
-from typing import Self
+from typing import Literal, Self
 
 from tunemill.kernels.access import Access, Axis, Mode, axis_offset, axis_size
 
@@ -44,7 +44,29 @@ class MergedGroups:
     count: int
 
 
-Source = ImportedWeight | InlineValues | Concatenation | MergedGroups
+@dataclass(frozen=True)
+class Computed:
+    """An elementwise function of constants that have one shape."""
+
+    op: Literal["add", "multiply", "divide", "to_bfloat16"]
+    arguments: "tuple[View, ...]"
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`matrix[group][k][column]` in int8: its integers, or the scale or offset of each column.
+
+    A sum of products with the integers, times the scale and plus the offset, is the true sum.
+    """
+
+    part: Literal["integers", "scales", "offsets"]
+    matrix: "View"
+    limit: int
+    inputs: "View | None"
+    """If the other side is quantized too: its scale, zero point and mean, as `[3][group][k]`."""
+
+
+Source = ImportedWeight | InlineValues | Concatenation | MergedGroups | Computed | Quantized
 """How compile makes a constant's elements. Extract thus neither reads nor copies the weights."""
 
 

@@ -1,6 +1,5 @@
 """Attention: a product, a softmax over the keys, and a product with the values."""
 
-from tunemill.kernels.access import Access
 from tunemill.kernels.expression import Expression
 from tunemill.kernels.kernel import FusedKernel, dimensions
 
@@ -14,8 +13,8 @@ class Attention(FusedKernel):
     """Scale, bias and mask, over `[head][key][query]`."""
 
     @property
-    def inputs(self) -> tuple[Access, ...]:
-        return self.operands + self.score.operands + self.epilogue.operands
+    def expressions(self) -> tuple[Expression, ...]:
+        return self.score, *super().expressions
 
     @property
     def title(self) -> str:

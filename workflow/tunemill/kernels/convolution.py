@@ -10,7 +10,10 @@ from tunemill.kernels.sliding import Sliding
 
 
 class Convolution(Product):
-    """The operands are `image[n][h][w][c]` and `weight[group][(kh, kw, c)][column]`."""
+    """The operands are `image[n][h][w][c]` and `weight[group][(kh, kw, c)][column]`.
+
+    In int8 there is also `zero[c]`, the integer that stands for zero and so pads the image.
+    """
 
     FAMILY = "convolution"
 

@@ -2,7 +2,6 @@
 
 import math
 
-from tunemill.kernels.access import Access
 from tunemill.kernels.expression import Expression
 from tunemill.kernels.kernel import dimensions
 from tunemill.kernels.sliding import Pair
@@ -20,8 +19,8 @@ class Expansion(Window):
     """The 1x1 convolution's epilogue, over `[1][pixel][c]`."""
 
     @property
-    def inputs(self) -> tuple[Access, ...]:
-        return self.operands + self.expansion.operands + self.epilogue.operands
+    def expressions(self) -> tuple[Expression, ...]:
+        return self.expansion, *super().expressions
 
     @property
     def title(self) -> str:

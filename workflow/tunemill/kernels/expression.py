@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from tvm import te, tirx
 
+from tunemill.arithmetic import narrow
 from tunemill.arithmetic.formula import Capture, cast
 from tunemill.kernels.access import Access
 from tunemill.support.records import Value
@@ -74,6 +75,10 @@ OPERATORS: dict[str, Callable[..., Scalar]] = {
     "logical_or": tirx.Or,
     "logical_not": tirx.Not,
     "where": tirx.Select,
+    "fma": lambda x, a, b: tirx.call_intrin("float32", "tirx.fma", x, a, b),
+    "saturate": narrow.saturate,
+    "to_bfloat16": narrow.to_bfloat16,
+    "to_float32": narrow.to_float32,
 }
 """By Relax's names, where it has one. Python's operators would fold `x + 0` and `x * 0`."""
 

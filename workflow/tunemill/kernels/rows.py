@@ -18,9 +18,9 @@ class Rows(FusedKernel):
     """The output has one element for each row."""
 
     @property
-    def output_shapes(self) -> list[tuple[int, ...]]:
+    def output_shape(self) -> tuple[int, ...]:
         outer, length, inner = self.shape
-        return [(outer, 1 if self.reduced else length, inner)]
+        return outer, 1 if self.reduced else length, inner
 
     @property
     def title(self) -> str:

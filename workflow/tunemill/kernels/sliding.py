@@ -42,10 +42,15 @@ class Sliding(Value):
         return position * self.stride[axis] + k * self.dilation[axis]
 
     def read_padded(
-        self, image: Reader, size: tuple[int, ...], position: tuple[tirx.Expr, ...], fill: float
+        self,
+        image: Reader,
+        size: tuple[int, ...],
+        position: tuple[tirx.Expr, ...],
+        fill: float | tirx.Expr,
     ) -> tirx.Expr:
         """Read `image[n][h][w][c]`, of this height and width, at a position of the padded image."""
         n, h, w, c = position
         h, w = h - self.before[0], w - self.before[1]
         inside = tirx.all(h >= 0, h < size[0], w >= 0, w < size[1])
-        return tirx.if_then_else(inside, image(n, h, w, c), tirx.const(fill, "float32"))
+        outside = tirx.const(fill, "float32") if isinstance(fill, float) else fill
+        return tirx.if_then_else(inside, image(n, h, w, c), outside)

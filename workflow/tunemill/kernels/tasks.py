@@ -41,6 +41,10 @@ class Task(Value):
         return self.family != "stock"
 
     @property
+    def precision(self) -> str:
+        return self.kernel.get("precision", "float32")
+
+    @property
     def can_beat_peak(self) -> bool:
         return any(Variant.named(name).can_beat_peak for name in self.variants)
 

@@ -27,14 +27,17 @@ class Budget:
         searches: Sequence[TaskSearch],
         allowances: Mapping[str, Allowance],
         settings: TuningConfig,
-        measure_peak: Callable[[], float] | None,
+        measure_peak: Callable[[str], float] | None,
     ) -> None:
         self.searches = searches
         self.by_model = {model: [s for s in searches if model in s.calls] for model in allowances}
         self._allowances = allowances
         self._settings = settings
         self._measure_peak = measure_peak
-        self._peak_gflops = measure_peak() if measure_peak else math.inf
+        self._peak_gflops = {
+            precision: measure_peak(precision) if measure_peak else math.inf
+            for precision in sorted({search.task.precision for search in searches})
+        }
         self._peak_checked_for: set[TaskSearch] = set()
 
     def check_peak(self) -> None:
@@ -42,7 +45,9 @@ class Budget:
         slow moment would end searches far below the true peak. No build may be running."""
         near = set(filter(self._is_near_peak, self.searches)) - self._peak_checked_for
         if near and self._measure_peak:
-            self._peak_gflops = max(self._peak_gflops, self._measure_peak())
+            for precision in {search.task.precision for search in near}:
+                again = self._measure_peak(precision)
+                self._peak_gflops[precision] = max(self._peak_gflops[precision], again)
             self._peak_checked_for |= near
 
     def next_search(self, max_in_flight: int) -> TaskSearch | None:
@@ -122,7 +127,9 @@ class Budget:
     def _is_near_peak(self, search: TaskSearch) -> bool:
         if search.best is None or search.task.can_beat_peak:
             return False
-        share = search.task.flops / search.latency_us / 1e3 / self._peak_gflops
+        share = (
+            search.task.flops / search.latency_us / 1e3 / self._peak_gflops[search.task.precision]
+        )
         # The first trials are the variants' defaults, which search no knob.
         searched = min(search.trials_since_gain, len(search.trials) - len(search.task.variants))
         return searched >= _PATIENCE_NEAR_PEAK and share >= _NEAR_PEAK

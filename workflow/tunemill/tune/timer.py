@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tunemill.accuracy.numbers import difference, largest
+from tunemill.arithmetic.narrow import BFLOAT16
 from tunemill.backends import spaces
 from tunemill.bundle.weights import map_weights
+from tunemill.kernels.kernel import FusedKernel, Kernel, Precision
+from tunemill.kernels.product import Product
 from tunemill.runtime.threads import default_threads, use_threads
 from tunemill.timing.device import Device, RemoteDevice
 from tunemill.timing.inputs import example_arguments, required_range
@@ -64,8 +67,8 @@ class Timer(WorkerSetup):
     def has_device(self) -> bool:
         return bool(self._device.handle.exist)
 
-    def peak(self) -> float:
-        return measure_peak(self.target)
+    def peak(self, precision: Precision) -> float:
+        return measure_peak(self.target, precision=precision)
 
     def check(self, kernel: BuiltKernel) -> None:
         self._check(kernel, self._load(kernel))
@@ -130,8 +133,9 @@ class Timer(WorkerSetup):
         module["main"](*tensors)
         self._device.handle.sync()
         elapsed_us = (time.perf_counter() - start) * 1e6
+        described = spaces.kernel_of(self.tasks[kernel.task_id].task)
         for tensor, reference in outputs:
-            check_numbers(tensor.numpy().reshape(reference.shape), reference)
+            check_numbers(tensor.numpy().reshape(reference.shape), reference, described)
         return elapsed_us
 
     def _arguments_of(self, kernel: BuiltKernel) -> _Arguments:
@@ -169,10 +173,17 @@ class Timer(WorkerSetup):
         return _Arguments(tensors, weights, sum(array.nbytes for array in arrays))
 
 
-def check_numbers(actual: np.ndarray, expected: np.ndarray) -> None:
-    tolerance = _TOLERANCES.get(expected.dtype.name)
+def check_numbers(actual: np.ndarray, expected: np.ndarray, kernel: Kernel | None = None) -> None:
+    tolerance, last_place = _TOLERANCES.get(expected.dtype.name), 0.0
+    if expected.dtype == BFLOAT16:
+        actual, expected = (each.view("bfloat16") for each in (actual, expected))
+        tolerance, last_place = _TOLERANCES["float32"], 2**-7
     allowed = tolerance * largest(expected[np.isfinite(expected)]) if tolerance else None
-    if problem := difference(actual, expected, allowed):
+    if isinstance(kernel, Product) and kernel.precision == "int8" and not kernel.epilogue.costly:
+        allowed, last_place = 0, 0  # integer sums have no rounding, in whatever order
+    elif isinstance(kernel, FusedKernel) and kernel.quantizes and expected.itemsize == 1:
+        allowed = 1  # the float's last bit may decide which way it is rounded
+    if problem := difference(actual, expected, allowed, last_place):
         raise CandidateError("wrong", f"it differs from the unscheduled kernel: {problem}")
 
 
@@ -181,4 +192,6 @@ def _wrong_values(reference: np.ndarray) -> np.ndarray:
     it finds, cannot pass. Zeros stay, since kernels never write their padding."""
     is_float = reference.dtype.name in _TOLERANCES
     wrong = np.array(np.nan, reference.dtype) if is_float else ~reference
+    if reference.dtype == np.uint8:  # 127 and 128 are each other's complements
+        wrong = reference ^ 128
     return np.where(reference == 0, reference, wrong)

@@ -9,9 +9,13 @@ Queries are the vector axis, so the softmax over keys needs no sum across a vect
         out[block][e] = epilogue(weight . values / sum over keys)       # another
 """
 
+import math
+
 from tvm import te, tirx
 
-from tunemill.backends.cpu import tiles
+from tunemill.arithmetic import narrow
+from tunemill.arithmetic.formula import Capture
+from tunemill.backends.cpu import tiles, words
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, power_of_two_below, unique
 from tunemill.kernels.attention import Attention
@@ -81,6 +85,8 @@ class CpuAttention(CpuImplementation):
         nest.unroll(row)
         nest.vectorize(column, unroll=True)
         nest.accumulate("mix", tile, unroll=4)
+        if self.kernel.precision == "bfloat16":
+            nest.vectorize(nest.place("values", job)[0][-1], unroll=True)
 
         nest.vectorize(nest.place("scale", job)[0][-1], unroll=True)
         nest.accumulate("total", job)
@@ -94,3 +100,56 @@ class CpuAttention(CpuImplementation):
         nest.vectorize(query, unroll=True)
         nest.accumulate("dot", tile, unroll=2)
         nest.vectorize(nest.place("turned", job)[0][-1])
+
+
+class Bfloat16Attention(CpuAttention):
+    """The same loops, on words of two elements of `d`, and then of two keys."""
+
+    PRECISIONS = ("bfloat16",)
+
+    def tensors(self) -> list[te.Tensor]:
+        kernel, dtypes = self.kernel, (narrow.BFLOAT16, narrow.BFLOAT16)
+        heads, queries, breadth = kernel.shape
+        _, keys, depth = kernel.operands[1].shape
+        q, read_q = words.reader(kernel.operands[0], "q", depth)
+        k, read_k = words.reader(kernel.operands[1], "k", depth)
+        v, read_v = kernel.operands[2].placeholder("v"), kernel.operands[2].read
+        masks, operands = kernel.score.placeholders("mask"), kernel.epilogue.placeholders()
+        depth, pairs = ceil_div(depth, 2), ceil_div(keys, 2)
+        d, j1 = te.reduce_axis((0, depth), "d"), te.reduce_axis((0, keys), "key")
+        j2, j3 = (te.reduce_axis((0, pairs), "pair") for _ in range(2))
+        matrix, vector = (heads, keys, queries), (heads, queries)
+
+        def multiply(g: tirx.Expr, j: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
+            return te.sum(words.multiply(read_k(g, j, d.var), turned(g, d.var, i), dtypes), d)
+
+        def two_shares(g: tirx.Expr, pair: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
+            """Their bits are cut off. That biases nothing, as the total is of what is left."""
+            first, second = (logit(g, 2 * pair + place, i) - peak(g, i) for place in range(2))
+            if keys % 2:
+                second = tirx.if_then_else(2 * pair + 1 < keys, second, -math.inf)
+            return Capture().hide(narrow.truncated_word(tirx.exp(first), tirx.exp(second)))
+
+        def add_shares(g: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
+            both = tirx.Add(*narrow.elements_of(shares(g, j2.var, i), narrow.BFLOAT16))
+            return te.sum(Capture().hide(both), j2)
+
+        def two_values(g: tirx.Expr, pair: tirx.Expr, e: tirx.Expr) -> tirx.Expr:
+            return words.gather_word(lambda j: read_v(v, g, j, e), pair, keys, narrow.BFLOAT16)
+
+        def weigh(g: tirx.Expr, i: tirx.Expr, e: tirx.Expr) -> tirx.Expr:
+            return te.sum(words.multiply(shares(g, j3.var, i), values(g, j3.var, e), dtypes), j3)
+
+        def finish(g: tirx.Expr, i: tirx.Expr, e: tirx.Expr) -> tirx.Expr:
+            return kernel.epilogue.evaluate(operands, (g, i, e), mix(g, i, e) * scale(g, i))
+
+        turned = te.compute((heads, depth, queries), lambda g, d, i: read_q(g, i, d), "turned")
+        dot = te.compute(matrix, multiply, "dot")
+        logit = te.compute(matrix, lambda *at: kernel.score.evaluate(masks, at, dot(*at)), "logit")
+        peak = te.compute(vector, lambda g, i: te.max(logit(g, j1.var, i), j1), "peak")
+        shares = te.compute((heads, pairs, queries), two_shares, "share")
+        total = te.compute(vector, add_shares, "total")
+        scale = te.compute(vector, lambda g, i: tirx.const(1, "float32") / total(g, i), "scale")
+        values = te.compute((heads, pairs, breadth), two_values, "values")
+        mix = te.compute(kernel.shape, weigh, "mix")
+        return [q, k, v, *masks, *operands, te.compute(kernel.shape, finish, "out")]

@@ -11,6 +11,7 @@ from tunemill.arithmetic.passes import STOCK_PIPELINE, emit_arithmetic, hide_ari
 from tunemill.backends.cpu.passes.addressing import divide_once_per_tile
 from tunemill.backends.cpu.passes.prefetch import insert_prefetches
 from tunemill.backends.cpu.passes.tails import separate_tails, shorten_vectors
+from tunemill.backends.cpu.passes.words import emit_instructions, recognize_instructions
 from tunemill.support.rewriting import body_pass, find, on_the_stack
 from tunemill.targets.target import Target
 from tunemill.targets.tvm_target import tvm_target
@@ -53,6 +54,7 @@ def fill_bfloat16_serially(body: tirx.Stmt) -> tirx.Stmt:
 def lowering_passes() -> list[tvm.transform.Pass]:
     """Unlike TVM's pipeline, this unrolls before it vectorizes, so the tails' guards fold away."""
     return [
+        recognize_instructions(),
         hide_arithmetic(approximates=True),
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerInitBlock(),
@@ -76,6 +78,7 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         tirx.transform.VectorizeLoop(),
         body_pass(keep_tiles_on_the_stack),
         emit_arithmetic(),
+        emit_instructions(),
     ]
 
 

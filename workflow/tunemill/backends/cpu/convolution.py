@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from tvm import te, tirx
 
-from tunemill.backends.cpu import tiles
-from tunemill.backends.cpu.implementation import Choice
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest
+from tunemill.backends.cpu import tiles, words
+from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div
 from tunemill.backends.cpu.product import CpuProduct
 from tunemill.kernels.access import unravel
 from tunemill.kernels.convolution import Convolution
@@ -19,23 +18,30 @@ class DirectConvolution(CpuProduct):
     kernel: Convolution
 
     @property
-    def run(self) -> int:
-        return self.kernel.operands[0].shape[3] // self.sizes[0]
+    def per_group(self) -> int:
+        return self.kernel.operands[0].shape[3] // self.kernel.sizes[0]
+
+    @property
+    def depths(self) -> list[int]:
+        return [*self.kernel.sliding.kernel, ceil_div(self.per_group, self.word)]
 
     def cycles(self) -> float:
         _, rows, depth, columns = self.sizes
         return tiles.streamed_cycles(rows, depth, columns, self.variant.panel, self.cpu)
 
     def tensors(self, skips_filler: bool = False) -> list[te.Tensor]:
-        access, sliding = self.kernel.operands[0], self.kernel.sliding
-        batch, _, _, channels = access.shape
-        per_group = channels // self.sizes[0]
-        image = access.placeholder("image")
+        (access, _, *zero_point), sliding = self.kernel.operands, self.kernel.sliding
+        batch, per_group = access.shape[0], self.run
+        image, read_image = words.reader(access, "image", self.per_group)
+        zeros = [words.reader(each, "zero", self.per_group) for each in zero_point]
         order = (0, 1, 2, 3) if self.kernel.channels_last else (0, 3, 1, 2)
-        shape = (batch, *sliding.reach, channels)
+        shape = (batch, *sliding.reach, self.sizes[0] * per_group)
 
         def pad(*stored: tirx.Expr) -> tirx.Expr:
-            return self.kernel.read_padded(image, *(stored[order.index(axis)] for axis in range(4)))
+            position = tuple(stored[order.index(axis)] for axis in range(4))
+            zero = tirx.const(0, "int32" if self.word > 1 else "float32")
+            fill = zeros[0][1](position[3]) if zeros else zero
+            return sliding.read_padded(read_image, access.shape[1:3], position, fill)
 
         padded = te.compute([shape[axis] for axis in order], pad, "padded")
 
@@ -45,16 +51,16 @@ class DirectConvolution(CpuProduct):
             position = (n, sliding.tap(0, h, ks[0]), sliding.tap(1, w, ks[1]), channel)
             return padded(*(position[axis] for axis in order))
 
-        depths = [*sliding.kernel, per_group]
-        return [image, *self.multiply(read, depths, skips_filler)]
+        weight, *rest = self.multiply(read, skips_filler)
+        return [image, weight, *(tensor for tensor, _ in zeros), *rest]
 
-    def schedule(self, nest: Nest, choice: Choice) -> None:
-        super().schedule(nest, choice)
+    def schedule_left(self, nest: Nest) -> None:
         large = self.kernel.operands[0].size > PARALLEL_WORK
         if self.kernel.channels_last:
             n, h, _, c = nest.loops("padded")
             nest.parallel(n, h, enabled=large)
-            nest.vectorize(c)
+            if words.as_words(self.kernel.operands[0], 3) and self.per_group % self.word == 0:
+                nest.vectorize(c)
         else:
             n, c, h, _ = nest.loops("padded")
             nest.sch.reorder(h, c)

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from tvm import te, tirx
 
-from tunemill.backends.cpu import tiles
+from tunemill.backends.cpu import tiles, words
 from tunemill.backends.cpu.implementation import Choice, Knobs
 from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, unique
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
@@ -23,7 +23,12 @@ from tunemill.kernels.variant import Variant
 
 class CpuExpansion(CpuWindow):
     KERNEL = Expansion
+    PRECISIONS = ("float32", "bfloat16", "int8")
     kernel: Expansion
+
+    @property
+    def left(self) -> words.LeftSide:
+        return words.LeftSide(self.kernel.operands[0])
 
     def variants(self) -> tuple[Variant, ...]:
         widths = tiles.width_choices(self.kernel.image[1], self.kernel.shape[3], self.cpu)
@@ -32,20 +37,25 @@ class CpuExpansion(CpuWindow):
     def pack(self, index: int, array: np.ndarray) -> np.ndarray:
         if index != 1:
             return array
-        return tiles.pack_panels(array.reshape(self.kernel.operands[1].shape), self.variant.panel)
+        weight = array.reshape(self.kernel.operands[1].shape)
+        if self.kernel.precision != "float32":
+            weight = words.pack_words(weight, weight.shape[1])
+        return tiles.pack_panels(weight, self.variant.panel)
 
     def tensors(self) -> list[te.Tensor]:
         (batch, _, _, channels), (height, breadth) = self.kernel.shape, self.kernel.image
         pixels, right, window = self.kernel.operands
-        width, depth = self.variant.panel, right.shape[1]
-        left, taps = pixels.placeholder("left"), window.placeholder("taps")
-        weight = te.placeholder((1, ceil_div(channels, width), depth, width), "float32", "weight")
+        width, (depth,) = self.variant.panel, self.left.depths
+        (left, read), taps = self.left.tensor(), window.placeholder("taps")
+        dtype = "float32" if self.kernel.precision == "float32" else "int32"
+        weight = te.placeholder((1, ceil_div(channels, width), depth, width), dtype, "weight")
         operands = self.kernel.expansion.placeholders("expansion")
         k = te.reduce_axis((0, depth), "k")
 
         def multiply(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
-            value = pixels.read(left, 0, (n * height + h) * breadth + w, k.var)
-            return te.sum(value * weight(0, c // width, k.var, c % width), k)
+            value = read(0, (n * height + h) * breadth + w, [k.var])
+            factor = weight(0, c // width, k.var, c % width)
+            return te.sum(words.multiply(value, factor, (pixels.dtype, right.dtype)), k)
 
         def activate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
             position = (0, (n * height + h) * breadth + w, c)
@@ -97,4 +107,5 @@ class CpuExpansion(CpuWindow):
             nest.unroll(row)
         nest.vectorize(column, unroll=True)
         (k,) = nest.accumulate("dot", tile, unroll=4)
-        prefetch_weights(nest, line, k, self.kernel.operands[1].shape[1] * width)
+        prefetch_weights(nest, line, k, self.left.depths[0] * width)
+        self.left.schedule(nest)

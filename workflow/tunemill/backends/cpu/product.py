@@ -17,10 +17,10 @@ from typing import ClassVar
 import numpy as np
 from tvm import te, tirx
 
-from tunemill.backends.cpu import tiles
+from tunemill.arithmetic.narrow import per_word
+from tunemill.backends.cpu import tiles, words
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, unique
-from tunemill.backends.cpu.nonfinite import unless_filler
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
 from tunemill.kernels.product import Product
 from tunemill.kernels.variant import Variant
@@ -33,18 +33,29 @@ LeftReader = Callable[[tirx.Expr, tirx.Expr, Sequence[tirx.Expr]], tirx.Expr]
 
 class CpuProduct(CpuImplementation):
     KERNEL: ClassVar[type[Product]] = Product
+    PRECISIONS = ("float32", "bfloat16", "int8")
     kernel: Product
 
     @property
+    def word(self) -> int:
+        """How many elements of the reduction one step takes."""
+        return per_word(self.kernel.operands[0].dtype)
+
+    @property
+    def depths(self) -> list[int]:
+        """The reduction's loops, in words."""
+        return words.LeftSide(self.kernel.operands[0]).depths
+
+    @property
     def sizes(self) -> tuple[int, int, int, int]:
-        """Groups, rows, depth and columns. Knobs and schedule count depth in 32-bit words."""
-        return self.kernel.sizes
+        """Groups, rows, depth in words, and columns."""
+        groups, rows, _, columns = self.kernel.sizes
+        return groups, rows, prod(self.depths), columns
 
     @property
     def run(self) -> int:
         """The length of the innermost reduction loop."""
-        modes = self.kernel.operands[0].axes[2]
-        return modes[-1][0] if modes else 1
+        return self.depths[-1]
 
     def variants(self) -> tuple[Variant, ...]:
         _, rows, _, columns = self.sizes
@@ -54,27 +65,24 @@ class CpuProduct(CpuImplementation):
         right = self.kernel.operands[1]
         if index != 1 or not right.constant:
             return array
-        return tiles.pack_panels(array.reshape(right.shape), self.variant.panel)
+        weight = array.reshape(right.shape)
+        if self.word > 1:
+            weight = words.pack_words(weight, right.shape[1] // prod(self.depths[:-1]))
+        return tiles.pack_panels(weight, self.variant.panel)
 
     def direct_tensors(self) -> list[te.Tensor] | None:
-        return self.tensors(skips_filler=True) if self.kernel.diagonal > 1 else None
+        spreads = self.kernel.diagonal > 1 and self.kernel.precision != "int8"
+        return self.tensors(skips_filler=True) if spreads else None
 
     def tensors(self, skips_filler: bool = False) -> list[te.Tensor]:
-        access = self.kernel.operands[0]
-        left = access.placeholder("left")
-        modes = access.axes[2] or ((1, 0),)
+        left, read = words.LeftSide(self.kernel.operands[0]).tensor()
+        return [left, *self.multiply(read, skips_filler)]
 
-        def read(group: tirx.Expr, row: tirx.Expr, ks: Sequence[tirx.Expr]) -> tirx.Expr:
-            steps = (k * stride for k, (_, stride) in zip(ks, modes, strict=True))
-            return left(sum(steps, access.index(group, row)))
-
-        depths = [size for size, _ in modes]
-        return [left, *self.multiply(read, depths, skips_filler)]
-
-    def multiply(self, read: LeftReader, depths: list[int], skips_filler: bool) -> list[te.Tensor]:
+    def multiply(self, read: LeftReader, skips_filler: bool) -> list[te.Tensor]:
         """The right side, the epilogue's operands and the output."""
         groups, rows, _, columns = self.sizes
-        width = self.variant.panel
+        width, depths = self.variant.panel, self.depths
+        dtypes = [access.dtype for access in self.kernel.operands[:2]]
         right, panels = self._panels(width)
         ks = [te.reduce_axis((0, depth), f"k{index}") for index, depth in enumerate(depths)]
         k = sum(axis.var * prod(depths[index + 1 :]) for index, axis in enumerate(ks))
@@ -82,7 +90,7 @@ class CpuProduct(CpuImplementation):
         def accumulate(g: tirx.Expr, i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             left = read(g, i, [axis.var for axis in ks])
             weight = panels(g, j // width, k, j % width)
-            return te.sum((unless_filler(weight, left) if skips_filler else left) * weight, axis=ks)
+            return te.sum(words.multiply(left, weight, dtypes, skips_filler), axis=ks)
 
         acc = te.compute((groups, rows, columns), accumulate, "acc")
         operands = self.kernel.epilogue.placeholders()
@@ -97,15 +105,22 @@ class CpuProduct(CpuImplementation):
         """The right side as it is passed, and in panels. Weights come packed already."""
         access = self.kernel.operands[1]
         groups, depth, columns = access.shape
-        shape = (groups, ceil_div(columns, width), depth, width)
+        shape = (groups, ceil_div(columns, width), prod(self.depths), width)
+        dtype = "int32" if self.word > 1 else access.dtype
         if access.constant:
-            weight = te.placeholder(shape, "float32", "weight")
+            weight = te.placeholder(shape, dtype, "weight")
             return weight, weight
-        right = access.placeholder("right")
+        right, run = access.placeholder("right"), depth // prod(self.depths[:-1])
 
         def gather(g: tirx.Expr, p: tirx.Expr, k: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             column = p * width + j
-            return tirx.if_then_else(column < columns, access.read(right, g, k, column), 0.0)
+            start, word = (k // self.run * run, k % self.run) if run % self.word else (0, k)
+
+            def read(step: tirx.Expr) -> tirx.Expr:
+                return access.read(right, g, start + step, column)
+
+            value = words.gather_word(read, word, run, access.dtype)
+            return tirx.if_then_else(column < columns, value, tirx.const(0, dtype))
 
         return right, te.compute(shape, gather, "panels")
 
@@ -114,7 +129,7 @@ class CpuProduct(CpuImplementation):
         cpu, width = self.cpu, self.variant.panel
         heights = tiles.row_choices(rows, columns, width, cpu)
         count = ceil_div(rows, heights[0])
-        left_bytes = 4 * min(rows * depth, self.kernel.operands[0].size)
+        left_bytes = 4 * min(rows * depth, self.kernel.operands[0].size // self.word)
         cached = cpu.l2_bytes // 2  # how much of the left side should stay in a core's cache
         # Threads split whichever side is larger, so that each streams only its part of it.
         by_rows = (
@@ -170,3 +185,7 @@ class CpuProduct(CpuImplementation):
             *outer, lane = nest.loops("panels")
             nest.parallel(*outer, enabled=depth * columns > PARALLEL_WORK)
             nest.vectorize(lane)
+        self.schedule_left(nest)
+
+    def schedule_left(self, nest: Nest) -> None:
+        words.LeftSide(self.kernel.operands[0]).schedule(nest)

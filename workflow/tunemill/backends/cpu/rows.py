@@ -91,7 +91,7 @@ class CpuRows(CpuImplementation):
                 stages[number] = te.compute(self.kernel.shape, terms, name)
             else:
                 stages[number] = self._reduce(step.op, terms, name)
-        (shape,) = self.kernel.output_shapes
+        shape = self.kernel.output_shape
         return [*operands, te.compute(shape, element(-1, epilogue.dtype), "out")]
 
     def _reduce(self, kind: str, element: Element, name: str) -> te.Tensor:

@@ -15,6 +15,8 @@ from typing import ClassVar
 from tvm import te, tirx
 from tvm.s_tir.schedule import LoopRV
 
+from tunemill.arithmetic.formula import Capture
+from tunemill.arithmetic.narrow import to_float32
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div
 from tunemill.importer.legalize import extreme_reducer
@@ -32,7 +34,11 @@ class CpuWindow(CpuImplementation):
         accesses = self.kernel.operands
         inputs = [access.placeholder(f"input{i}") for i, access in enumerate(accesses)]
         image, *weight = (partial(a.read, t) for a, t in zip(accesses, inputs, strict=True))
-        return [*inputs, *self.slide(image, accesses[0].shape[1:3], *weight)]
+
+        def widened(*position: tirx.Expr) -> tirx.Expr:
+            return Capture().hide(to_float32(image(*position)))
+
+        return [*inputs, *self.slide(widened, accesses[0].shape[1:3], *weight)]
 
     def slide(
         self, image: Reader, size: tuple[int, ...], weight: Reader | None = None

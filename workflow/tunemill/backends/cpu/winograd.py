@@ -68,7 +68,8 @@ class WinogradConvolution(CpuImplementation):
             return False
         kernel, sliding = self.kernel, self.kernel.sliding
         plain = (sliding.kernel, sliding.stride, sliding.dilation) == ((3, 3), (1, 1), (1, 1))
-        dense = kernel.sizes[0] == 1 and kernel.operands[1].constant
+        weight = kernel.operands[1]
+        dense = kernel.sizes[0] == 1 and weight.constant and weight.dtype == "float32"
         fills_vectors = kernel.channels_last and min(self.channels, self.columns) >= self.cpu.lanes
         return plain and dense and fills_vectors
 

@@ -9,7 +9,7 @@ our pipeline adds the instructions. TVM's own pipeline ignores the marks.
 from math import prod
 
 import tvm_ffi
-from tvm import tirx
+from tvm import DataType, tirx
 from tvm.ir import TensorLoad
 from tvm.s_tir.schedule import LoopRV
 
@@ -18,10 +18,9 @@ from tunemill.support.rewriting import find, substitute, with_body
 
 _BLOCK = "tunemill.prefetch_block"
 _STEP = "tunemill.prefetch_step"
-_LINE = 16
-"""Floats in a cache line."""
-_LEAST_LEAD = 1024
-"""About how many floats a kernel consumes while one fetch from memory completes."""
+_LINE_BYTES = 64
+_LEAST_LEAD_BYTES = 4096
+"""About how much a kernel consumes while one fetch from memory completes."""
 _FIRST_LEVEL, _SECOND_LEVEL = 3, 2
 """Caches, as LLVM numbers them."""
 
@@ -63,10 +62,12 @@ def _with_prefetches(
     # Keep the distance as short as the first pass allows: fetching past the end is wasted.
     moving = set(find(load.indices[0], tirx.Var))
     passes = prod(int(loop.extent) for loop in around if loop.loop_var not in moving)
-    ahead = start + min(block - block // passes + _LEAST_LEAD, block) + done * stride
+    itemsize = DataType(str(load.source.dtype)).itemsize
+    lead = _LEAST_LEAD_BYTES // itemsize
+    ahead = start + min(block - block // passes + lead, block) + done * stride
     cache = _FIRST_LEVEL if passes == 1 else _SECOND_LEVEL
     fetches = []
-    for offset in range(0, stride, _LINE):
+    for offset in range(0, stride, _LINE_BYTES // itemsize):
         address = tirx.address_of(tirx.BufferLoad(load.source, [ahead + offset]))
         # To read (0), as data (1). It never faults.
         fetch = tirx.call_intrin("void", "tirx.prefetch", address, 0, cache, 1)

@@ -1,0 +1,165 @@
+"""Layers: the kernels that multiply or hold weights, and the number types that each can take."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tunemill.backends.cpu.instructions import DotInstruction, dot_instructions
+from tunemill.extract.calibration import LayerType
+from tunemill.extract.channels import Channels
+from tunemill.extract.embeddings import is_embedding, table_of
+from tunemill.extract.graph import KernelGraph, Node
+from tunemill.extract.views import Buffer, View
+from tunemill.kernels.attention import Attention
+from tunemill.kernels.convolution import Convolution
+from tunemill.kernels.expansion import Expansion
+from tunemill.kernels.kernel import Precision
+from tunemill.kernels.product import Product
+from tunemill.targets.target import Cpu
+
+_FEW_ROWS = 4
+"""Up to here a product takes as long as reading its weights, whatever it multiplies in."""
+_FEW_WEIGHTS = 4096
+_DEEPEST_INT8 = (2**31 - 1) // (255 * 127)
+"""A longer sum could overflow."""
+
+
+class Option(NamedTuple):
+    type: LayerType
+    reason: str
+    """Why the layer has no lower type. Empty if it is the one that was asked for."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call. Calls that share their weights have one name, and so one type."""
+
+    name: str
+    node: Node
+    cpu: Cpu
+    tensor: str | None = None
+    """The key of its input's scales, if it can multiply in int8."""
+    channels: Channels | None = None
+
+    @property
+    def weight(self) -> View | None:
+        """`[group][k][column]`. An embedding's columns are the rows of its table."""
+        if is_embedding(self.node):
+            return table_of(self.node).group([], [1], [0])
+        right = self.node.operands[1]
+        return right if right.is_constant and self.node.family is not Attention else None
+
+    @property
+    def input(self) -> View | None:
+        return self.channels and self.channels.matrix
+
+    @property
+    def channel_of_row(self) -> np.ndarray:
+        assert self.weight is not None
+        return np.tile(self.channel_of_tap, self.weight.shape[1] // self.channel_of_tap.shape[1])
+
+    @property
+    def channel_of_tap(self) -> np.ndarray:
+        """As `channel_of_row`, but a convolution's taps, which are all alike, come once."""
+        assert self.channels is not None and self.weight is not None
+        left, indices = self.node.operands[0], np.zeros(1, np.int64)
+        for size, stride in (mode for axis in _reduced_axes(self.node) for mode in left.axes[axis]):
+            indices = np.add.outer(indices, np.arange(size) * stride).reshape(-1)
+        return self.channels.at(indices + left.offset).reshape(self.weight.shape[0], -1)
+
+    @property
+    def rows(self) -> int:
+        kernel = self.node.kernel
+        return kernel.sizes[1] if isinstance(kernel, Product) else self.node.operands[0].shape[1]
+
+    @property
+    def multiplications(self) -> int:
+        """Those that are done in the layer's type."""
+        if self.node.family is Expansion:
+            return self.rows * prod(self.node.operands[1].shape)
+        return 0 if is_embedding(self.node) else self.node.kernel.flops // 2
+
+    def instruction(self, precision: Precision) -> DotInstruction | None:
+        return next(iter(dot_instructions(self.cpu, precision)), None)
+
+    def options(self, precision: Precision) -> list[Option]:
+        """The lowest first. The last is float32."""
+        options, reason = [], ""
+        lowest: tuple[Precision, ...] = ("int8", "bfloat16", "float32")
+        for each in lowest[lowest.index(precision) : -1]:
+            obstacle = self._why_not(each)
+            reason = "; ".join(dict.fromkeys(filter(None, (reason, obstacle))))
+            if obstacle is None:
+                options.append(Option("int8" if each == "int8" else "bfloat16", reason))
+            elif self._may_narrow_weights and (each == "bfloat16" or self._why_not("bfloat16")):
+                options.append(
+                    Option("int8 weights" if each == "int8" else "bfloat16 weights", reason)
+                )
+        return [*options, Option("float32", reason)]
+
+    def _why_not(self, precision: Precision) -> str | None:
+        """What keeps it from multiplying in a type."""
+        if is_embedding(self.node):
+            return "an embedding does not multiply"
+        if self.rows <= _FEW_ROWS:
+            return f"it has at most {_FEW_ROWS} rows"
+        if precision == "int8" and (self.weight is None or self.node.operands[0].is_constant):
+            return "int8 needs weights on its right side and data on its left"
+        if precision == "int8" and self.weight and self.weight.shape[1] > _DEEPEST_INT8:
+            return "its sums could overflow in int8"
+        if self.instruction(precision) is None:
+            return f"the processor has no {precision} dot product"
+        return None
+
+    @property
+    def _may_narrow_weights(self) -> bool:
+        kernel = self.node.kernel
+        if self.weight is None or prod(self.weight.shape) < _FEW_WEIGHTS:
+            return False
+        if isinstance(kernel, Convolution):  # Winograd's method is faster, and needs float32
+            sliding = kernel.sliding
+            if (sliding.kernel, sliding.stride, kernel.sizes[0]) == ((3, 3), (1, 1), 1):
+                return False
+        return kernel.diagonal == 1 if isinstance(kernel, Product) else is_embedding(self.node)
+
+
+def _reduced_axes(node: Node) -> list[int]:
+    """The axes of the left side that select a weight's group and row."""
+    return [3] if node.family is Convolution else [0, 2]
+
+
+def find_layers(graph: KernelGraph, segment: str, cpu: Cpu) -> list[Layer]:
+    # The programs of a dynamic model have the same layers, in segments that differ by a prefix.
+    segment = re.sub(r"^p\d+_", "", segment)
+    suffix = "" if segment == "tvm0" else f" in {segment}"
+    counts: Counter[str] = Counter()
+    names: dict[object, str] = {}
+    tensors: dict[Buffer | str, str] = {}
+    channels: dict[Buffer, Channels] = {}
+    layers = []
+    for node in graph.nodes:
+        if not (isinstance(node.kernel, Product | Expansion | Attention) or is_embedding(node)):
+            continue
+        layer = Layer("", node, cpu)
+        if (key := (layer.weight or node, is_embedding(node))) not in names:
+            module = node.modules[0] or "forward"
+            counts[module] += 1
+            names[key] = module + (f"#{counts[module]}" if counts[module] > 1 else "") + suffix
+        layer = replace(layer, name=names[key])
+        if layer.options("int8")[0].type == "int8":
+            left = node.operands[0]
+            own = Channels.of(left, _reduced_axes(node))
+            channels[left.buffer] = channels.get(left.buffer, own).common(own)
+            # With one set of scales for all its inputs, shared weights are quantized once.
+            tensor = tensors.setdefault(left.buffer, tensors.get(layer.name, layer.name))
+            tensors.setdefault(layer.name, tensor)
+            layer = replace(layer, tensor=tensor)
+        layers.append(layer)
+    return [
+        replace(each, channels=channels[each.node.operands[0].buffer]) if each.tensor else each
+        for each in layers
+    ]

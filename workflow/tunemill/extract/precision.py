@@ -1,0 +1,245 @@
+"""Give each layer its number type: narrow its weights, and have its inputs produced narrow."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from tunemill.arithmetic.narrow import BFLOAT16
+from tunemill.errors import ModelError
+from tunemill.extract import terms
+from tunemill.extract.calibration import Calibration, LayerType
+from tunemill.extract.channels import Channels
+from tunemill.extract.embeddings import is_embedding, table_of, with_narrow_table
+from tunemill.extract.encodings import Bfloat16, Bytes, Encoding, relu_of
+from tunemill.extract.folding import Folder
+from tunemill.extract.graph import KernelGraph, Node
+from tunemill.extract.layers import Layer
+from tunemill.extract.terms import Term, apply
+from tunemill.extract.views import Buffer, Computed, Quantized, View, coalesce
+from tunemill.kernels.attention import Attention
+from tunemill.kernels.convolution import Convolution
+from tunemill.kernels.expansion import Expansion
+from tunemill.kernels.kernel import FusedKernel
+from tunemill.kernels.pointwise import Pointwise
+from tunemill.kernels.product import Product
+from tunemill.kernels.rows import Rows
+from tunemill.kernels.window import Window
+
+_WEIGHT_LIMIT = 127
+
+
+def apply_types(graph: KernelGraph, layers: Sequence[Layer], calibration: Calibration) -> None:
+    rewrite = _Rewrite(graph, calibration)
+    for layer in layers:
+        if choice := calibration.layers.get(layer.name):
+            # A dynamic model's program with few rows has other options than the one observed.
+            options = [option.type for option in layer.options(_precision_of(choice.type))]
+            rewrite.set_type(layer, choice.type if choice.type in options else options[0])
+    rewrite.narrow_tensors()
+
+
+def _precision_of(kind: LayerType) -> Any:
+    return kind.split()[0]
+
+
+class _Rewrite:
+    """Nodes keep their places in the graph until the end."""
+
+    def __init__(self, graph: KernelGraph, calibration: Calibration) -> None:
+        self.graph, self.nodes, self.calibration = graph, graph.nodes, calibration
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self.producers = {b: place for place, node in enumerate(graph.nodes) for b in node.outputs}
+        self.readers = {
+            buffer: [self.places.get(node) if node else None for node in nodes]
+            for buffer, nodes in graph.consumers().items()
+        }
+        self.encodings: dict[Buffer, dict[str, Encoding]] = defaultdict(dict)
+        self.wanted: dict[tuple[Buffer, str], list[tuple[int, int]]] = defaultdict(list)
+        """Who takes a buffer in a narrow type: the place of each node, and which operand."""
+        self.conversions: dict[int, list[Node]] = defaultdict(list)
+        """Kernels that only convert, by the place that they follow."""
+        self.to_fold: set[int] = set()
+        self._constant = cache(graph.allocate)
+        self._inputs: dict[tuple[Any, ...], View] = {}
+
+    def set_type(self, layer: Layer, kind: LayerType) -> None:
+        place, node = self.places[layer.node], layer.node
+        if kind == "float32":
+            return
+        if is_embedding(node):
+            node = self._embedding(layer, kind)
+        elif kind == "bfloat16 weights":
+            node = node.changed([node.operands[0], self._bfloat16(node.operands[1])], {})
+        elif kind == "bfloat16":
+            operands = list(node.operands)
+            for index, view in enumerate(operands[: 3 if node.family is Attention else 2]):
+                if view.is_constant:
+                    operands[index] = self._bfloat16(view)
+                else:
+                    self._want(place, index, Bfloat16(Channels(view.buffer, ())))
+            node = node.changed(operands, {}, precision="bfloat16")
+        else:
+            node = self._int8(layer, weights_only=kind == "int8 weights")
+            self.to_fold.add(place)
+        self.nodes[place] = node
+
+    def _bfloat16(self, view: View) -> View:
+        return self._constant(view.shape, BFLOAT16, Computed("to_bfloat16", (view,)))
+
+    def _quantized(self, matrix: View, limit: int, inputs: View | None = None) -> list[View]:
+        """The integers, and the scales and offsets as `[group][1][column]`."""
+        groups, _, columns = matrix.shape
+        parts: Any = [("integers", "int8"), ("scales", "float32"), ("offsets", "float32")]
+        shapes = [matrix.shape, (groups, 1, columns), (groups, 1, columns)]
+        return [
+            self._constant(shape, dtype, Quantized(part, matrix, limit, inputs))
+            for shape, (part, dtype) in zip(shapes, parts, strict=True)
+        ]
+
+    def _embedding(self, layer: Layer, kind: LayerType) -> Node:
+        if kind == "bfloat16 weights":
+            return with_narrow_table(layer.node, self._bfloat16(table_of(layer.node)))
+        assert layer.weight is not None
+        integers, scales, _ = self._quantized(layer.weight, _WEIGHT_LIMIT)
+        return with_narrow_table(layer.node, integers.group([2], [1]), scales.group([2]))
+
+    def _int8(self, layer: Layer, weights_only: bool) -> Node:
+        node = layer.node
+        left, weight, *others = node.operands
+        if weights_only:
+            integers, scales, offsets = self._quantized(weight, _WEIGHT_LIMIT)
+            fields: dict[str, Any] = {"weight_limit": _WEIGHT_LIMIT}
+            result = terms.result()
+        else:
+            instruction = layer.instruction("int8")
+            assert instruction is not None
+            encoding = self._bytes(layer, instruction.activations)
+            self._want(self.places[node], 0, encoding)
+            per_row = encoding.parameters[:, layer.channel_of_tap]
+            key = (per_row.tobytes(), per_row.shape, weight.shape)
+            if key not in self._inputs:
+                view = self.graph.constant(per_row)
+                taps = (weight.shape[1] // per_row.shape[2], 0)
+                axes = (*view.axes[:2], coalesce([taps, *view.axes[2]]))
+                self._inputs[key] = replace(view, axes=axes)
+            limit = instruction.weight_limit
+            integers, scales, offsets = self._quantized(weight, limit, self._inputs[key])
+            if node.family is Convolution:
+                others = [self.graph.constant(per_row[1].reshape(-1).astype(encoding.dtype))]
+            fields = {"weight_limit": limit, "precision": "int8"}
+            result = Term("to_float32", "float32", (terms.result("int32"),))
+
+        def per_column(view: View) -> Term:
+            if node.family is Expansion:
+                return terms.read(view.broadcast((1, layer.rows, weight.shape[2])))
+            assert isinstance(node.kernel, Product)
+            order = (1, 0, 2) if node.kernel.interleaved else (0, 1, 2)
+            return terms.read(view.permute(order).broadcast(node.shape))
+
+        value = apply("multiply", result, per_column(scales))
+        value = value if weights_only else apply("add", value, per_column(offsets))
+        name = "expansion" if node.family is Expansion else "epilogue"
+        expression = node.expressions[name].with_result(value)
+        return node.changed([left, integers, *others], {name: expression}, **fields)
+
+    def _bytes(self, layer: Layer, dtype: str) -> Bytes:
+        assert layer.channels is not None
+        buffer = layer.channels.buffer
+        if isinstance(known := self.encodings[buffer].get(dtype), Bytes):
+            return known
+        if layer.tensor not in self.calibration.scales:
+            raise ModelError("fail_build", f"the int8 layer {layer.name} has no scales; calibrate")
+        producer = self.nodes[self.producers[buffer]] if buffer in self.producers else None
+        relu = relu_of(producer.epilogue) if producer and producer.expressions else None
+        scales = self.calibration.scales[layer.tensor]
+        return Bytes(self.graph, layer.channels, dtype, scales, relu[1] if relu else None)
+
+    def _want(self, place: int, operand: int, encoding: Encoding) -> None:
+        buffer = encoding.channels.buffer
+        self.encodings[buffer][encoding.dtype] = encoding
+        self.wanted[buffer, encoding.dtype].append((place, operand))
+
+    def narrow_tensors(self) -> None:
+        self._narrow_images()
+        for buffer, encodings in self.encodings.items():
+            for encoding in encodings.values():
+                narrow = self.graph.allocate([buffer.size], encoding.dtype).buffer
+                for place, index in self.wanted[buffer, encoding.dtype]:
+                    operands = list(self.nodes[place].operands)
+                    operands[index] = replace(operands[index], buffer=narrow)
+                    self.nodes[place] = self.nodes[place].changed(operands, {})
+                self._produce(buffer, narrow, encoding, may_replace=len(encodings) == 1)
+        for place in sorted(self.to_fold):
+            self.nodes[place] = self._folded(self.nodes[place])
+        ordered = [[node, *self.conversions[place]] for place, node in enumerate(self.nodes)]
+        self.graph.nodes = [node for nodes in (self.conversions[-1], *ordered) for node in nodes]
+
+    def _narrow_images(self) -> None:
+        """A narrow product writes bfloat16 for a pool or a depthwise convolution after it."""
+        for place, node in enumerate(self.nodes):
+            image = node.operands[0].buffer if node.family is Window else None
+            if image in self.producers and self.readers[image] == [place]:
+                if self.nodes[self.producers[image]].kernel.precision != "float32":
+                    self._want(place, 0, Bfloat16(Channels(image, ())))
+
+    def _produce(
+        self, buffer: Buffer, narrow: Buffer, encoding: Encoding, may_replace: bool
+    ) -> None:
+        """In place of the float32 tensor, or beside it, or else by a kernel of its own."""
+        place = self.producers.get(buffer, -1)
+        producer = self.nodes[place] if place >= 0 else None
+        spread = encoding.channels.spread
+        if producer and isinstance(producer.kernel, FusedKernel) and len(producer.outputs) == 1:
+            written, shape = producer.kernel.output_shape, producer.shape
+            epilogue = encoding.encode(
+                producer.epilogue,
+                lambda v: (x := spread(v).reshape(written)) and x.broadcast(shape),
+            )
+            if may_replace and epilogue and self._decode_for_others(buffer, narrow, encoding):
+                producer = self.nodes[place].changed(producer.operands, {"epilogue": epilogue})
+                self.nodes[place] = replace(producer, outputs=(narrow,))
+            else:
+                second = encoding.encode(terms.result(), lambda v: spread(v).reshape([buffer.size]))
+                assert second is not None
+                producer = producer.changed(producer.operands, {"narrowed": second})
+                self.nodes[place] = replace(producer, outputs=(buffer, narrow))
+            if isinstance(encoding, Bytes):
+                self.to_fold.add(place)
+            return
+        shape = spread(View.whole(buffer, [buffer.size])).shape
+        epilogue = encoding.encode(terms.read(View.whole(buffer, shape)), spread)
+        assert epilogue is not None
+        node = self._folded(Node.of(Pointwise, [], {"epilogue": epilogue}, shape=shape))
+        modules = self.nodes[self.wanted[buffer, encoding.dtype][0][0]].modules[:1]
+        self.conversions[place].append(replace(node, outputs=(narrow,), modules=modules))
+
+    def _decode_for_others(self, buffer: Buffer, narrow: Buffer, encoding: Encoding) -> bool:
+        """Let the buffer's other readers, such as a residual sum, take the narrow tensor too.
+
+        Not after a norm: in a transformer, its errors would add up along the residual sums.
+        """
+        changed = {}
+        for place in self.readers[buffer]:
+            if place is None or any(view.buffer == buffer for view in self.nodes[place].operands):
+                return False
+            node = self.nodes[place]
+            views = [view for view in node.views if view.buffer == buffer]
+            if not views:
+                continue
+            decoded = {view: encoding.decode(replace(view, buffer=narrow), view) for view in views}
+            values = {view: term for view, term in decoded.items() if term}
+            is_norm = self.nodes[self.producers[buffer]].family is Rows
+            if is_norm or node.kernel.precision == "float32" or len(values) < len(decoded):
+                return False
+            expressions = {name: x.substitute(values) for name, x in node.expressions.items()}
+            changed[place] = node.changed(node.operands, expressions)
+        for place, node in changed.items():
+            self.nodes[place] = node
+        return True
+
+    def _folded(self, node: Node) -> Node:
+        folder = Folder(self.graph)
+        expressions = {name: folder.fold(term) for name, term in node.expressions.items()}
+        return node.changed(node.operands, expressions)
