@@ -1,4 +1,5 @@
 from tunemill.pipeline import launch
+from tunemill.pipeline.stages.models import Calibrate
 from tunemill.pipeline.stages.tuning import MakePlan
 
 LAUNCH = launch.start(workflow, config)
@@ -38,6 +39,15 @@ def examples_if_any(wildcards):
     if not RUN.models[wildcards.model].has_examples:
         return []
     return [LAYOUT.examples(wildcards.model), LAYOUT.outcome("examples", wildcards.model)]
+
+
+def examples_below_float32(wildcards):
+    return [] if RUN.models[wildcards.model].precision == "float32" else examples_if_any(wildcards)
+
+
+def calibration_if_any(wildcards):
+    job = Calibrate(RUN, wildcards.model, wildcards.target)
+    return [*job.artifacts(), job.outcome_file] if job.is_needed else []
 
 
 def batches(wildcards):

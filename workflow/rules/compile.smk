@@ -2,6 +2,7 @@ rule compile:
     input:
         run=settings_for("compile"),
         imported=rules.import_model.output,
+        calibration=calibration_if_any,
         lowered=rules.extract.output,
         target=rules.resolve.output,
         database=database,
@@ -28,6 +29,7 @@ rule compile_untuned:
     input:
         run=settings_for("untuned"),
         imported=rules.import_model.output,
+        calibration=calibration_if_any,
         lowered=rules.extract.output,
         target=rules.resolve.output,
     output:

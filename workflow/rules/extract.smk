@@ -3,6 +3,7 @@ rule extract:
         run=settings_for("extract"),
         imported=rules.import_model.output,
         target=rules.resolve.output,
+        calibration=calibration_if_any,
     output:
         lowered=directory(LAYOUT.lowered("{target}", "{model}")),
         tasks=LAYOUT.tasks("{target}", "{model}"),

@@ -43,6 +43,9 @@ class Layout:
     def imported(self, model: str) -> Path:
         return self.root / "models" / model / "import"
 
+    def calibration(self, target: str, model: str) -> Path:
+        return self.root / "calibrations" / target / f"{model}.json"
+
     def lowered(self, target: str, model: str) -> Path:
         return self.root / "lowered" / target / model
 

@@ -17,6 +17,8 @@ class LimitsConfig(Section):
     """Reading its `data`, and recording PyTorch's answers."""
     import_minutes: float = Field(default=20, gt=0)
     """Converting it to Relax and checking that."""
+    calibrate_minutes: float = Field(default=60, gt=0)
+    """Choosing its layers' number types and scales."""
     extract_minutes: float = Field(default=20, gt=0)
     """Finding its kernels."""
     tune_minutes: float | None = Field(default=None, gt=0)

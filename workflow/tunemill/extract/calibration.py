@@ -6,6 +6,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field
 
+from tunemill.config.quality import Precision
 from tunemill.support.records import Record, Value
 
 CALIBRATION_FILE = "calibration.json"
@@ -18,6 +19,10 @@ class LayerChoice(Value):
     type: LayerType
     reason: str
     multiplications: int
+    tensor: str | None = None
+    """The key of its input's scales."""
+    identity: str = ""
+    """A digest of its weights, by which the `torch.compile` backend finds it."""
 
 
 class Scales(Value):
@@ -42,6 +47,12 @@ class Scales(Value):
 class Calibration(Record):
     FORMAT = "tunemill-calibration"
 
+    precision: Precision = "float32"
+    """The one that was asked for. With float32, no layer loses anything by its type."""
+    quality: float | None = None
+    """On the calibration examples. The gate's figure, on other examples, is the one to quote."""
+    is_real: bool = False
+    """Whether the examples were the user's `data`."""
     layers: dict[str, LayerChoice] = Field(default_factory=dict)
     """By name, in the order in which they run. A layer that is not here stays in float32."""
     scales: dict[str, Scales] = Field(default_factory=dict)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.stages import job_of
+from tunemill.pipeline.stages.models import Calibrate
 from tunemill.pipeline.stages.tuning import MakePlan, Merge
 
 
@@ -35,6 +36,7 @@ def _pairs_behind(run: Run, path: Path) -> set[tuple[str, str]]:
 
 def _is_tuned(run: Run) -> bool:
     """Whether every model's tuning is up to date. A narrower plan would then be needless work."""
+    calibrations = (Calibrate(run, *pair) for pair in run.pairs)
     jobs = [
         MakePlan(run),
         Merge(run),
@@ -44,6 +46,8 @@ def _is_tuned(run: Run) -> bool:
             for stage in ("export", "import")
             for model in run.models
         ),
+        *(job_of(run, "examples", model=name) for name in run.models if run.models[name].has_examples),
+        *(job for job in calibrations if job.is_needed),
         *(job_of(run, "extract", model=model, target=target) for model, target in run.pairs),
     ]
     return all(job.outcome_file.exists() and not job.why_stale() for job in jobs)

@@ -28,11 +28,16 @@ class LoadedGraph:
         target: Target,
         threads: int,
         instrument: Instrument | None = None,
+        interpreted: Callable[[str], FlatFunction] | None = None,
     ) -> None:
+        """`interpreted` gives each TVM segment's function, by name, in place of its library."""
         self.tvm_steps: dict[str, TvmStep] = {}
         self._plan = []
         for step in graph.steps:
-            run = self._load(step, bundle, target, threads)
+            if interpreted and step.kind == "tvm":
+                run = interpreted(step.name)
+            else:
+                run = self._load(step, bundle, target, threads)
             run = instrument(step, run) if instrument else run
             self._plan.append((run, step.inputs, step.outputs))
         self._empty_slots = [None] * (graph.slots - graph.inputs)

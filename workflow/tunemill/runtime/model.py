@@ -10,6 +10,7 @@ import numpy as np
 from tvm.runtime.vm import VirtualMachine
 
 from tunemill.bundle.manifest import verify_bundle
+from tunemill.bundle.program import Program
 from tunemill.bundle.structure import TensorInfo
 from tunemill.errors import TunemillError
 from tunemill.runtime.dispatch import Dispatcher
@@ -19,27 +20,11 @@ from tunemill.runtime.threads import default_threads
 from tunemill.targets.instructions import why_not_here
 
 
-class Model:
-    """Call it as you would the PyTorch model, from as many threads as you like."""
+class LoadedProgram:
+    """Checks a call's inputs, and hands them to the right ones of a program's graphs."""
 
-    def __init__(
-        self, bundle: Path, threads: int | None = None, instrument: Instrument | None = None
-    ) -> None:
-        if threads is not None and threads < 1:
-            raise TunemillError(f"threads is {threads}; give 1 or more")
-        self.manifest = verify_bundle(bundle)
-        program, target = self.manifest.program, self.manifest.target
-        if obstacle := why_not_here(target):
-            raise TunemillError(f"the bundle {bundle} {obstacle}; compile it for this machine")
-        needs_torch = not program.graph or any(step.kind == "torch" for step in program.steps)
-        if needs_torch and importlib.util.find_spec("torch") is None:
-            raise TunemillError(f"part of the bundle {bundle} runs in PyTorch; install torch")
-
-        self.threads = threads or default_threads(target)
+    def __init__(self, program: Program, folder: Path, runs: Sequence[FlatFunction]) -> None:
         self.signature = program.signature
-        self._graphs = [
-            LoadedGraph(each, bundle, target, self.threads, instrument) for each in program.graphs
-        ]
         inputs, parameters = self.signature.inputs, self.signature.parameters
         self._expected = [(i, info.shape, np.dtype(info.dtype)) for i, info in enumerate(inputs)]
         self._result = self.signature.result
@@ -47,7 +32,6 @@ class Model:
         is_flat = all(each.tree.kind == "tensor" and not each.optional for each in parameters)
         self._flat_arguments = len(parameters) if is_flat else None
         self._run: FlatFunction
-        runs = [graph.run for graph in self._graphs]
         if program.dynamic:
             self._run = Dispatcher(self.signature, program.dynamic.routes, runs).run
         elif program.graph:
@@ -55,7 +39,7 @@ class Model:
         else:
             from tunemill.runtime.dynamo import DynamoModel
 
-            self._run = DynamoModel(bundle, program, runs).run
+            self._run = DynamoModel(folder, program, runs).run
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = not kwargs and len(args) == self._flat_arguments
@@ -71,12 +55,6 @@ class Model:
             if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 return self._run_any(inputs)
         return self._run(inputs, False)
-
-    @property
-    def machines(self) -> dict[str, VirtualMachine]:
-        """The calling thread's virtual machine for each TVM segment, for instruments."""
-        steps = (item for graph in self._graphs for item in graph.tvm_steps.items())
-        return {name: step.machine for name, step in steps}
 
     def _run_any(self, inputs: Sequence[Array]) -> list[Array]:
         values = list(map(_checked, inputs, self.signature.inputs))
@@ -95,6 +73,35 @@ class Model:
             return self._run(tensors, True)
         outputs = self._run([tensor.cpu() for tensor in tensors], True)
         return [output.to(devices[0]) for output in outputs]
+
+
+class Model(LoadedProgram):
+    """Call it as you would the PyTorch model, from as many threads as you like."""
+
+    def __init__(
+        self, bundle: Path, threads: int | None = None, instrument: Instrument | None = None
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise TunemillError(f"threads is {threads}; give 1 or more")
+        self.manifest = verify_bundle(bundle)
+        program, target = self.manifest.program, self.manifest.target
+        if obstacle := why_not_here(target):
+            raise TunemillError(f"the bundle {bundle} {obstacle}; compile it for this machine")
+        needs_torch = not program.graph or any(step.kind == "torch" for step in program.steps)
+        if needs_torch and importlib.util.find_spec("torch") is None:
+            raise TunemillError(f"part of the bundle {bundle} runs in PyTorch; install torch")
+
+        self.threads = threads or default_threads(target)
+        self._graphs = [
+            LoadedGraph(each, bundle, target, self.threads, instrument) for each in program.graphs
+        ]
+        super().__init__(program, bundle, [graph.run for graph in self._graphs])
+
+    @property
+    def machines(self) -> dict[str, VirtualMachine]:
+        """The calling thread's virtual machine for each TVM segment, for instruments."""
+        steps = (item for graph in self._graphs for item in graph.tvm_steps.items())
+        return {name: step.machine for name, step in steps}
 
 
 def _checked(value: Any, info: TensorInfo) -> Array:

@@ -4,7 +4,7 @@ from tunemill.pipeline.job import Job
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.stages.bundles import Benchmark, Compile, CompileUntuned
 from tunemill.pipeline.stages.examples import MakeExamples
-from tunemill.pipeline.stages.models import Export, Extract, Import
+from tunemill.pipeline.stages.models import Calibrate, Export, Extract, Import
 from tunemill.pipeline.stages.report import Report
 from tunemill.pipeline.stages.resolve import Resolve
 from tunemill.pipeline.stages.tuning import MakePlan, Merge, Tune
@@ -13,7 +13,7 @@ from tunemill.pipeline.stages.verdict import ExitStatus
 STAGES: dict[str, type[Job]] = {
     stage.STAGE: stage
     for stage in (
-        *(Resolve, Export, MakeExamples, Import, Extract, MakePlan, Tune, Merge),
+        *(Resolve, Export, MakeExamples, Import, Calibrate, Extract, MakePlan, Tune, Merge),
         *(Compile, CompileUntuned, Benchmark, Report, ExitStatus),
     )
 }

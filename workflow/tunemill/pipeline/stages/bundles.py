@@ -12,7 +12,7 @@ from tunemill.database.database import Database
 from tunemill.errors import ModelError
 from tunemill.outcome import Outcome, is_made
 from tunemill.pipeline.job import Job
-from tunemill.pipeline.stages.models import Extract
+from tunemill.pipeline.stages.models import Calibrate, Extract
 from tunemill.support import machine
 from tunemill.support.machine_lock import busy_machine
 from tunemill.support.quick_import import import_tvm_without_torch
@@ -59,8 +59,9 @@ class Compile(Job):
         out.mkdir()
         imported = self.layout.imported(self.model)
         lowered = self.layout.lowered(self.target, self.model)
-        executor = self.run.config.benchmark.executor
-        compile_bundle(imported, lowered, self.resolved_target(), self.database, out, executor)
+        target, executor = self.resolved_target(), self.run.config.benchmark.executor
+        calibration = Calibrate(self.run, self.model, self.target).calibration()
+        compile_bundle(imported, lowered, target, self.database, out, executor, calibration)
         mark_never_checked(out)
 
     def finish(self, outcome: Outcome) -> Outcome:

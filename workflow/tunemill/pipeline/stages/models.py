@@ -1,8 +1,10 @@
 """The stages that take one model from its source to its tasks."""
 
+import os
 from pathlib import Path
 from typing import Any
 
+from tunemill.extract.calibration import Calibration
 from tunemill.kernels.tasks import WORKLOAD_VERSION, TaskList
 from tunemill.models.sources import SUITES
 from tunemill.outcome import Outcome
@@ -64,6 +66,61 @@ class Import(Job):
         import_model(self.layout.export(self.model), out)
 
 
+class Calibrate(Job):
+    """Choose each layer's number type, and the scales of its int8 inputs."""
+
+    STAGE = "calibrate"
+    ARGUMENTS = ("model", "target")
+    FAILS_AS = "fail_build"
+
+    @property
+    def is_needed(self) -> bool:
+        """Any other model has no such job."""
+        model = self.run.models[self.model]
+        return model.precision != "float32" or model.entry.dtype == "bfloat16"
+
+    @property
+    def _uses_examples(self) -> bool:
+        return self.run.models[self.model].precision != "float32"
+
+    def settings(self) -> Any:
+        model = self.run.models[self.model]
+        keep = model.quality.keep if model.quality and self._uses_examples else None
+        return [self.run.config.tuning.space, model.precision, keep]
+
+    def artifacts(self) -> tuple[Path, ...]:
+        return (self.layout.calibration(self.target, self.model),)
+
+    def upstream(self) -> tuple[Path, ...]:
+        examples = [self.layout.outcome("examples", self.model)] if self._uses_examples else []
+        return Import(self.run, self.model).outcome_file, *examples
+
+    @busy_machine()
+    def work(self, out: Path) -> None:
+        import_tvm_without_torch()
+        from tunemill.calibrate.stage import calibrate
+        from tunemill.examples.store import Examples
+
+        model = self.run.models[self.model]
+        calibrate(
+            self.layout.imported(self.model),
+            self.resolved_target(),
+            self.run.config.tuning.space,
+            model.precision,
+            Examples(self.layout.examples(self.model)) if self._uses_examples else None,
+            model.quality,
+            threads=int(os.environ["TVM_NUM_THREADS"]),
+        ).write(out)
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        if outcome.failure:
+            Calibration().write(*self.artifacts())
+        return outcome
+
+    def calibration(self) -> Calibration | None:
+        return Calibration.read(*self.artifacts()) if self.is_needed else None
+
+
 class Extract(Job):
     """Lower a model to a graph of kernels, and list its tuning tasks."""
 
@@ -72,15 +129,22 @@ class Extract(Job):
     VERSION = 3
     FAILS_AS = "fail_build"
 
+    @property
+    def calibrate(self) -> Calibrate:
+        return Calibrate(self.run, self.model, self.target)
+
     def settings(self) -> Any:
-        return [self.run.config.tuning.space, WORKLOAD_VERSION]
+        """A model that is no longer calibrated has no newer input to make this job run."""
+        calibrated = ["calibrated"] if self.calibrate.is_needed else []
+        return [self.run.config.tuning.space, WORKLOAD_VERSION, *calibrated]
 
     def artifacts(self) -> tuple[Path, ...]:
         names = self.target, self.model
         return self.layout.lowered(*names), self.layout.tasks(*names)
 
     def upstream(self) -> tuple[Path, ...]:
-        return (Import(self.run, self.model).outcome_file,)
+        before = self.calibrate if self.calibrate.is_needed else Import(self.run, self.model)
+        return (before.outcome_file,)
 
     @busy_machine()
     def work(self, lowered: Path, tasks: Path) -> None:
@@ -88,7 +152,8 @@ class Extract(Job):
         from tunemill.extract.stage import extract
 
         imported, space = self.layout.imported(self.model), self.run.config.tuning.space
-        extract(imported, self.resolved_target(), space, lowered).write(tasks)
+        calibration = self.calibrate.calibration()
+        extract(imported, self.resolved_target(), space, lowered, calibration).write(tasks)
 
     def finish(self, outcome: Outcome) -> Outcome:
         if outcome.failure:

@@ -1,0 +1,57 @@
+"""Finds a stored calibration's layers in another trace of the same model, by their weights.
+
+TorchDynamo cuts a model into other graphs than `torch.export` does, and their layers have other names.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from tunemill.calibrate.model import InterpretedModel
+from tunemill.extract.calibration import Calibration
+from tunemill.support.records import digest
+
+_SAMPLES_PER_AXIS = 64
+
+
+def with_identities(calibration: Calibration, model: InterpretedModel) -> Calibration:
+    layers = {
+        name: calibration.layers[name].model_copy(
+            update={"identity": identity, "tensor": model.layers[name].layer.tensor}
+        )
+        for name, identity in _identities(model).items()
+    }
+    return calibration.model_copy(update={"layers": layers})
+
+
+def reused(stored: Iterable[Calibration], model: InterpretedModel) -> Calibration | None:
+    """The first that knows all of the model's layers with weights, under their names here."""
+    identities = _identities(model)
+    weighted = [identities[name] for name, call in model.layers.items() if call.layer.weight]
+    for calibration in stored if weighted else ():
+        known = {choice.identity: choice for choice in calibration.layers.values()}
+        if not all(identity in known for identity in weighted):
+            continue
+        layers, scales = {}, {}
+        for name, identity in identities.items():
+            if choice := known.get(identity):
+                layers[name], tensor = choice, model.layers[name].layer.tensor
+                if tensor and choice.type == "int8":
+                    scales[tensor] = calibration.scales[str(choice.tensor)]
+                elif tensor and choice.type == "int8 weights":
+                    break  # it has more rows here, and so multiplies in int8, with no scales
+        else:
+            return calibration.model_copy(update={"layers": layers, "scales": scales})
+    return None
+
+
+def _identities(model: InterpretedModel) -> dict[str, str]:
+    """A digest of each layer's weights. One without any, as attention, is known by the one before."""
+    identities, last = {}, ""
+    uses: Counter[str] = Counter()
+    for name, call in model.layers.items():
+        if (weight := call.weight()) is not None:
+            steps = (slice(None, None, max(size // _SAMPLES_PER_AXIS, 1)) for size in weight.shape)
+            last = digest(repr(weight.shape).encode() + weight[tuple(steps)].tobytes())
+        identities[name] = f"{last}+{uses[last]}"
+        uses[last] += 1
+    return identities
