@@ -43,8 +43,11 @@ class Layout:
     def imported(self, model: str) -> Path:
         return self.root / "models" / model / "import"
 
+    def calibrations(self, target: str) -> Path:
+        return self.root / "calibrations" / target
+
     def calibration(self, target: str, model: str) -> Path:
-        return self.root / "calibrations" / target / f"{model}.json"
+        return self.calibrations(target) / f"{model}.json"
 
     def lowered(self, target: str, model: str) -> Path:
         return self.root / "lowered" / target / model

@@ -3,18 +3,20 @@
 A subgraph is compiled when it is called, for the shapes and the weights that it is called with.
 """
 
+import itertools
 import logging
 import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
+from pydantic import ValidationError
 from torch.fx import GraphModule
 
 from tunemill.accuracy import gate
@@ -23,12 +25,17 @@ from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.nesting import Tree
 from tunemill.bundle.program import PROGRAM_FILE, Program, Subgraph
 from tunemill.bundle.structure import Signature
+from tunemill.calibrate.stage import why_only_float32
+from tunemill.calibrate.subgraphs import SubgraphCalibrator, signature_of
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.base import suggest
+from tunemill.config.quality import Precision, QualityConfig
 from tunemill.config.target import HOST, TargetConfig
 from tunemill.database.database import Database
 from tunemill.database.store import is_database
 from tunemill.errors import TunemillError
+from tunemill.examples.store import Example
+from tunemill.extract.calibration import Calibration
 from tunemill.importer.dynamo import Untraceable, import_subgraph
 from tunemill.importer.recording import SubgraphCall
 from tunemill.kernels.tasks import Task, TaskList
@@ -38,15 +45,18 @@ from tunemill.runtime.dynamo import describe_argument, run_subgraph
 from tunemill.runtime.graph import LoadedGraph
 from tunemill.runtime.tensors import to_numpy
 from tunemill.runtime.threads import default_threads
+from tunemill.support.text import one_line
 from tunemill.targets.instructions import check_runs_here
 from tunemill.targets.resolve import resolve_target
 from tunemill.targets.target import Space, Target
 
 log = logging.getLogger(__name__)
 
-_OPTIONS = ("results", "target", "space")
+_OPTIONS = ("results", "target", "space", "precision", "quality")
 _NO_SIGNATURE = Signature(parameters=(), returns=Tree(kind="tuple"), inputs=(), outputs=())
 _SAMPLES_PER_AXIS = 3
+_CHECKED_CALLS = (2, 4, 8, 16, 32)
+"""Below float32 these are run in PyTorch too, since the first call may be unlike the others."""
 _compiling = threading.Lock()
 
 padded_encoder.use_in_dynamo()
@@ -64,9 +74,26 @@ def compile_subgraph(
     if space not in get_args(Space):
         raise TunemillError(f"the option space is {space!r}; use auto or stock")
     layout = Layout(Path(options.get("results", "results")).expanduser().absolute())
-    return _CompiledSubgraph(
-        module, _SubgraphCompiler(_find_database(layout, options.get("target")), space)
-    )
+    database = _find_database(layout, options.get("target"))
+    calibrator = _calibrator(options, layout.calibrations(database.name))
+    return _CompiledSubgraph(module, _SubgraphCompiler(database, space, calibrator))
+
+
+def _calibrator(options: Mapping[str, Any], folder: Path) -> SubgraphCalibrator | None:
+    precision, given = options.get("precision", "float32"), options.get("quality")
+    if precision not in get_args(Precision):
+        raise TunemillError(f"the option precision is {precision!r}; use float32, bfloat16 or int8")
+    try:
+        quality = None if given is None else QualityConfig.model_validate(given)
+    except ValidationError as error:
+        fault = one_line(error.errors()[0]["msg"].removeprefix("Value error, "))
+        raise TunemillError(f"the option quality: {fault}; give it as {{'keep': 0.99}}") from None
+    if quality and quality.metric != "cosine":
+        raise TunemillError(
+            "the tunemill backend sees subgraphs and not the model, so its only metric is cosine; "
+            "calibrate with `tunemill run`, and name that folder with the option `results`"
+        )
+    return None if precision == "float32" else SubgraphCalibrator(precision, quality, folder)
 
 
 def _find_database(layout: Layout, target: str | None) -> Path:
@@ -83,9 +110,20 @@ def _find_database(layout: Layout, target: str | None) -> Path:
 
 
 @dataclass(frozen=True)
+class _Compiled:
+    subgraph: Subgraph
+    graph: LoadedGraph
+    is_reduced: bool
+    """Whether some layer is below float32."""
+    examples: tuple[Example, ...]
+    """The calls that it was calibrated on. Empty if the results folder had its calibration."""
+
+
+@dataclass(frozen=True)
 class _SubgraphCompiler:
     database: Path
     space: Space
+    calibrator: SubgraphCalibrator | None
 
     @cached_property
     def target(self) -> Target:
@@ -94,18 +132,38 @@ class _SubgraphCompiler:
         check_runs_here(target)
         return target
 
-    def compile(self, call: SubgraphCall) -> tuple[Subgraph, LoadedGraph]:
+    def compile(self, call: SubgraphCall, earlier: tuple[Example, ...]) -> _Compiled:
+        """`earlier` are other calls to calibrate on."""
         with tempfile.TemporaryDirectory() as folder:
             imported, bundle = Path(folder, "imported"), Path(folder, "bundle")
             subgraph = import_subgraph(call, imported)
             Program(signature=_NO_SIGNATURE, graph=subgraph.graph).write(imported / PROGRAM_FILE)
+            calibration, examples = self._calibrate(call, subgraph, imported, earlier)
             bundle.mkdir()
-            tasks = extract_and_compile(imported, self.target, self.database, self.space, bundle)
+            tasks = extract_and_compile(
+                imported, self.target, self.database, self.space, bundle, calibration=calibration
+            )
             self._warn_of_untuned(tasks, bundle)
             graph = LoadedGraph(subgraph.graph, bundle, self.target, default_threads(self.target))
         for fallback in subgraph.graph.fallbacks:
             log.warning("%s stays in PyTorch: %s", fallback.operator, fallback.reason)
-        return subgraph, graph
+        layers = calibration.layers.values() if calibration else ()
+        return _Compiled(subgraph, graph, any(each.type != "float32" for each in layers), examples)
+
+    def _calibrate(
+        self, call: SubgraphCall, subgraph: Subgraph, imported: Path, earlier: tuple[Example, ...]
+    ) -> tuple[Calibration | None, tuple[Example, ...]]:
+        if self.calibrator is None:
+            return None, ()
+        if reason := why_only_float32(self.target, self.space):
+            warnings.warn(f"every layer stays in float32: {reason}", stacklevel=1)
+            return None, ()
+        calls = (*earlier, _example(call.graph, subgraph, call.args))
+        program = Program(signature=signature_of(calls[0]), graph=subgraph.graph)
+        program.write(imported / PROGRAM_FILE)
+        with torch.random.fork_rng(devices=[]):
+            calibration, is_from_calls = self.calibrator.calibrate(imported, self.target, calls)
+        return calibration, calls if is_from_calls else ()
 
     def _warn_of_untuned(self, extracted: TaskList, bundle: Path) -> None:
         kernels = KernelList.read(bundle / KERNELS_FILE).kernels
@@ -125,6 +183,17 @@ class _SubgraphCompiler:
             return True
         knobs = design_space(task, task.variants[0], self.target).knobs
         return any(len(values) > 1 for values in knobs.values())
+
+
+@torch.no_grad()
+def _example(module: GraphModule, subgraph: Subgraph, args: Sequence[Any]) -> Example:
+    """A call as the compiled graph takes it, with PyTorch's answers. It leaves `args` alone."""
+    inputs = tuple(to_numpy(args[position]).copy() for position in subgraph.inputs)
+    copies = [x.clone() if i in subgraph.updates else x for i, x in enumerate(args)]
+    with torch.random.fork_rng(devices=[]):
+        results = [each for each in module(*copies) if isinstance(each, torch.Tensor)]
+    outputs = [*(copies[position] for position in subgraph.updates), *results]
+    return Example(inputs, tuple(to_numpy(output).copy() for output in outputs))
 
 
 class _WeightVersion:
@@ -152,6 +221,10 @@ class _Specialization:
     run: Callable[[Sequence[Any]], Sequence[Any]]
     versions: dict[int, _WeightVersion]
     """By position, for the arguments that were compiled in as constants."""
+    reduced: _Compiled | None = None
+    """Set if it computes below float32."""
+    calls: Iterator[int] = field(default_factory=lambda: itertools.count(2))
+    """The number of its next call."""
 
 
 class _CompiledSubgraph:
@@ -173,24 +246,57 @@ class _CompiledSubgraph:
                 known = self._specializations[key] = self._specialize(args)
             for weight in filter(_is_weight, args):
                 weakref.finalize(weight, self._specializations.pop, key, None)
+        elif known.reduced and next(known.calls) in _CHECKED_CALLS:
+            with _compiling:
+                known = self._specializations[key] = self._checked(known, args)
         if torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args):
             return _WithoutGradient.apply(known.run, *args)
         return known.run(args)
 
-    def _specialize(self, args: Sequence[Any]) -> _Specialization:
+    def _specialize(
+        self, args: Sequence[Any], earlier: tuple[Example, ...] = ()
+    ) -> _Specialization:
         if any(isinstance(arg, torch.Tensor) and not arg.is_cpu for arg in args):
             raise TunemillError("the tunemill backend takes CPU tensors; move the model to the CPU")
         weights = [i for i, arg in enumerate(args) if _is_weight(arg) and i not in self._state]
         try:
             with torch.no_grad():
-                subgraph, graph = self._compiler.compile(SubgraphCall(self._module, args, weights))
+                compiled = self._compiler.compile(
+                    SubgraphCall(self._module, args, weights), earlier
+                )
         except Untraceable as error:
             return self._in_pytorch(str(error))
-        run = partial(run_subgraph, subgraph, graph.run, self._module)
-        if fault := self._disagreement(run, args, subgraph.updates):
+        subgraph = compiled.subgraph
+        run = partial(run_subgraph, subgraph, compiled.graph.run, self._module)
+        if compiled.is_reduced:
+            fault = self._miss(compiled, args)
+        else:
+            fault = self._disagreement(run, args, subgraph.updates)
+        if fault:
             return self._in_pytorch(f"once compiled, its {fault}")
         versions = {i: _WeightVersion(args[i]) for i in weights if i not in subgraph.inputs}
-        return _Specialization(run, versions)
+        return _Specialization(run, versions, compiled if compiled.is_reduced else None)
+
+    def _checked(self, known: _Specialization, args: Sequence[Any]) -> _Specialization:
+        assert known.reduced is not None
+        if not (fault := self._miss(known.reduced, args)):
+            return known
+        warnings.warn(f"a subgraph is calibrated again, as its {fault}", stacklevel=1)
+        return replace(self._specialize(args, known.reduced.examples), calls=known.calls)
+
+    def _miss(self, compiled: _Compiled, args: Sequence[Any]) -> str | None:
+        """A calibration on the user's data is better than one on a few calls, so it only warns."""
+        assert self._compiler.calibrator is not None
+        example = _example(self._module, compiled.subgraph, args)
+        with torch.random.fork_rng(devices=[]):
+            fault = self._compiler.calibrator.miss(lambda x: compiled.graph.run(x, False), example)
+        if fault and not compiled.examples:
+            warnings.warn(
+                f"on this call a subgraph's {fault}; if the call is a usual one, calibrate on "
+                "`data` that is like it",
+                stacklevel=1,
+            )
+        return fault if compiled.examples else None
 
     def _in_pytorch(self, reason: str) -> _Specialization:
         warnings.warn(f"a whole subgraph stays in PyTorch: {reason}", stacklevel=1)

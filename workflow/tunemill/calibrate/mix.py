@@ -1,7 +1,8 @@
 """Finds the fastest mix of number types that keeps the quality.
 
-Every layer starts at its lowest option. If that misses, each *move* of one layer to its next option
-is ranked by the harm that it removes for the time that it adds, and bisection finds how many to make.
+Every layer starts at its lowest option. If that misses, the moves of one layer to its next option
+are ranked by the harm that each removes for the time that it adds. Bisection finds how many
+are needed.
 """
 
 import bisect
@@ -69,7 +70,9 @@ class Mixer:
         count = 0
         if not judged(0).is_enough:
             moves += self._ranked(probes)
-            count = bisect.bisect_left(range(len(moves)), True, 1, key=lambda n: judged(n).is_enough)
+            count = bisect.bisect_left(
+                range(len(moves)), True, 1, key=lambda n: judged(n).is_enough
+            )
             count = min(count, len(moves))
         return self._after(moves, count).model_copy(update={"quality": judged(count).quality})
 

@@ -1,6 +1,6 @@
 """Finds a stored calibration's layers in another trace of the same model, by their weights.
 
-TorchDynamo cuts a model into other graphs than `torch.export` does, and their layers have other names.
+TorchDynamo makes other graphs of a model than `torch.export` does, with other names for the layers.
 """
 
 from collections import Counter
@@ -45,7 +45,7 @@ def reused(stored: Iterable[Calibration], model: InterpretedModel) -> Calibratio
 
 
 def _identities(model: InterpretedModel) -> dict[str, str]:
-    """A digest of each layer's weights. One without any, as attention, is known by the one before."""
+    """A digest of each layer's weights. One without any is known by the layer before it."""
     identities, last = {}, ""
     uses: Counter[str] = Counter()
     for name, call in model.layers.items():

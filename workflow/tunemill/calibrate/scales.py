@@ -61,7 +61,9 @@ class Reader:
         # Errors count relative to each output's own spread, as a norm may follow and scale it.
         spread = np.einsum("gkj,gk->gj", self._squares, self._variance)
         self._squares /= (spread + 0.1 * spread.mean() + _TINY)[:, None] * spread.size
-        self.importance = np.bincount(channels.ravel(), self._squares.sum(2).ravel(), len(seen.mean))
+        self.importance = np.bincount(
+            channels.ravel(), self._squares.sum(2).ravel(), len(seen.mean)
+        )
         """For each channel, the squared error in the outputs from an error of 1 in it."""
 
     def weight_error(self, steps: np.ndarray) -> float:

@@ -46,7 +46,11 @@ def _is_tuned(run: Run) -> bool:
             for stage in ("export", "import")
             for model in run.models
         ),
-        *(job_of(run, "examples", model=name) for name in run.models if run.models[name].has_examples),
+        *(
+            job_of(run, "examples", model=name)
+            for name in run.models
+            if run.models[name].has_examples
+        ),
         *(job for job in calibrations if job.is_needed),
         *(job_of(run, "extract", model=model, target=target) for model, target in run.pairs),
     ]
