@@ -138,7 +138,7 @@ class Interpreter:
             self._cache.packed[key] = packed
         return packed
 
-    def _recipe(self, part: Any) -> Hashable:
+    def _recipe(self, part: Any) -> Any:
         """How a constant is made, without the buffers' numbers, which differ between graphs."""
         if isinstance(part, ImportedWeight):
             return self._file, self._index.tensors[part.index].offset

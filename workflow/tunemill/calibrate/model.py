@@ -37,8 +37,9 @@ class LayerCall:
     fused: FusedGraph
 
     def weight(self) -> np.ndarray | None:
-        view = self.layer.weight
-        return view and elements(view, self.segment.weights()).reshape(view.shape)
+        if (view := self.layer.weight) is None:
+            return None
+        return elements(view, self.segment.weights()).reshape(view.shape)
 
 
 InputObserver = Callable[[Sequence[LayerCall], np.ndarray], None]
