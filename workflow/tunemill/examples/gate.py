@@ -102,11 +102,11 @@ def blind_spot(examples: Examples, quality: QualityConfig, found: Comparison) ->
         scores = scores_in(examples)
         if scores.constant is None or kept_of(scores.constant, scores.float32) < quality.keep:
             return None
-        return (
-            f"one fixed answer would keep the quality: {quality.function[1]}() gives it "
-            f"{scores.constant:.6g}, and the float32 model {scores.float32:.6g}; "
-            "use pretrained weights, or a metric that depends more on the outputs"
-        )
+        if scores.constant == scores.float32:
+            return (
+                f"{quality.function[1]}() gives one fixed answer the float32 model's own score, "
+                f"{scores.float32:.6g}; use pretrained weights, or a metric that reads the outputs"
+            )
     fix = "use pretrained weights, a higher `keep`, or `data` that moves the output"
     judged = found.outputs
     if found.top_classes:
@@ -118,7 +118,7 @@ def blind_spot(examples: Examples, quality: QualityConfig, found: Comparison) ->
     if not any(output.varies for output in judged):
         return f"PyTorch gives the same outputs for every held-out example; {fix}"
     for output in judged:
-        is_blind = found.top_classes or output.constant_similarity >= quality.keep
+        is_blind = quality.metric != "cosine" or output.constant_similarity >= quality.keep
         if output.varies and is_blind and output.follows < MIN_FOLLOWS:
             return (
                 f"one fixed answer would keep the quality, and the part of {output.name} that "

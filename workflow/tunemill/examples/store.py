@@ -44,6 +44,19 @@ class StoredCall(Value):
     filler: int
     exact: tuple[Placement, ...] | None = None
 
+    def example(self, memory: np.ndarray) -> Example:
+        def view(place: Placement) -> np.ndarray:
+            return np.ndarray(place.shape, place.dtype, memory, place.offset)
+
+        return Example(
+            inputs=tuple(map(view, self.inputs)),
+            outputs=tuple(map(view, self.outputs)),
+            labels=view(self.labels) if self.labels else None,
+            rows=self.rows,
+            filler=self.filler,
+            exact=tuple(map(view, self.exact)) if self.exact else None,
+        )
+
 
 class Split(Value):
     calibration: tuple[StoredCall, ...]
@@ -129,20 +142,7 @@ class Examples:
         return fitted
 
     def _calls(self, stored: Sequence[StoredCall]) -> list[Example]:
-        def view(place: Placement) -> np.ndarray:
-            return np.ndarray(place.shape, place.dtype, self._memory, place.offset)
-
-        return [
-            Example(
-                inputs=tuple(map(view, call.inputs)),
-                outputs=tuple(map(view, call.outputs)),
-                labels=view(call.labels) if call.labels else None,
-                rows=call.rows,
-                filler=call.filler,
-                exact=tuple(map(view, call.exact)) if call.exact else None,
-            )
-            for call in stored
-        ]
+        return [call.example(self._memory) for call in stored]
 
 
 def append_arrays(file: BinaryIO, arrays: Sequence[np.ndarray]) -> tuple[Placement, ...]:

@@ -39,13 +39,13 @@ _Mismatch = tuple[int, str, Tensors]
 @torch.no_grad()
 def export(entry: ModelEntry, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    with _faults_as("fail_load"):
+    with faults_as("fail_load"):
         loaded = build(entry)
         call = loaded.example(0)
         tensors, rebuild = take_apart(call)
     save_state(loaded.module, out / STATE_FILE)
 
-    with _faults_as("fail_export"):
+    with faults_as("fail_export"):
         start = Snapshot(loaded.module)
         spare = rebuild(references.copied(tuple(tensors)))
         autograd_nodes = tracing.autograd_nodes()
@@ -85,7 +85,7 @@ def export(entry: ModelEntry, out: Path) -> None:
     if refusal:
         _require_dynamo_can_take(loaded.module, refusal, bool(entry.dynamic), uses_autograd)
 
-    with _faults_as("fail_export"):
+    with faults_as("fail_export"):
         case_sets = [_case_set(module, program, cases, repeatable) for cases in shapes]
         mismatches = (
             list(_mismatches(program, signature, case_sets)) if program and repeatable else []
@@ -189,7 +189,7 @@ def _takes_gradients(module: FlatModule, inputs: Tensors, now: Snapshot) -> bool
 
 
 @contextlib.contextmanager
-def _faults_as(status: Status) -> Iterator[None]:
+def faults_as(status: Status) -> Iterator[None]:
     """A model's own code runs inside, and whatever that raises is the model's fault."""
     try:
         yield

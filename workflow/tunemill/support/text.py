@@ -29,13 +29,13 @@ def read_text(path: Path, max_bytes: int = 4 * MEBIBYTE, is_log: bool = False) -
     if is_log:
         content = content.lstrip(b"\0")  # left by truncating a log that is being written
     encoding = json.detect_encoding(content)  # UTF-8, -16 or -32; it is not particular to JSON
-    not_text = f"{path} is not UTF-8 text; save it as UTF-8"
     try:
         text = content.decode(encoding, "ignore" if is_log else "strict")
-    except UnicodeDecodeError:
-        raise TunemillError(not_text) from None
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise TunemillError(f"{path} is not UTF-8 text at line {line}; save it as UTF-8") from None
     if not is_log and "\0" in text:
-        raise TunemillError(not_text)
+        raise TunemillError(f"{path} is not UTF-8 text; save it as UTF-8")
     return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -93,6 +93,19 @@ class Source(ABC):
         """The local files that say how texts or images become inputs."""
         return []
 
+    def tokenizer(self, entry: ModelEntry, module: "nn.Module") -> Any:
+        """A transformers tokenizer that can pad, if the source `prepares` texts."""
+        raise NotImplementedError
+
+    def image_transform(
+        self, entry: ModelEntry, module: "nn.Module", size: tuple[int, int]
+    ) -> Callable[[Any], Any]:
+        """If the source `prepares` images: from a PIL image to a tensor, with channels first.
+
+        `size` is the height and width that the model takes. A tensor of another size is cropped.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def load(self, entry: ModelEntry) -> LoadedModel:
         """Build the model. The caller seeds first, and applies checkpoints and dtypes after."""

@@ -6,14 +6,17 @@ import functools
 import inspect
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tunemill.bundle.nesting import OUTPUT, describe, flattener
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
+from tunemill.models.downloads import network_faults
 from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
+from tunemill.support.text import one_line
 
 ALIASES = {
     "AllenaiLongformerBase": ("allenai/longformer-base-4096", "LongformerForMaskedLM"),
@@ -35,6 +38,7 @@ HUB_WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+PREPROCESSING_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "*processor_config.json")
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 
 log = logging.getLogger(__name__)
@@ -44,6 +48,7 @@ class HuggingFace(Suite):
     prefix = "huggingface"
     package = "transformers"
     options = frozenset({"seq_len", "image_size", "config", "architecture", "revision"})
+    prepares = frozenset({"texts", "images"})
 
     def listing(self, folders: Folders) -> Listing:
         return Listing(names=tuple(_class_names()))
@@ -92,6 +97,30 @@ class HuggingFace(Suite):
             raise TunemillError(f"{entry.ref} has no config.json; name a transformers model")
         return entry.model_copy(update={"revision": Path(config).parent.name})
 
+    def preprocessing_files(self, entry: ModelEntry) -> list[Path]:
+        folder = entry.location
+        return (
+            sorted({file for each in PREPROCESSING_FILES for file in folder.glob(each)})
+            if folder
+            else []
+        )
+
+    def tokenizer(self, entry: ModelEntry, module: Any) -> Any:
+        tokenizer = _preprocessor("AutoTokenizer", "tokenizer", entry)
+        # For a folder without one, transformers 5.27 makes a tokenizer of special tokens alone.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise _lacks("tokenizer", entry, "it has no vocabulary")
+        if tokenizer.pad_token is None:
+            padding = getattr(module.config, "pad_token_id", None)
+            tokenizer.pad_token_id = (tokenizer.eos_token_id or 0) if padding is None else padding
+        return tokenizer
+
+    def image_transform(
+        self, entry: ModelEntry, module: Any, size: tuple[int, int]
+    ) -> Callable[[Any], Any]:
+        processor = _preprocessor("AutoImageProcessor", "image processor", entry)
+        return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
+
     def load(self, entry: ModelEntry) -> LoadedModel:
         import torch
 
@@ -113,6 +142,27 @@ class HuggingFace(Suite):
         if missing := _drop_untrained_pooler(module, missing):
             _refuse_if_read(loaded, missing, entry)
         return loaded
+
+
+def _preprocessor(auto_class: str, what: str, entry: ModelEntry) -> Any:
+    import transformers
+
+    if _is_class_name(entry.ref):
+        raise _lacks(what, entry, "it is only a class")
+    try:
+        with network_faults(entry.ref):
+            return getattr(transformers, auto_class).from_pretrained(
+                entry.ref, revision=entry.revision, trust_remote_code=False
+            )
+    except (OSError, ValueError) as error:
+        raise _lacks(what, entry, one_line(str(error), 120)) from error
+
+
+def _lacks(what: str, entry: ModelEntry, cause: str) -> TunemillError:
+    return TunemillError(
+        f"{entry.name} has no {what} ({cause}); name a hub id or a folder that has one, "
+        "or give `data` as FILE.npz"
+    )
 
 
 def _pretrained(cls: Any, config: Any, entry: ModelEntry) -> tuple[Any, dict[str, Any]]:

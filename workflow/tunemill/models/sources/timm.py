@@ -1,5 +1,6 @@
 """`timm:NAME`, with or without a weights tag, as in `timm:resnet50.a1_in1k`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tunemill.models.entry import PRETRAINED, ModelEntry
@@ -13,6 +14,7 @@ class Timm(Suite):
     prefix = "timm"
     package = "timm"
     options = frozenset({"image_size", "config"})
+    prepares = frozenset({"images"})
 
     def listing(self, folders: Folders) -> Listing:
         import timm
@@ -32,6 +34,18 @@ class Timm(Suite):
             f"{entry.name} is built with the {key} of timm's published weights. If its checkpoint "
             f"does not descend from them, set {key} under config."
         )
+
+    def image_transform(
+        self, entry: ModelEntry, module: Any, size: tuple[int, int]
+    ) -> Callable[[Any], Any]:
+        import timm.data
+
+        settings = timm.data.resolve_model_data_config(module)
+        channels = entry.config.get("in_chans", settings["input_size"][0])
+        # Weights for colour that were adapted to grey keep their three means.
+        for key in ("mean", "std") if channels == 1 else ():
+            settings[key] = (sum(settings[key]) / len(settings[key]),)
+        return timm.data.create_transform(**settings | {"input_size": (channels, *size)})
 
     def load(self, entry: ModelEntry) -> LoadedModel:
         from unittest import mock

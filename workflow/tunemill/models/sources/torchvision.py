@@ -37,6 +37,7 @@ class Torchvision(Suite):
     prefix = "torchvision"
     package = "torchvision"
     options = frozenset({"image_size", "config"})
+    prepares = frozenset({"images"})
 
     def listing(self, folders: Folders) -> Listing:
         from torchvision import models
@@ -53,6 +54,19 @@ class Torchvision(Suite):
             "checkpoint does not descend from them, set config: {weights: null}; if it does, "
             "config: {weights: DEFAULT} removes this note."
         )
+
+    def image_transform(
+        self, entry: ModelEntry, module: Any, size: tuple[int, int]
+    ) -> Callable[[Any], Any]:
+        from torchvision import models
+
+        published = models.get_model_weights(entry.ref)
+        weights = published.verify(entry.config.get("weights") or "DEFAULT")
+        transform = weights.transforms()
+        if not hasattr(transform, "crop_size"):
+            return transform
+        margin = transform.resize_size[0] / transform.crop_size[0]
+        return weights.transforms(crop_size=max(size), resize_size=round(max(size) * margin))
 
     def load(self, entry: ModelEntry) -> LoadedModel:
         import torch
