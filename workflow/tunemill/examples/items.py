@@ -20,6 +20,8 @@ class Item:
     resize: Callable[[Shapes, bool], Arrays] | None = None
     """A text's own way to other lengths. It is padded, or with True repeated to fill them."""
     filler: int = 0
+    parts: tuple["Item", ...] = ()
+    """The examples that a batch was made of, if they are several."""
 
 
 def key_of(arrays: Sequence[np.ndarray], seed: int = 0) -> bytes:
@@ -101,4 +103,5 @@ def _call_of(group: list[Item], batching: Batching, size: int) -> Item:
         group[0].origin if len(group) == 1 else f"the batch that starts with {group[0].origin}",
         np.concatenate(labels) if labels else None,
         filler=size - batching.rows_in(shapes_of(inputs)),
+        parts=tuple(group) if group[1:] else (),
     )
