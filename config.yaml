@@ -24,4 +24,4 @@ tuning:
   minutes: 3 # at most, per model
 
 benchmark:
-  against: [eager, onnxruntime] # also inductor, openvino, torchscript, tvm_untuned
+  against: [eager, onnxruntime, openvino] # also inductor, torchscript, tvm_untuned

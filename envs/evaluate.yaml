@@ -11,6 +11,7 @@ dependencies:
       - Jinja2==3.1.6
       - matplotlib==3.11.2
       - ml_dtypes==0.6.0
+      - nncf==3.4.0
       - numpy==2.4.6
       - onnx==1.24.0
       - onnxruntime==1.32.0

@@ -2,6 +2,7 @@ rule benchmark_model:
     input:
         run=settings_for("benchmark"),
         exported=rules.export.output,
+        examples=examples_if_any,
         bundle=rules.compile.output,
         untuned=rules.compile_untuned.output if RUN.builds_untuned else [],
         database=database,

@@ -2,7 +2,8 @@
 
 import platform
 
-from tunemill.config.benchmark import PEER_PACKAGES
+from tunemill.benchmark.precision import has_instruction
+from tunemill.config.benchmark import PEER_PACKAGES, BenchmarkConfig
 from tunemill.support import machine
 from tunemill.support.packages import installed_version
 from tunemill.targets.target import Target
@@ -10,7 +11,9 @@ from tunemill.targets.target import Target
 _ALWAYS = ("tunemill", "apache-tvm", "torch", "numpy")
 
 
-def describe(target: Target, runners: tuple[str, ...], remote: bool) -> dict[str, str]:
+def describe(
+    target: Target, settings: BenchmarkConfig, precision: str, remote: bool
+) -> dict[str, str]:
     options = (key for key in ("mtriple", "mcpu", "arch") if key in target.tvm)
     facts = {
         "processor": target.processor if remote or not target.cpu else machine.processor_name(),
@@ -19,9 +22,19 @@ def describe(target: Target, runners: tuple[str, ...], remote: bool) -> dict[str
     if not remote:
         facts["system"] = platform.platform()
     facts["python"] = platform.python_version()
-    for package in (*_ALWAYS, *(name for name in runners if name in PEER_PACKAGES)):
+    peers = [name for name in settings.runtimes if name in PEER_PACKAGES]
+    for package in (*_ALWAYS, *peers, *["nncf"] * (precision == "int8" and "openvino" in peers)):
         facts[package] = installed_version(package) or "not installed under this name"
     return facts
+
+
+def missing_instructions(target: Target, precision: str) -> list[str]:
+    if target.cpu is None or has_instruction(target.cpu.features, precision):
+        return []
+    return [
+        f"Target {target.name} has no dot-product instruction for {precision}, so each layer "
+        "takes the type that is fastest without it."
+    ]
 
 
 def differences_from_tuning(target: Target) -> list[str]:

@@ -6,7 +6,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from pydantic import Field
+
+from tunemill.config.quality import Precision, QualityConfig
 from tunemill.errors import Status
+from tunemill.extract.calibration import LayerChoice
 from tunemill.support.records import Record, Value
 
 MEASUREMENT_FILE = "measurement.json"
@@ -27,10 +31,17 @@ class RunnerResult(Value):
     reason: str | None = None
     setting: str | None = None
     """The fastest of the settings that the runner tried."""
+    precision: str | None = None
+    """The lowest type that it used. None if it was not built."""
+    rejected: tuple[str, ...] = ()
+    """Each setting below float32 that a peer tried and could not use, with the reason."""
     max_error: float | None = None
     cosine: float | None = None
     quality: float | None = None
     relative_error: float | None = None
+    size_mb: float | None = None
+    memory_mb: float | None = None
+    load_ms: float | None = None
     blocks: tuple[tuple[float, ...], ...] = ()
     """Every timed call in ms. Equal positions in two runners' lists are from the same round."""
     speedup: Ratio | None = None
@@ -44,6 +55,7 @@ class KernelTime(Value):
     name: str
     family: str
     variant: str = ""
+    precision: str = "float32"
     calls: int
     flops: int
     tuned: bool
@@ -70,13 +82,27 @@ def _with_estimated_share(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"tvm_share": min(kernels_ms / statistics.median(times_ms), 1.0)}
 
 
+def _with_precision(fields: dict[str, Any]) -> dict[str, Any]:
+    """Before version 3, nothing ran below float32."""
+    rows = [row | {"precision": "float32"} if row["blocks"] else row for row in fields["rows"]]
+    return fields | {"rows": rows}
+
+
 class Measurement(Record):
     FORMAT = "tunemill-measurement"
-    VERSION = 2
-    UPGRADES = MappingProxyType({1: _with_estimated_share})
+    VERSION = 3
+    UPGRADES = MappingProxyType({1: _with_estimated_share, 2: _with_precision})
 
     shape: str
     threads: int
+    items: int | None = None
+    """In a call: the size of its first input's first axis."""
+    precision: Precision = "float32"
+    """The one that was asked for."""
+    quality: QualityConfig | None = None
+    has_real_data: bool = False
+    layers: dict[str, LayerChoice] = Field(default_factory=dict)
+    """Those of the tuned model, if it was calibrated."""
     fallback_ops: int
     tvm_share: float | None = None
     """The share of the tuned model's time that is spent in TVM. None if it was not timed."""
@@ -88,6 +114,9 @@ class Measurement(Record):
     """The tuned model's row comes first."""
     kernels: tuple[KernelTime, ...]
     peak_gflops: float | None
+    """In float32."""
+    reduced_peaks: dict[str, float] = Field(default_factory=dict)
+    """The same for each lower type that a kernel multiplies in."""
     environment: dict[str, str]
     """The processor, the system and the versions of the libraries that ran."""
     notes: tuple[str, ...] = ()

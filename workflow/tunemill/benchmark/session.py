@@ -4,19 +4,23 @@ import gc
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from tunemill.accuracy.gate import Metric
+from tunemill.accuracy.gate import Metric, Verdict
 from tunemill.benchmark.check import check
 from tunemill.benchmark.kernels.in_model import Profiler, tvm_share
 from tunemill.benchmark.measurement import KernelTime, RunnerResult
-from tunemill.benchmark.runners import settings_of
-from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
+from tunemill.benchmark.precision import own_precision
+from tunemill.benchmark.runners import reduced_settings_of, settings_of
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, SavedEngine, Settings
+from tunemill.bundle.kernels import KERNELS_FILE, KernelList
+from tunemill.config.quality import Precision
 from tunemill.errors import ModelError, Status, TunemillError
+from tunemill.examples.quality import measure_quality
 from tunemill.export.exported import Exported
 from tunemill.support.text import one_line
 from tunemill.timing.rotation import rotate
@@ -33,14 +37,25 @@ _LONG_CALL_MS = 500
 _REWARM_MS = 5
 # The peak is measured several times in a benchmark, so each measurement can be short.
 _PEAK_CALLS = 8
+_MEGABYTE = 1e6
 
 
 @dataclass(eq=False)
 class _CheckedSetting:
     engine: Engine
-    call: Callable[[], Any]
+    inputs: tuple[Any, ...]
     result: RunnerResult
     latency_ms: float = 0.0
+
+    @cached_property
+    def call(self) -> Callable[[], Any]:
+        return self.engine.bind(self.inputs)
+
+    def time_loading(self) -> None:
+        if isinstance(self.engine, SavedEngine):
+            vars(self).pop("call", None)  # it would keep the loaded model alive
+            load_ms = self.engine.reload(self.inputs)
+            self.result = self.result.model_copy(update={"load_ms": load_ms})
 
     def block(self, count: int) -> list[float]:
         """Timed calls, after untimed ones that warm the caches and wake the thread pool."""
@@ -61,21 +76,28 @@ class RunnerSession:
     def __init__(self, spec: RunnerSpec, remote: "RemoteDevice | None" = None) -> None:
         self.spec, self._remote = spec, remote
         self._settings: list[_CheckedSetting] = []
-        self._peaks: list[float] = []
+        self._peaks: dict[str, float] = {}
 
     def prepare(self, metric: Metric, out: Path) -> RunnerResult:
-        """Build and check every setting. Returns the result of a right one, else of the first."""
+        """Build and check every setting. Returns the result of a right one, else of the first.
+
+        A peer falls back on the model's own type only if no setting below it is right.
+        """
         try:
-            settings = self._find_settings()
+            rejected = tuple(self._check_reduced(metric))
+            settings = {} if self._settings else self._find_settings()
         except Exception as error:
             return self._failed(error, "fail_build")
         results = [self._check(name, build, metric, out) for name, build in settings.items()]
+        for setting in self._settings:
+            setting.result = setting.result.model_copy(update={"rejected": rejected})
         gc.collect()
         return self._settings[0].result if self._settings else results[0]
 
     def warm_up(self, calls: int) -> tuple[RunnerResult, float]:
         """Keep the fastest setting. Returns its result and a first estimate of its latency."""
         for setting in self._settings:
+            setting.time_loading()
             if calls:
                 setting.engine.time(setting.call, calls)
             setting.latency_ms = setting.engine.time(setting.call, 1)[0]
@@ -113,13 +135,19 @@ class RunnerSession:
 
         return find_wrong_operator(self.spec.whole_export or self.spec.export)
 
-    def peak_gflops(self) -> float | None:
-        """The highest so far, since one measurement may fall into a slow spell of the machine."""
+    def peaks(self) -> dict[str, float]:
+        """For float32 and each lower type of a kernel, the highest GFLOP/s so far, since one
+        measurement may fall into a slow spell of the machine."""
         from tunemill.timing.peak import measure_peak
 
-        if self.spec.target.cpu:
-            self._peaks.append(measure_peak(self.spec.target, _PEAK_CALLS))
-        return max(self._peaks, default=None)
+        if self.spec.target.cpu is None:
+            return {}
+        kernels = KernelList.read(self.spec.bundle_folder / KERNELS_FILE).kernels
+        used = {"float32", *(kernel.precision for kernel in kernels)}
+        for precision in (each for each in get_args(Precision) if each in used):
+            peak = measure_peak(self.spec.target, _PEAK_CALLS, precision=precision)
+            self._peaks[precision] = max(peak, self._peaks.get(precision, 0))
+        return dict(self._peaks)
 
     @cached_property
     def _profiler(self) -> Profiler | None:
@@ -135,28 +163,58 @@ class RunnerSession:
 
         return remote.settings(self.spec, self._remote)
 
+    def _check_reduced(self, metric: Metric) -> Iterator[str]:
+        """Keep the first right setting of each series. Yields why the others are not used."""
+        for series in reduced_settings_of(self.spec):
+            for name, build in series.items():
+                result = self._check(name, build, metric, out=None)
+                if result.status in TIMED_STATUSES:
+                    break
+                yield one_line(f"{name}: {result.reason}")
+
     def _check(
-        self, name: str, build: Callable[[], Engine], metric: Metric, out: Path
+        self, name: str, build: Callable[[], Engine], metric: Metric, out: Path | None
     ) -> RunnerResult:
-        spec = self.spec
+        spec, inputs = self.spec, self.spec.inputs
         try:
             engine = build()
         except Exception as error:
             return self._failed(error, "fail_build")
-        tensors = out / f"{spec.runner}-{name.replace(' ', '-')}.safetensors"
+        tensors = out and out / f"{spec.runner}-{name.replace(' ', '-')}.safetensors"
         try:
-            verdict = check(engine.run, spec.exported, metric, save_to=tensors)
-            if spec.bundle and spec.whole_export and verdict.status in TIMED_STATUSES:
-                # A dynamic bundle fails at this size too if it is wrong at any other.
-                elsewhere = check(engine.run, Exported(spec.whole_export), metric, save_to=tensors)
-                verdict = elsewhere if elsewhere.status == "fail_accuracy" else verdict
+            memory = engine.memory_bytes(inputs) if isinstance(engine, SavedEngine) else None
+            verdict = self._judge(engine, metric, tensors)
         except Exception as error:
             return self._failed(error, "fail_run")
-        result = RunnerResult(runner=spec.runner, setting=name, **vars(verdict))
+        result = RunnerResult(
+            runner=spec.runner,
+            setting=name,
+            precision=engine.precision or own_precision(spec.exported.info.signature),
+            size_mb=engine.size_bytes and engine.size_bytes / _MEGABYTE,
+            memory_mb=memory and memory / _MEGABYTE,
+            **vars(verdict),
+        )
         print(f"{spec.runner}, {name}: {verdict.reason or verdict.status}", flush=True)
         if verdict.status in TIMED_STATUSES:
-            self._settings.append(_CheckedSetting(engine, engine.bind(spec.inputs), result))
+            self._settings.append(_CheckedSetting(engine, inputs, result))
         return result
+
+    def _judge(self, engine: Engine, metric: Metric, tensors: Path | None) -> Verdict:
+        spec, examples, quality = self.spec, self.spec.examples, self.spec.quality
+        reduced = engine.precision is not None and spec.precision != "float32"
+        # The calibrate stage has held a bundle to the same. A user's metric has its own examples.
+        if reduced and spec.bundle is None and quality and not quality.function:
+            kept = measure_quality(engine.run, spec.fitted_examples, "calibration", quality)
+            if not kept >= quality.keep:
+                reason = f"its quality on the calibration examples is {kept:.7g}"
+                return Verdict("fail_accuracy", f"{reason}, below {quality.keep:g}")
+        verdict = check(engine.run, spec.exported, metric, tensors, examples, quality, reduced)
+        if spec.bundle and spec.whole_export and verdict.status in TIMED_STATUSES:
+            # A dynamic bundle fails at this size too if it is wrong at any other.
+            whole = Exported(spec.whole_export)
+            elsewhere = check(engine.run, whole, metric, tensors, examples, quality, reduced)
+            verdict = elsewhere if elsewhere.status == "fail_accuracy" else verdict
+        return verdict
 
     def _failed(self, error: Exception, status: Status) -> RunnerResult:
         fault = as_model_error(error, status)

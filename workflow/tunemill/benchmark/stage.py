@@ -10,12 +10,14 @@ from typing import Any
 from tunemill.benchmark import environment
 from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, Measurement
+from tunemill.benchmark.precision import bundle_layers
 from tunemill.benchmark.process import InProcess, RunnerProcess
 from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.config.benchmark import BenchmarkConfig, is_peer
+from tunemill.config.quality import Precision, QualityConfig
 from tunemill.config.target import RpcConfig
 from tunemill.export.exported import Exported
 from tunemill.support.machine_lock import busy_machine, quiet_machine
@@ -37,6 +39,9 @@ def benchmark(
     settings: BenchmarkConfig,
     rpc: RpcConfig | None,
     out: Path,
+    precision: Precision = "float32",
+    examples: Path | None = None,
+    quality: QualityConfig | None = None,
 ) -> None:
     """Write the measurement, and the tensors of any wrong answer, into the folder `out`.
 
@@ -53,6 +58,10 @@ def benchmark(
                 bundle=bundle,
                 target=target,
                 scratch=Path(scratch),
+                precision=precision,
+                examples_folder=examples,
+                quality=quality,
+                inductor_options=settings.inductor_options,
             )
             _benchmark(tuned, untuned, settings, rpc, folder)
 
@@ -67,6 +76,7 @@ def _benchmark(
     bundles = {"tvm": tuned.bundle, "tvm_untuned": untuned}
     figures: dict[str, Any] = {"threads": tuned.target.threads, "kernels": (), "peak_gflops": None}
     with closing(RunnerGroup(settings)) as group:
+        group.notes += environment.missing_instructions(tuned.target, tuned.precision)
         specs = []
         for runner in settings.runners:
             if is_peer(runner) or bundles[runner]:
@@ -78,14 +88,22 @@ def _benchmark(
             _look_for_wrong_operator(group, tuned)
     info, kernels = tuned.exported.info, KernelList.read(tuned.bundle_folder / KERNELS_FILE).kernels
     refused = dict.fromkeys(f"{each.name}: {each.fallback}" for each in kernels if each.fallback)
+    inputs, examples = info.signature.inputs, tuned.examples
     with busy_machine():
         Measurement(
             shape=info.shape,
+            items=inputs[0].shape[0] if inputs and inputs[0].shape else None,
+            precision=tuned.precision,
+            quality=tuned.quality,
+            has_real_data=examples is not None and examples.is_real,
+            layers=bundle_layers(tuned.bundle_folder),
             fallback_ops=BundleManifest.read(tuned.bundle_folder / MANIFEST_FILE).fallback_ops,
             revision=info.entry.revision,
             refused_schedules=tuple(refused),
             rows=group.rows(),
-            environment=environment.describe(tuned.target, settings.runners, rpc is not None),
+            environment=environment.describe(
+                tuned.target, settings, tuned.precision, rpc is not None
+            ),
             notes=tuple(group.notes),
             measured_at=datetime.now(UTC),
             **figures,
@@ -105,7 +123,7 @@ def _time_here(group: RunnerGroup, specs: list[RunnerSpec], out: Path) -> dict[s
     def sample_kernels(runner: str, count: int) -> None:
         if runner == "tvm" and next(turns) % _BLOCKS_PER_PROFILE == 0:
             group.ask("tvm", "sample_kernels", min(count, _MOST_PROFILED_CALLS))
-            group.ask("tvm", "peak_gflops")
+            group.ask("tvm", "peaks")
 
     with busy_machine():
         for spec in specs:
@@ -114,7 +132,8 @@ def _time_here(group: RunnerGroup, specs: list[RunnerSpec], out: Path) -> dict[s
         with quiet_machine(), closing(group):
             group.time(sample_kernels)
             figures = _bundle_figures(group)
-            return figures | {"peak_gflops": group.optional_figure("peak", "peak_gflops")}
+            peaks = group.optional_figure("peak", "peaks") or {}
+            return figures | {"peak_gflops": peaks.pop("float32", None), "reduced_peaks": peaks}
 
 
 def _time_remotely(

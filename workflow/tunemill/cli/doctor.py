@@ -1,6 +1,8 @@
 """`tunemill doctor`."""
 
+import os
 import platform
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -60,6 +62,8 @@ def doctor(
     if config and config.mode == "eval":
         for target in config.targets:
             check(f"database of {target.name}", _database, config, target.name)
+    if config and "inductor" in config.benchmark.runtimes:
+        check("compiler for inductor", _cpp_compiler)
     tunes = config and config.mode != "eval" and config.tuning.trials > 0
     for target in config.targets if config else [TargetConfig()]:
         check(f"target {target.name}", _target, target, tunes)
@@ -88,9 +92,12 @@ def _models(config: Config) -> str:
     models = Run.start(config).models
     for source in {model.entry.source for model in models.values()} & SUITES.keys():
         SUITES[source].check_installed()
-    for peer in config.benchmark.against:
+    for peer in config.benchmark.runtimes:
         if peer in PEER_PACKAGES and installed_version(peer) is None:
             raise TunemillError(f"the peer {peer} would be skipped; {how_to_install(peer)}")
+    quantizes = any(model.precision == "int8" for model in models.values())
+    if quantizes and "openvino" in config.benchmark.against and not installed_version("nncf"):
+        raise TunemillError(f"the peer openvino would not run in int8; {how_to_install('nncf')}")
     return f"mode {config.mode}; models: {one_line(', '.join(models), 100)}"
 
 
@@ -128,6 +135,13 @@ def _compiler(config: TargetConfig) -> str:
     if linked.returncode != 0:
         raise TunemillError(f"{compiler} cannot link a library: {linked.stderr}")
     return compiler
+
+
+def _cpp_compiler() -> str:
+    name = os.environ.get("CXX", "g++")  # as Inductor chooses it
+    if (found := shutil.which(name)) is None:
+        raise TunemillError(f"the peer inductor needs {name}; install g++, or name another in CXX")
+    return found
 
 
 def _tracker(config: TargetConfig) -> str:

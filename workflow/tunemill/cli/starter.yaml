@@ -11,6 +11,8 @@ models: # `tunemill models` lists the names
   #   name: minilm
   #   seq_len: 128
   #   weights: pretrained
+  #   precision: int8 # or bfloat16
+  #   data: texts.txt # to calibrate on, and to judge the quality
 
 targets:
   - name: host
@@ -20,4 +22,5 @@ tuning:
   minutes: 2 # at most, per model; raise it later and the trials so far are kept
 
 benchmark:
-  against: [eager, onnxruntime] # also inductor, openvino, torchscript, tvm_untuned
+  # Also inductor, torchscript and tvm_untuned. OpenVINO needs the peers extra.
+  against: [eager, onnxruntime, openvino]

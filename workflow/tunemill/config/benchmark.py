@@ -5,8 +5,21 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from tunemill.config.base import RELAY_IS_GONE, Section
+from tunemill.support.records import is_empty
 
-Peer = Literal["eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm_untuned"]
+Peer = Literal[
+    "eager",
+    "inductor",
+    "onnxruntime",
+    "openvino",
+    "torchscript",
+    "tvm_untuned",
+    "eager:float32",
+    "inductor:float32",
+    "onnxruntime:float32",
+    "openvino:float32",
+]
+InductorOption = Literal["max_autotune", "cpp_wrapper"]
 PEER_PACKAGES = ("onnxruntime", "openvino")
 """The peers that need a package of the same name."""
 
@@ -18,11 +31,20 @@ def is_peer(runner: str) -> bool:
     return runner not in ("tvm", "tvm_untuned")
 
 
+def runtime_of(runner: str) -> str:
+    """Its name without what follows a colon."""
+    return runner.partition(":")[0]
+
+
 class BenchmarkConfig(Section):
     """How each compiled model is checked and timed."""
 
     against: tuple[Peer, ...] = ("eager", "onnxruntime")
-    """The runners timed beside the tuned model. Speedups are against eager, so it always runs."""
+    """The runners timed beside the tuned model. Speedups are against eager, so it always runs.
+    A peer runs at the model's `precision`, or at the nearest type above that it offers and that
+    keeps the quality. With `:float32` after its name, it keeps the PyTorch model's own type."""
+    inductor_options: tuple[InductorOption, ...] = Field(default=(), exclude_if=is_empty)
+    """Inductor is also compiled with these, which takes minutes, and the faster build is timed."""
     warmup: int = Field(default=5, ge=0, le=100_000)
     """Untimed calls before the first block."""
     repeat: int | None = Field(default=None, ge=1, le=1_000_000)
@@ -44,6 +66,10 @@ class BenchmarkConfig(Section):
         if isinstance(value, str) and value.lower() in _REMOVED_EXECUTORS:
             raise ValueError(RELAY_IS_GONE)
         return value
+
+    @property
+    def runtimes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(runtime_of, self.runners)))
 
     @property
     def runners(self) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ from tunemill.support.packages import installed_version
 from tunemill.support.records import Record, Value, checksum
 
 _VERSIONED = (
-    *("apache-tvm", "torch", *PEER_PACKAGES),
+    *("apache-tvm", "torch", "nncf", *PEER_PACKAGES),
     *filter(None, (suite.package for suite in SUITES.values())),
 )
 

@@ -21,6 +21,7 @@ class KernelRow:
     weighted_ms: float
     share: float
     gflops: float
+    precision: str
     tuned: bool
     modules: tuple[str, ...]
     """The PyTorch modules that it computes."""
@@ -28,7 +29,7 @@ class KernelRow:
 
 
 COLUMNS = tuple(field.name for field in dataclasses.fields(KernelRow))
-_TEXT_COLUMNS = ("name", "arguments", "modules", "task")
+_TEXT_COLUMNS = ("name", "arguments", "precision", "modules", "task")
 _DIRECTIONS = {"asc": False, "desc": True}
 
 

@@ -189,6 +189,7 @@ def _rows(kernels: list[BoundKernel], times: list[KernelTime]) -> list[KernelRow
             weighted_ms=timed.weighted_ms,
             share=timed.weighted_ms / total_ms,
             gflops=timed.gflops,
+            precision=timed.precision,
             tuned=timed.tuned,
             modules=kernel.facts.modules,
             task=timed.task,

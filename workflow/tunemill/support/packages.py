@@ -6,6 +6,7 @@ EXTRAS = {
     "transformers": "huggingface",
     "timm": "timm",
     "openvino": "peers",
+    "nncf": "peers",
     "snakemake-executor-plugin-slurm": "cluster",
 }
 

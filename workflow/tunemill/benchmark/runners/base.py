@@ -4,18 +4,25 @@ import gc
 import importlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
 
+from tunemill.benchmark.memory import resident_bytes
+from tunemill.config.benchmark import InductorOption
+from tunemill.config.quality import Precision, QualityConfig
 from tunemill.errors import ModelError
+from tunemill.examples.store import Examples
 from tunemill.export.exported import Exported
 from tunemill.runtime.weights import arena
 from tunemill.support.records import Value
 from tunemill.targets.target import Target
+
+_MOST_CALIBRATION_CALLS = 300
+"""NNCF's default."""
 
 
 class RunnerSpec(Value):
@@ -29,6 +36,10 @@ class RunnerSpec(Value):
     target: Target
     scratch: Path
     """Shared by the benchmark's runners, and deleted afterwards."""
+    precision: Precision = "float32"
+    examples_folder: Path | None = None
+    quality: QualityConfig | None = None
+    inductor_options: tuple[InductorOption, ...] = ()
 
     @classmethod
     def in_folder(cls, folder: Path, target: Target) -> Self:
@@ -53,6 +64,20 @@ class RunnerSpec(Value):
         return self.exported.arrays()[0].inputs
 
     @property
+    def examples(self) -> Examples | None:
+        return Examples(self.examples_folder) if self.examples_folder else None
+
+    @property
+    def fitted_examples(self) -> Examples:
+        """At the shapes of `inputs`, which are the only ones that a peer takes."""
+        assert self.examples_folder, "a model below float32 has examples"
+        return Examples(self.examples_folder).at([array.shape for array in self.inputs])
+
+    @property
+    def calibration_calls(self) -> list[tuple[np.ndarray, ...]]:
+        return [each.inputs for each in self.fitted_examples.calibration[:_MOST_CALIBRATION_CALLS]]
+
+    @property
     def bundle_folder(self) -> Path:
         assert self.bundle is not None, f"{self.runner} runs no bundle"
         return self.bundle
@@ -60,6 +85,10 @@ class RunnerSpec(Value):
 
 class Engine(ABC):
     """A model that is ready to be called in one runtime, at one setting."""
+
+    precision: str | None = None
+    """The lowest type that it uses, if that is below the PyTorch model's own."""
+    size_bytes: int | None = None
 
     @abstractmethod
     def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], Any]:
@@ -85,6 +114,36 @@ class Engine(ABC):
         finally:
             gc.enable()
         return times
+
+
+class SavedEngine(Engine):
+    """One that loads from files, as where it is deployed. Import its runtime before making it."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.size_bytes = size_of(files)
+        self._resident_before = resident_bytes()
+        self.model = self._load()
+
+    @abstractmethod
+    def _load(self) -> Any: ...
+
+    def memory_bytes(self, inputs: Sequence[np.ndarray]) -> int:
+        """What loading and calling it adds to the process. Ask before anything else allocates."""
+        self.time(self.bind(inputs), 2)  # ONNX Runtime plans its memory in the second call
+        return max(resident_bytes() - self._resident_before, 0)
+
+    def reload(self, inputs: Sequence[np.ndarray]) -> float:
+        """The milliseconds from the files to the first answer. Drop its bound calls first."""
+        self.model = None
+        gc.collect()
+        started = time.perf_counter()
+        self.model = self._load()
+        self.bind(inputs)()
+        return (time.perf_counter() - started) * 1000
+
+
+def size_of(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def private_copies(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, private_copies
+from tunemill.benchmark.runners.torch_bfloat16 import CONVERSIONS, InBfloat16, has_bfloat16
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
 from tunemill.runtime.tensors import to_torch
@@ -23,6 +24,11 @@ class TorchEngine(Engine):
     function: Callable[..., Any]
     on_gpu: bool
     mode: Mode = torch.inference_mode
+
+    def describe(self, module: torch.nn.Module) -> None:
+        """Take the size and the precision from the module that `function` runs."""
+        self.size_bytes = sum(each.nbytes for each in (*module.parameters(), *module.buffers()))
+        self.precision = "bfloat16" if isinstance(module, InBfloat16) else None
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
         tensors = torch_copies(inputs)
@@ -80,15 +86,25 @@ def load_module(spec: RunnerSpec) -> torch.nn.Module:
     return module.cuda()
 
 
-def settings(spec: RunnerSpec) -> Settings:
+def _engine(spec: RunnerSpec, convert: Callable[..., Any] | None = None) -> Engine:
     info = spec.exported.info
     # A model that takes gradients in `forward` can turn them on under no_grad only.
     mode = torch.no_grad if info.uses_autograd else torch.inference_mode
+    module = convert(load_module(spec), spec) if convert else load_module(spec)
+    if spec.on_gpu or convert:
+        engine = TorchEngine(module, spec.on_gpu, mode)
+    else:
+        engine = BareEngine(module, info.signature, mode)
+    engine.describe(module)
+    return engine
 
-    def build() -> Engine:
-        module = load_module(spec)
-        if spec.on_gpu:
-            return TorchEngine(module, on_gpu=True, mode=mode)
-        return BareEngine(module, info.signature, mode)
 
-    return {"no_grad" if info.uses_autograd else "inference mode": build}
+def settings(spec: RunnerSpec) -> Settings:
+    name = "no_grad" if spec.exported.info.uses_autograd else "inference mode"
+    return {name: lambda: _engine(spec)}
+
+
+def reduced_settings(spec: RunnerSpec) -> list[Settings]:
+    if not has_bfloat16(spec):
+        return []
+    return [{name: functools.partial(_engine, spec, each) for name, each in CONVERSIONS.items()}]

@@ -1,14 +1,18 @@
 """`torch.compile` with Inductor."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tunemill.benchmark.runners.base import RunnerSpec, Settings
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, load_module
+from tunemill.benchmark.runners.torch_bfloat16 import CONVERSIONS, has_bfloat16
 
 
-def compiled(module: torch.nn.Module, on_gpu: bool) -> Any:
+def compiled(module: torch.nn.Module, on_gpu: bool, options: Sequence[str] = ()) -> Any:
+    """`options` are flags of Inductor's config to turn on."""
     from torch._inductor import config
 
     # Freezing makes the weights constants, which lets Inductor fold norms and prepack them.
@@ -16,8 +20,36 @@ def compiled(module: torch.nn.Module, on_gpu: bool) -> Any:
     config.freezing = True
     # A pool of compile workers would outlive the compilation and wake while others are timed.
     config.compile_threads = 1
-    return torch.compile(module, dynamic=False, mode="reduce-overhead" if on_gpu else None)
+    flags = dict.fromkeys([*options, *["triton.cudagraphs"] * on_gpu], True)
+    return torch.compile(module, dynamic=False, options=flags)
+
+
+def _option_sets(spec: RunnerSpec) -> dict[str, Sequence[str]]:
+    """An option can also slow a model down, so the plain set-up always takes part."""
+    return {", ".join(["freezing", *each]): each for each in ((), spec.inductor_options)}
+
+
+def _engine(
+    spec: RunnerSpec, options: Sequence[str], convert: Callable[..., Any] | None = None
+) -> Engine:
+    module = convert(load_module(spec), spec) if convert else load_module(spec)
+    engine = TorchEngine(compiled(module, spec.on_gpu, options), spec.on_gpu)
+    engine.describe(module)
+    return engine
 
 
 def settings(spec: RunnerSpec) -> Settings:
-    return {"freezing": lambda: TorchEngine(compiled(load_module(spec), spec.on_gpu), spec.on_gpu)}
+    sets = _option_sets(spec)
+    return {name: functools.partial(_engine, spec, options) for name, options in sets.items()}
+
+
+def reduced_settings(spec: RunnerSpec) -> list[Settings]:
+    if not has_bfloat16(spec):
+        return []
+    return [
+        {
+            f"{name}, {conversion}": functools.partial(_engine, spec, options, convert)
+            for conversion, convert in CONVERSIONS.items()
+        }
+        for name, options in _option_sets(spec).items()
+    ]

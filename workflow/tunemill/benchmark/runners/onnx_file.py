@@ -24,6 +24,13 @@ def onnx_file(spec: RunnerSpec, opset: int | None = None) -> Path:
     return path
 
 
+def has_attention(path: Path) -> bool:
+    import onnx
+
+    operators = [node.op_type for node in onnx.load(path, load_external_data=False).graph.node]
+    return "Softmax" in operators and "MatMul" in operators[operators.index("Softmax") :]
+
+
 def _export(exported: Exported, path: Path, opset: int | None) -> None:
     import torch
 

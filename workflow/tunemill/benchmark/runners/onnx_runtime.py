@@ -7,14 +7,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, private_copies, require
-from tunemill.benchmark.runners.onnx_file import input_name, onnx_file
+from tunemill.benchmark.runners.base import (
+    Engine,
+    RunnerSpec,
+    SavedEngine,
+    Settings,
+    private_copies,
+    require,
+)
+from tunemill.benchmark.runners.onnx_file import has_attention, input_name, onnx_file
 from tunemill.errors import ModelError
 
 _CUDA = "CUDAExecutionProvider"
 # The first opset with an Attention operator. The default one writes attention as separate
 # operators, which neither ONNX Runtime 1.32 nor its transformer optimizer fuses again.
 _ATTENTION_OPSET = 23
+# A histogram of every tensor takes about a second for each call of a model like resnet50.
+_PERCENTILE_CALLS = 32
 
 
 def import_onnxruntime() -> ModuleType:
@@ -23,7 +32,7 @@ def import_onnxruntime() -> ModuleType:
     return require("onnxruntime", "onnxruntime")
 
 
-class SessionEngine(Engine):
+class SessionEngine(SavedEngine):
     def __init__(self, path: Path, spec: RunnerSpec) -> None:
         onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
@@ -31,16 +40,22 @@ class SessionEngine(Engine):
         options.intra_op_num_threads = spec.target.threads
         options.inter_op_num_threads = 1
         provider = (_CUDA, {"use_tf32": "0"}) if spec.on_gpu else "CPUExecutionProvider"
-        self.session = onnxruntime.InferenceSession(path, options, providers=[provider])
-        if spec.on_gpu and _CUDA not in self.session.get_providers():
+        self._new_session = functools.partial(
+            onnxruntime.InferenceSession, path, options, providers=[provider]
+        )
+        super().__init__([path, path.with_name(f"{path.name}.data")])
+        if spec.on_gpu and _CUDA not in self.model.get_providers():
             raise ModelError("skipped", "ONNX Runtime could not start its CUDA provider")
 
+    def _load(self) -> Any:
+        return self._new_session()
+
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
-        used = {tensor.name for tensor in self.session.get_inputs()}
+        used = {tensor.name for tensor in self.model.get_inputs()}
         arrays = {input_name(at): array for at, array in enumerate(private_copies(inputs))}
         feed = {name: array for name, array in arrays.items() if name in used}
-        names = [tensor.name for tensor in self.session.get_outputs()]
-        return functools.partial(self.session.run, names, feed)
+        names = [tensor.name for tensor in self.model.get_outputs()]
+        return functools.partial(self.model.run, names, feed)
 
 
 def settings(spec: RunnerSpec) -> Settings:
@@ -49,13 +64,42 @@ def settings(spec: RunnerSpec) -> Settings:
         raise ModelError("skipped", "this ONNX Runtime has no CUDA; install onnxruntime-gpu")
     path = onnx_file(spec)
     found: Settings = {"all graph optimizations": lambda: SessionEngine(path, spec)}
-    if _has_attention(path):
+    if has_attention(path):
         found["fused attention"] = lambda: SessionEngine(onnx_file(spec, _ATTENTION_OPSET), spec)
     return found
 
 
-def _has_attention(path: Path) -> bool:
-    import onnx
+def reduced_settings(spec: RunnerSpec) -> list[Settings]:
+    """ONNX Runtime has no bfloat16 on x86, and its int8 is for CPUs."""
+    if spec.precision != "int8" or spec.on_gpu:
+        return []
+    import_onnxruntime()
+    path = onnx_file(spec)
+    from tunemill.benchmark.runners import onnx_quantization as int8
 
-    operators = {node.op_type for node in onnx.load(path, load_external_data=False).graph.node}
-    return {"Softmax", "MatMul"} <= operators
+    def engine(quantized: Path) -> Engine:
+        if not int8.is_quantized(quantized):
+            raise ModelError("skipped", "it found nothing to quantize")
+        session = SessionEngine(quantized, spec)
+        session.precision = "int8"
+        return session
+
+    def static(method: str, calls: Sequence[Any]) -> Engine:
+        return engine(int8.quantize_static(path, calls, method))
+
+    def dynamic(opset: int | None) -> Engine:
+        return engine(int8.quantize_dynamic(onnx_file(spec, opset)))
+
+    calls = spec.calibration_calls
+    found: list[Settings] = [
+        {
+            "static quantization": lambda: static("MinMax", calls),
+            "static quantization by percentiles": lambda: static(
+                "Percentile", calls[:_PERCENTILE_CALLS]
+            ),
+        },
+        {"dynamic quantization": lambda: dynamic(None)},
+    ]
+    if has_attention(path):
+        found.append({"dynamic quantization, fused attention": lambda: dynamic(_ATTENTION_OPSET)})
+    return found

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from tvm.runtime.vm import VirtualMachine
 
-from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
+from tunemill.benchmark.precision import reduced_precision
+from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, size_of
 from tunemill.bundle.manifest import library_file, verify_bundle
 from tunemill.bundle.program import Dynamic, Graph
 from tunemill.bundle.structure import Signature
@@ -21,6 +22,8 @@ from tunemill.timing.kernel_timers import Evaluator
 class RemoteEngine(Engine):
     def __init__(self, spec: RunnerSpec, device: RemoteDevice, graph: Graph | None) -> None:
         self._bundle, self._device = spec.bundle_folder, device
+        self.precision = reduced_precision(self._bundle)
+        self.size_bytes = size_of(self._bundle.rglob("*"))
         steps = [step for step in graph.steps if step.kind != "constants"] if graph else []
         if graph is None or [step.kind for step in steps] != ["tvm"]:
             raise ModelError("skipped", "part of the model stays in PyTorch, which RPC cannot run")

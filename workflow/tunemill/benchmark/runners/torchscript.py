@@ -27,7 +27,9 @@ def trace(spec: RunnerSpec) -> torch.nn.Module:
 def settings(spec: RunnerSpec) -> Settings:
     def engine(optimizer: str) -> Engine:
         traced = trace(spec)
-        return TorchEngine(getattr(torch.jit, optimizer)(traced), spec.on_gpu)
+        optimized = TorchEngine(getattr(torch.jit, optimizer)(traced), spec.on_gpu)
+        optimized.describe(traced)
+        return optimized
 
     return {
         "frozen": lambda: engine("freeze"),

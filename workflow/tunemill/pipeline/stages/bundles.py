@@ -12,6 +12,7 @@ from tunemill.database.database import Database
 from tunemill.errors import ModelError
 from tunemill.outcome import Outcome, is_made
 from tunemill.pipeline.job import Job
+from tunemill.pipeline.stages.examples import MakeExamples
 from tunemill.pipeline.stages.models import Calibrate, Extract
 from tunemill.support import machine
 from tunemill.support.machine_lock import busy_machine
@@ -96,15 +97,22 @@ class Benchmark(Job):
 
     def settings(self) -> Any:
         """Nothing here names a folder or a machine, so that other machines' keys can be checked."""
-        run = self.run
-        settings = run.config.benchmark.model_dump(mode="json")
-        return [settings, run.models[self.model].fingerprint, run.targets[self.target].target]
+        run, model = self.run, self.run.models[self.model]
+        benchmark = run.config.benchmark.model_dump(mode="json")
+        settings: list[Any] = [benchmark, model.fingerprint, run.targets[self.target].target]
+        if model.has_examples:
+            keep = model.quality and model.quality.keep
+            settings += [model.precision, keep, model.examples_fingerprint]
+        return settings
 
     def artifacts(self) -> tuple[Path, ...]:
         return (self.folder,)
 
     def upstream(self) -> tuple[Path, ...]:
-        return (Compile(self.run, self.model, self.target).outcome_file,)
+        compiled = Compile(self.run, self.model, self.target).outcome_file
+        if self.run.models[self.model].has_examples:
+            return compiled, MakeExamples(self.run, self.model).outcome_file
+        return (compiled,)
 
     def other_reason_to_rerun(self, outcome: Outcome) -> str | None:
         if outcome.peers and outcome.peers != self._peers():
@@ -115,6 +123,7 @@ class Benchmark(Job):
 
     def work(self, out: Path) -> None:
         target, bundles = self.resolved_target(), self._bundles()
+        model = self.run.models[self.model]
         machine.set_threads(target.threads)
         from tunemill.benchmark.stage import benchmark
 
@@ -127,6 +136,9 @@ class Benchmark(Job):
             self.run.config.benchmark,
             self.run.targets[self.target].rpc,
             out,
+            precision=model.precision,
+            examples=self.layout.examples(self.model) if model.has_examples else None,
+            quality=model.quality,
         )
 
     def check(self) -> None:
@@ -156,10 +168,10 @@ class Benchmark(Job):
 
     def _peers(self) -> dict[str, str | None]:
         """The peers that are packages of their own. A new torch exports the model again anyway."""
-        versions = self.run.versions
-        return {
-            each: versions[each] for each in self.run.config.benchmark.against if each in versions
-        }
+        versions, peers = self.run.versions, list(self.run.config.benchmark.runtimes)
+        if self.run.models[self.model].precision == "int8" and "openvino" in peers:
+            peers.append("nncf")
+        return {each: versions[each] for each in peers if each in versions}
 
     def _worst_check(self, runner: str) -> Check:
         """Of a dynamic model's samples, a wrong one counts before any other that did not pass."""

@@ -19,7 +19,7 @@ class Report(Job):
     """Write the tables, the summary and the page."""
 
     STAGE = "report"
-    VERSION = 2
+    VERSION = 3
     ECHO = True
 
     def settings(self) -> Any:
