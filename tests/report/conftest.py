@@ -31,9 +31,18 @@ class Results:
         self.generator = np.random.default_rng(seed)
 
     def timed(
-        self, model, noise=0.01, tasks=("conv", "dense"), shape="1x3x8x8", facts=None, **latency_ms
+        self,
+        model,
+        noise=0.01,
+        tasks=("conv", "dense"),
+        shape="1x3x8x8",
+        facts=None,
+        rows=None,
+        types=None,
+        **latency_ms,
     ):
-        """A runner's latency may also be a status. `facts` are further fields of `Measurement`."""
+        """A runner's latency may also be a status. `facts` are further fields of `Measurement`,
+        `rows` those of each runner's result, and `types` each task's precision."""
         group = RunnerGroup(BenchmarkConfig(against=[name for name in latency_ms if name != "tvm"]))
         for runner, latency in latency_ms.items():
             if isinstance(latency, str):
@@ -41,13 +50,15 @@ class Results:
             else:
                 levels = latency * self.generator.lognormal(0, noise, (12, 1))
                 blocks = (levels * self.generator.lognormal(0, 0.01, (12, 5))).tolist()
-                result = RunnerResult(runner=runner, status="pass", blocks=blocks, max_error=1e-6)
+                fields = {"precision": "float32", "max_error": 1e-6} | (rows or {}).get(runner, {})
+                result = RunnerResult(runner=runner, status="pass", blocks=blocks, **fields)
             group.results[runner] = result
         kernels = [
             KernelTime(
                 task=task,
                 name=f"{task}_kernel",
                 family=task,
+                precision=(types or {}).get(task, "float32"),
                 calls=2,
                 flops=10**8,
                 tuned=True,

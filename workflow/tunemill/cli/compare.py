@@ -19,16 +19,20 @@ def compare(
     absolute: Annotated[
         bool, typer.Option("--absolute", help="Count a slowdown even if the peers share it.")
     ] = False,
+    quality_threshold: Annotated[
+        float, typer.Option(help="The fall in quality to tolerate.")
+    ] = 0.002,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare two runs. Exits with 1 if a model got slower, stopped passing or vanished.
+    """Compare two runs.
 
-    Exits with 2 if it cannot compare them.
+    Exits with 1 if a model got slower, lost quality, stopped passing or vanished, and with 2 if it
+    cannot compare them.
     """
     from tunemill.report.compare import compare_runs
 
     try:
-        comparison = compare_runs(old, new, threshold / 100, absolute)
+        comparison = compare_runs(old, new, threshold / 100, absolute, quality_threshold)
     except (TunemillError, OSError) as error:
         print(f"tunemill: {one_line(str(error))}", file=sys.stderr)
         raise typer.Exit(2) from None

@@ -20,7 +20,16 @@ from tunemill.report.tables import read_manifest, read_table
 from tunemill.support.text import one_line
 
 ChangeKind = Literal[
-    "slower", "stopped passing", "vanished", "unchanged", "faster", "new", "mended", "still failing"
+    "slower",
+    "lower quality",
+    "stopped passing",
+    "vanished",
+    "precision changed",
+    "unchanged",
+    "faster",
+    "new",
+    "mended",
+    "still failing",
 ]
 
 
@@ -41,7 +50,7 @@ class Change:
 
     @property
     def regression(self) -> bool:
-        return self.outcome in ("slower", "stopped passing", "vanished")
+        return self.outcome in ("slower", "lower quality", "stopped passing", "vanished")
 
 
 @dataclass(frozen=True)
@@ -62,12 +71,24 @@ class SavedResult:
     processor: str | None
     median_ms: dict[str, float]
     """By runner, for those that passed."""
+    precision: dict[str, str]
+    """By runner."""
+    quality: float | None
     samples: pd.DataFrame
     """Its rows of the samples table."""
 
 
-def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False) -> Comparison:
-    """`threshold` is the slowdown to tolerate, as a fraction. `absolute` ignores the peers."""
+def compare_runs(
+    old: Path,
+    new: Path,
+    threshold: float,
+    absolute: bool = False,
+    quality_threshold: float = 0.002,
+) -> Comparison:
+    """`threshold` is the slowdown to tolerate, as a fraction, and `quality_threshold` the fall in
+    quality. `absolute` ignores the peers."""
+    if not quality_threshold >= 0:
+        raise TunemillError(f"the quality threshold is {quality_threshold}; give 0 or more")
     if not threshold >= 0:
         raise TunemillError(f"the threshold {threshold:.0%} is not a slowdown; give 0 or more")
     before, after = _read_results(old), _read_results(new)
@@ -92,6 +113,7 @@ def compare_runs(old: Path, new: Path, threshold: float, absolute: bool = False)
             change = _status_change(label, target, first, second)
             if first and second and change.outcome == "unchanged":
                 change = _speed_change(change, first, second, threshold, absolute, differ)
+                change = _quality_change(change, first, second, quality_threshold)
             changes.append(change)
     return Comparison(changes, list(dict.fromkeys(notes)))
 
@@ -101,12 +123,13 @@ def _read_results(folder: Path) -> dict[tuple[str, str, str], list[SavedResult]]
     report = folder if (folder / "results.parquet").is_file() else folder / "report"
     processors = read_manifest(report).processors
     key = ["model", "target", "machine", "shape"]
-    columns = [*key, "runner", "threads", "status", "reason", "median_ms"]
+    columns = [*key, "runner", "threads", "status", "reason", "median_ms", "precision", "quality"]
     rows = read_table(report, "results", columns).to_pandas(integer_object_nulls=True)
     samples = read_table(report, "samples", [*key, "runner", "block", "time_ms"]).to_pandas()
     samples_of = dict(list(samples.dropna().groupby(key)))
     results: dict[tuple[str, str, str], list[SavedResult]] = {}
-    for group, runners in rows.fillna({"shape": "", "reason": ""}).groupby(key, sort=False):
+    rows = rows.fillna({"shape": "", "reason": "", "precision": "float32"})
+    for group, runners in rows.groupby(key, sort=False):
         passed = runners[(runners.status == "pass") & (runners.median_ms > 0)]
         for tvm in runners[runners.runner == "tvm"].itertuples():
             result = SavedResult(
@@ -116,6 +139,8 @@ def _read_results(folder: Path) -> dict[tuple[str, str, str], list[SavedResult]]
                 threads=tvm.threads,
                 processor=processors.get(tvm.machine),
                 median_ms=dict(zip(passed.runner, passed.median_ms, strict=True)),
+                precision=dict(zip(runners.runner, runners.precision, strict=True)),
+                quality=tvm.quality if pd.notna(tvm.quality) else None,
                 samples=samples_of.get(group, samples[:0]),
             )
             results.setdefault(group[:3], []).append(result)
@@ -159,7 +184,12 @@ def _speed_change(
     ignore_peers: bool,
     machines_differ: bool,
 ) -> Change:
-    shared = (name for name in old.median_ms if name in new.median_ms)
+    # A peer whose precision changed says nothing about the machine.
+    shared = (
+        name
+        for name in old.median_ms
+        if name in new.median_ms and old.precision[name] == new.precision[name]
+    )
     peers = [] if ignore_peers else list(filter(is_peer, shared))
     absolute, relative = _ratio(old, new, peers=[]), _ratio(old, new, peers)
 
@@ -193,6 +223,21 @@ def _speed_change(
         peers_ratio=absolute.value / relative.value if peers else None,
         note="; ".join(notes),
     )
+
+
+def _quality_change(change: Change, old: SavedResult, new: SavedResult, threshold: float) -> Change:
+    outcome, notes = change.outcome, [change.note]
+    types = old.precision["tvm"], new.precision["tvm"]
+    if types[0] != types[1]:
+        notes.append(f"precision changed from {types[0]} to {types[1]}")
+        outcome = outcome if change.regression else "precision changed"
+    # Quality is relative to the float32 model, so that model's own is 1.
+    before = 1.0 if old.quality is None and types[0] == "float32" else old.quality
+    if before is not None and new.quality is not None and round(before - new.quality, 4) > 0:
+        notes.append(f"quality fell from {before:.4f} to {new.quality:.4f}")
+        if before - new.quality > threshold and not change.regression:
+            outcome = "lower quality"
+    return replace(change, outcome=outcome, note="; ".join(filter(None, notes)))
 
 
 def _ratio(old: SavedResult, new: SavedResult, peers: list[str]) -> Ratio:

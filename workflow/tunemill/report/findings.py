@@ -1,6 +1,6 @@
 """What the measurements say: a verdict for each model, and totals for the suite."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -16,7 +16,10 @@ from tunemill.benchmark.measurement import (
     RunnerResult,
     read_measurements,
 )
+from tunemill.benchmark.precision import lowest_first
 from tunemill.config.benchmark import is_peer
+from tunemill.config.quality import QualityConfig
+from tunemill.extract.calibration import LayerChoice
 from tunemill.outcome import Failure
 from tunemill.report.inputs import ReportInputs, Subject
 from tunemill.support.text import one_line
@@ -93,7 +96,51 @@ class Finding:
         return "no clear difference"
 
     @property
+    def comparison(self) -> str:
+        """The precisions that the verdict is between. Empty if it compares nothing."""
+        if self.best_peer is None:
+            return ""
+        types = lowest_first(row.precision for row in self.rows if row.blocks)
+        if len(types) == 1 and not self.is_reduced:
+            return f"among {types[0]} runners"
+        return f"{self.tvm.precision} against {self.best_peer.precision}"
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether a precision below float32 was asked for."""
+        return self.measurement is not None and self.measurement.precision != "float32"
+
+    @property
+    def quality(self) -> QualityConfig | None:
+        return self.measurement.quality if self.measurement else None
+
+    @property
+    def layers(self) -> dict[str, LayerChoice]:
+        return self.measurement.layers if self.measurement else {}
+
+    @cached_property
+    def multiplications(self) -> int:
+        return sum(layer.multiplications for layer in self.layers.values())
+
+    def share_of_multiplications(self, *layers: LayerChoice) -> float:
+        return sum(layer.multiplications for layer in layers) / max(self.multiplications, 1)
+
+    @property
+    def type_shares(self) -> dict[str, float]:
+        """The share of the multiplications in the layers of each type, the largest first."""
+        shares: dict[str, float] = defaultdict(float)
+        for layer in self.layers.values():
+            shares[layer.type] += self.share_of_multiplications(layer)
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+    def items_per_second(self, runner: str) -> float | None:
+        items = self.measurement.items if self.measurement else None
+        return items * 1000 / self.medians[runner] if items and runner in self.medians else None
+
+    @property
     def answers(self) -> str:
+        if self.passed and self.is_reduced:
+            return "keep the quality"
         words = {"pass": "match", "fail_accuracy": "wrong", "unchecked": "cannot tell"}
         return words.get(self.tvm.status, "not run")
 
@@ -117,7 +164,10 @@ class Finding:
         return kernel.weighted_ms / self.kernel_ms if self.kernel_ms else 0.0
 
     def share_of_peak(self, kernel: KernelTime) -> float | None:
-        peak = self.measurement.peak_gflops if self.measurement else None
+        """Of the peak in the type that the kernel multiplies in."""
+        if self.measurement is None:
+            return None
+        peak = self.measurement.reduced_peaks.get(kernel.precision, self.measurement.peak_gflops)
         return kernel.gflops / peak if peak else None
 
     @property
@@ -135,6 +185,8 @@ class Totals:
     """Of those that passed."""
     verdicts: Counter[SpeedVerdict]
     """Counted over findings, so a dynamic model has one for each sample."""
+    comparisons: list[str]
+    """The distinct ones of the findings."""
     against_best_peer: float | None
     against_eager: float | None
     left_out: list[Finding]
@@ -176,6 +228,7 @@ def total(findings: list[Finding]) -> Totals:
         passed=models.passed.sum(),
         mostly_pytorch=models[models.passed].mostly_pytorch.sum(),
         verdicts=Counter(finding.verdict for finding in findings),
+        comparisons=list(dict.fromkeys(f.comparison for f in findings if f.comparison)),
         against_best_peer=means.get("peer"),
         against_eager=means.get("eager"),
         left_out=[

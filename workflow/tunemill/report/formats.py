@@ -17,6 +17,14 @@ def number(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def quality(value: float | None) -> str:
+    return NOTHING if value is None else f"{value:.4f}"
+
+
+def shares(by_name: dict[str, float]) -> str:
+    return ", ".join(f"{share(value)} {name}" for name, value in by_name.items())
+
+
 def times(value: float | None) -> str:
     return NOTHING if value is None else f"{value:.2f}x"
 

@@ -54,7 +54,7 @@ def render_page(
 def _machines(findings: list[Finding]) -> dict[tuple[str, str], dict[str, str]]:
     """The environment of each machine and target, with the highest peak that was seen there."""
     machines: dict[tuple[str, str], dict[str, str]] = {}
-    peaks: dict[tuple[str, str], float] = {}
+    peaks: dict[tuple[str, ...], float] = {}
     for finding in findings:
         if measurement := finding.measurement:
             key = (finding.subject.machine, finding.subject.target)
@@ -63,6 +63,9 @@ def _machines(findings: list[Finding]) -> dict[tuple[str, str], dict[str, str]]:
             if measurement.peak_gflops:
                 peaks[key] = max(peaks.get(key, 0), measurement.peak_gflops)
                 facts["FMA peak"] = f"{formats.number(peaks[key])} GFLOP/s"
+            for precision, peak in measurement.reduced_peaks.items():
+                peaks[*key, precision] = peak = max(peaks.get((*key, precision), 0), peak)
+                facts[f"{precision} peak"] = f"{formats.number(peak)} Gop/s"
     return machines
 
 

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
+from tunemill.config.benchmark import runtime_of
 from tunemill.report.findings import Finding
 
 # With more models than this, names would not be legible, so a plot shows them ranked and unnamed.
@@ -26,6 +27,7 @@ _RUNNER_COLOURS = {
     "openvino": "#009e73",
     "torchscript": "#cc79a7",
 }
+_MARKERS = {"int8": "o", "bfloat16": "D"}
 _VERDICT_COLOURS = {"faster": "#0072b2", "slower": "#d55e00"}
 _GREY = "#7f7f7f"
 
@@ -59,6 +61,8 @@ def overview(findings: list[Finding]) -> dict[str, str]:
 def details(finding: Finding, tuning_curve: list[tuple[float, float]]) -> dict[str, str]:
     """The plots of one model, by caption."""
     figures = {"Latency: median, quartiles, 5% and 95%": _latencies(finding)}
+    if any(row.blocks and row.quality is not None for row in finding.rows):
+        figures["Speed against quality"] = _speed_and_quality(finding)
     if finding.kernels:
         figures["The costliest kernels"] = _kernels(finding)
     if tuning_curve:
@@ -89,7 +93,7 @@ def _against_eager(findings: list[Finding]) -> str:
     axes = _ranking([f.label for f in ranked], 0.2 + 0.06 * len(runners), "speed relative to eager")
     for index, (runner, group) in enumerate(runners):
         group.index += 0.7 * ((index + 0.5) / len(runners) - 0.5)
-        _intervals(axes, group, _RUNNER_COLOURS.get(runner, _GREY), runner, len(ranked))
+        _intervals(axes, group, _colour(runner), runner, len(ranked))
     return _svg(axes, legend=True)
 
 
@@ -107,10 +111,29 @@ def _latencies(finding: Finding) -> str:
         medianprops={"color": "black"},
     )
     for row, patch in zip(rows, parts["boxes"], strict=True):
-        patch.set(facecolor=_RUNNER_COLOURS.get(row.runner, _GREY), edgecolor="none")
+        patch.set(facecolor=_colour(row.runner), edgecolor="none")
     axes.invert_yaxis()
     axes.set_xlim(left=0)
     return _svg(axes)
+
+
+def _speed_and_quality(finding: Finding) -> str:
+    axes = _axes("ms per call")
+    for row in finding.rows:
+        if row.blocks and row.quality is not None:
+            axes.plot(
+                finding.medians[row.runner],
+                row.quality,
+                _MARKERS.get(str(row.precision), "s"),
+                color=_colour(row.runner),
+                label=f"{runtime_of(row.runner)}, {row.precision}",
+            )
+    if finding.quality:
+        axes.axhline(finding.quality.keep, color="black", linewidth=0.8, ls="--", label="keep")
+    axes.set(ylabel="quality", xlim=(0, max(finding.medians.values()) * 1.1))
+    axes.margins(y=0.1)
+    axes.grid(axis="y")
+    return _svg(axes, legend=True, columns=2)
 
 
 def _progress(curve: list[tuple[float, float]]) -> str:
@@ -172,13 +195,19 @@ def _intervals(axes: Axes, ratios: pd.DataFrame, colour: str, label: str, models
     axes.xaxis.set_major_locator(LogLocator(subs=steps))
 
 
+def _colour(runner: str) -> str:
+    return _RUNNER_COLOURS.get(runtime_of(runner), _GREY)
+
+
 def _short(name: str, length: int = 24) -> str:
     return name if len(name) <= length else f"{name[: length - 1]}…"
 
 
-def _svg(axes: Axes, legend: bool = False) -> str:
+def _svg(axes: Axes, legend: bool = False, columns: int = 3) -> str:
     if legend:
-        axes.figure.legend(loc="outside upper center", ncols=3, columnspacing=1, handletextpad=0.4)
+        axes.figure.legend(
+            loc="outside upper center", ncols=columns, columnspacing=1, handletextpad=0.4
+        )
     content = io.StringIO()
     with warnings.catch_warnings():
         # The browser draws the text with its own fonts; matplotlib's only measure it.

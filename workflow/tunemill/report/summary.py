@@ -8,6 +8,7 @@ from math import inf
 import pandas as pd
 
 from tunemill.config.benchmark import is_peer
+from tunemill.extract.calibration import LayerChoice
 from tunemill.report import formats
 from tunemill.report.findings import Finding, SpeedVerdict, Totals
 from tunemill.support.text import one_line, some_of
@@ -15,8 +16,10 @@ from tunemill.support.text import one_line, some_of
 # GitHub refuses a comment of more than 65,536 characters.
 _TABLE_CHARACTERS = 40_000
 _FAILURE_CHARACTERS = 15_000
+_PRECISION_CHARACTERS = 8_000
 _NOTES_SHOWN = 10
 _REFUSALS_SHOWN = 3
+_LAYERS_SHOWN = 3
 _OPEN_ROWS = 20
 
 # The machine counts as noisy when the middle half of a runner's blocks spans more than this.
@@ -37,9 +40,69 @@ def summary_rows(findings: list[Finding]) -> list[dict[str, str]]:
             "best peer": finding.best_peer.runner if finding.best_peer else formats.NOTHING,
             "vs best peer": formats.ratio(finding.vs_best_peer),
             "verdict": finding.verdict,
+            "precision": finding.comparison or finding.tvm.precision or formats.NOTHING,
         }
         for finding in findings
     ]
+
+
+def quality_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    """Every runner of the models that are held to a quality."""
+    return [
+        {
+            "model": finding.label,
+            "runner": row.runner,
+            "status": row.status,
+            "precision": row.precision or formats.NOTHING,
+            "ms": formats.number(finding.medians.get(row.runner)),
+            "quality": formats.quality(row.quality),
+            "keep": f"{finding.quality.keep:g}",
+            "error": formats.number(row.relative_error),
+            "size MB": formats.number(row.size_mb),
+        }
+        for finding in findings
+        if finding.quality
+        for row in finding.rows
+    ]
+
+
+def layer_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    """A row for the layers of a model that have one type for one reason."""
+    rows = []
+    # A dynamic model's samples share one bundle.
+    for finding in {finding.subject: finding for finding in findings}.values():
+        groups: dict[tuple[str, str], dict[str, LayerChoice]] = {}
+        for name, layer in finding.layers.items():
+            groups.setdefault((layer.type, layer.reason), {})[name] = layer
+        rows += [
+            {
+                "model": finding.label,
+                "type": type,
+                "multiplications": formats.share(finding.share_of_multiplications(*each.values())),
+                "layers": some_of(list(each), _LAYERS_SHOWN),
+                "reason": reason,
+            }
+            for (type, reason), each in groups.items()
+        ]
+    return rows
+
+
+def type_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    return [
+        {"model": finding.label, "multiplications": formats.shares(finding.type_shares)}
+        for finding in findings
+        if finding.layers
+    ]
+
+
+def precision_tables(findings: list[Finding]) -> dict[str, list[dict[str, str]]]:
+    """By title, those that have rows."""
+    tables = {
+        "Speed against quality": quality_rows(findings),
+        "Multiplications by type": type_rows(findings),
+        "Layer types": layer_rows(findings),
+    }
+    return {title: rows for title, rows in tables.items() if rows}
 
 
 def headline(totals: Totals) -> str:
@@ -55,6 +118,7 @@ def headline(totals: Totals) -> str:
         if totals.against_eager:
             means += f", and {formats.times(totals.against_eager)} that of eager"
         sentences.append(f"Geometric mean: {means}.")
+        sentences.append(f"Compared: {'; '.join(totals.comparisons)}.")
         if totals.left_out:
             sentences.append(f"Left out of the mean: {_names(totals.left_out)}.")
     return " ".join(sentences)
@@ -85,6 +149,7 @@ def warnings(findings: list[Finding]) -> Iterator[str]:
     for (runner, status), affected in runners.groupby(["runner", "status"], sort=False).finding:
         if is_peer(runner) and status != "pass":
             yield f"The verdict on {_names(affected)} is without {runner}, which is {status}."
+    yield from _precision_warnings(findings)
     if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
         yield f"Expected to fail, but passed: {_names(mended)}."
     for finding in findings:
@@ -97,20 +162,49 @@ def warnings(findings: list[Finding]) -> Iterator[str]:
             )
 
 
+def _precision_warnings(findings: list[Finding]) -> Iterator[str]:
+    if made_up := [
+        f for f in findings if f.quality and f.measurement and not f.measurement.has_real_data
+    ]:
+        yield (
+            f"Quality was not judged on real data for {_names(made_up)}, only on variations of "
+            "the example inputs. Give the model `data` before you deploy it."
+        )
+    raised: dict[tuple[str, str | None], list[Finding]] = {}
+    for finding in findings:
+        for row in finding.rows:
+            if (
+                row.rejected
+                and finding.measurement
+                and finding.measurement.precision != row.precision
+            ):
+                raised.setdefault((row.runner, row.precision), []).append(finding)
+    for (runner, precision), affected in raised.items():
+        yield (
+            f"For {_names(affected)}, {runner} runs in {precision}: its lower settings failed or "
+            "missed the quality. index.html gives the reasons."
+        )
+
+
 def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
     lines = ["# tunemill report", "", _escape(headline(totals)), ""]
     for note in notes[:_NOTES_SHOWN]:
         lines += [f"> {_escape(note)}", ""]
     if len(notes) > _NOTES_SHOWN:
         lines += [f"> {len(notes) - _NOTES_SHOWN} more notes are in index.html.", ""]
+    by_precision = []
+    for title, rows in precision_tables(findings).items():
+        by_precision += [f"## {title}", "", *_table(rows, _PRECISION_CHARACTERS), ""]
+    characters = _TABLE_CHARACTERS - sum(len(line) + 1 for line in by_precision)
     if len(findings) > _OPEN_ROWS:
         slowest = sorted(findings, key=lambda f: f.vs_best_peer.value if f.vs_best_peer else inf)
-        table = _table(summary_rows(slowest), _TABLE_CHARACTERS)
+        table = _table(summary_rows(slowest), characters)
         title = "<details><summary>Every model, the slowest first</summary>"
         table = [title, "", *table, "", "</details>"]
     else:
-        table = _table(summary_rows(findings), _TABLE_CHARACTERS)
+        table = _table(summary_rows(findings), characters)
     lines += [*table, "", "Ratios above 1 favour the tuned model; ranges are 95% intervals.", ""]
+    lines += by_precision
     failures = [
         {
             "model": finding.label,

@@ -45,6 +45,13 @@ SCHEMAS = {
             "setting": _TEXT,
             "tvm_share": _REAL,
             "revision": _TEXT,
+            "precision": _TEXT,
+            "quality": _REAL,
+            "relative_error": _REAL,
+            "items_per_second": _REAL,
+            "size_mb": _REAL,
+            "memory_mb": _REAL,
+            "load_ms": _REAL,
         }
     ),
     "samples": pa.schema(_PLACE | {"runner": _TEXT, "block": _WHOLE, "time_ms": _REAL}),
@@ -61,6 +68,7 @@ SCHEMAS = {
             "gflops": _REAL,
             "share_of_peak": _REAL,
             "tuned": pa.bool_(),
+            "precision": _TEXT,
         }
     ),
     "trials": pa.schema(
@@ -75,8 +83,12 @@ SCHEMAS = {
     ),
 }
 
-# Tables of format version 1 lack these, which then read as null.
-_LATER_COLUMNS = ("tvm_share", "revision")
+# Tables of earlier format versions lack these, which then read as null.
+_LATER_COLUMNS = (
+    *("tvm_share", "revision"),
+    *("precision", "quality", "relative_error"),
+    *("items_per_second", "size_mb", "memory_mb", "load_ms"),
+)
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_START = r"^([=+\-@\t\r])"
@@ -86,7 +98,7 @@ class TablesManifest(Record):
     """The version is in its own file, as a table loses its metadata when a user saves it again."""
 
     FORMAT = "tunemill-report"
-    VERSION = 2
+    VERSION = 3
 
     tables: tuple[str, ...] = tuple(SCHEMAS)
     processors: dict[str, str] = Field(default_factory=dict)
@@ -167,6 +179,7 @@ def _result_row(finding: Finding, result: RunnerResult, results: Path) -> Row:
     if result.blocks:
         row["median_ms"] = finding.medians[result.runner]
         row["p90_ms"] = np.percentile(np.concatenate(result.blocks), 90)
+        row["items_per_second"] = finding.items_per_second(result.runner)
     if speedup := result.speedup:
         row["speedup"], row["p_value"] = speedup.value, speedup.p_value
         row["speedup_low"], row["speedup_high"] = speedup.low, speedup.high
