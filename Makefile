@@ -37,7 +37,7 @@ format: $(INSTALLED)
 slow: $(INSTALLED)  ## The tests that take too long for CI
 	$(BIN)/pytest -m slow $(ARGS)
 
-bench: $(INSTALLED)  ## Six models against every peer, from an empty database
+bench: $(INSTALLED)  ## Six models in three precisions against every peer, from an empty database
 	$(BIN)/python -P benchmarks/bench.py $(ARGS)
 
 dynamic: $(INSTALLED)  ## A dynamic bundle against static ones and ONNX Runtime
