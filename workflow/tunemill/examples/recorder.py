@@ -69,7 +69,9 @@ class Recorder:
         calls = [*held_out, *calibration] if self._is_real else []
         share = cost.share([each.shape for each in calibration[0].inputs])
         count = min(max(int(STRICT_SHARE / (share or 1e-9)), MIN_CALLS), MAX_STRICT_CALLS)
-        return Split(calibration=calibration, held_out=held_out, strict=calls[:count])
+        return Split(
+            calibration=tuple(calibration), held_out=tuple(held_out), strict=tuple(calls[:count])
+        )
 
     def call(self, item: Item) -> StoredCall | None:
         """None for a made-up input that the model does not accept."""

@@ -52,8 +52,8 @@ class TopClasses:
         mask = padding_mask(self._signature, example)
         if mask is not None and mask[: example.rows].shape == want.shape:
             scored &= mask[: example.rows]
-        self.right += np.count_nonzero((got == wanted) & scored)
-        self.float32_right += np.count_nonzero((want == wanted) & scored)
+        self.right += int(((got == wanted) & scored).sum())
+        self.float32_right += int(((want == wanted) & scored).sum())
         classes, counts = np.unique(wanted[scored], return_counts=True)
         self._wanted.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
 

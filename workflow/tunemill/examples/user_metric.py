@@ -76,9 +76,15 @@ class ScoredModel:
 
 
 def score(function: tuple[Path, str], model: ScoredModel) -> float:
+    from tunemill.models.build import seed_everything
+
     file, name = function
     try:
-        result = _loaded(file, name, checksum(file))(model)
+        # A metric that draws its examples must draw the same ones for every runner.
+        seed_everything(0)
+        metric = _loaded(file, name, checksum(file))
+        seed_everything(0)
+        result = metric(model)
     except OtherShapeError:
         raise
     except (Exception, SystemExit) as error:  # the user's code, which may raise anything
