@@ -49,7 +49,7 @@ def test_a_task_near_the_peak_stops_early(results, product, share, stop, first_p
     peaks = iter([first_peak, 100])
     task = product(rows=200)
     latency_us = task.flops / (share * 100e3)
-    results.simulate({"net": [task]}, lambda *_: latency_us, lambda: next(peaks), trials=8)
+    results.simulate({"net": [task]}, lambda *_: latency_us, lambda _: next(peaks), trials=8)
     assert results.stop(task) == stop
     assert len(results.trials(task)) >= len(task.variants) + 4
 

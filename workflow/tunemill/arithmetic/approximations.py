@@ -27,42 +27,42 @@ _SHIFT = 1.5 * 2**23 + 126
 """Adding it rounds to an integer, and leaves that integer's biased exponent in the low bits."""
 
 
-def _number(value: float) -> Expr:
+def number(value: float) -> Expr:
     return tirx.const(value, "float32")
 
 
-def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return tirx.call_intrin("float32", "tirx.fma", a, b, c)
 
 
-def _clamp(x: Expr, low: float, high: float) -> Expr:
+def clamp(x: Expr, low: float, high: float) -> Expr:
     """A NaN passes through."""
-    raised = tirx.Select(x < _number(low), _number(low), x)
-    return tirx.Select(_number(high) < raised, _number(high), raised)
+    raised = tirx.Select(x < number(low), number(low), x)
+    return tirx.Select(number(high) < raised, number(high), raised)
 
 
-def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
-    total = _number(coefficients[-1])
+def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    total = number(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = _fma(total, x, _number(coefficient))
+        total = fma(total, x, number(coefficient))
     return total
 
 
 def _exp(value: Expr) -> Expr:
     """2 p(r) 2^(n - 1), for x = n ln 2 + r. The halved power reaches both zero and overflow."""
-    x = _clamp(value, -87.3, 89.0)
-    shifted = _fma(x, _number(math.log2(math.e)), _number(_SHIFT))
-    n = shifted - _number(_SHIFT)
-    r = _fma(n, _number(_LN2_HIGH - math.log(2)), _fma(n, _number(-_LN2_HIGH), x))
+    x = clamp(value, -87.3, 89.0)
+    shifted = fma(x, number(math.log2(math.e)), number(_SHIFT))
+    n = shifted - number(_SHIFT)
+    r = fma(n, number(_LN2_HIGH - math.log(2)), fma(n, number(-_LN2_HIGH), x))
     power = tirx.reinterpret("float32", tirx.reinterpret("int32", shifted) << 23)
-    return _polynomial([2 * c for c in _EXP], r) * power
+    return polynomial([2 * c for c in _EXP], r) * power
 
 
 def _odd_ratio(value: Expr, fit: tuple[Sequence[float], Sequence[float]], limit: float) -> Expr:
     """Just past its fitted range each ratio exceeds 1, so the clamp makes it saturate exactly."""
-    x = _clamp(value, -limit, limit)
+    x = clamp(value, -limit, limit)
     square = x * x
-    return _clamp(x * _polynomial(fit[0], square) / _polynomial(fit[1], square), -1.0, 1.0)
+    return clamp(x * polynomial(fit[0], square) / polynomial(fit[1], square), -1.0, 1.0)
 
 
 APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {

@@ -30,6 +30,11 @@ class Implementation(ABC):
         """Extend this to ask for certain shapes, or for the processor's features."""
         return type(self.kernel) is self.KERNEL and self.kernel.precision in self.PRECISIONS
 
+    @property
+    def precision(self) -> Precision:
+        """The type in which it multiplies: the kernel's, or a wider one."""
+        return self.kernel.precision
+
     def variants(self) -> tuple[Variant, ...]:
         """The most promising one first."""
         return (Variant(),)

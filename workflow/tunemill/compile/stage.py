@@ -186,7 +186,7 @@ def _describe(
         task=kernel.task.id,
         family=kernel.task.family,
         variant=kernel.variant,
-        precision=kernel.implementation.kernel.precision,
+        precision=kernel.implementation.precision,
         calls=len(calls),
         flops=kernel.task.flops,
         tuned=kernel.tuned,

@@ -36,7 +36,8 @@ class Channels:
             if (size := gcd(size, *(step // stride for step in (outer, *steps)))) > 1:
                 digits.append((size, stride))
                 outer = stride
-        return cls(view.buffer, tuple(digits))
+        # More than two are the patches of a planar image, where a scale for each plane will do.
+        return cls(view.buffer, tuple(digits if len(digits) <= 2 else digits[:1]))
 
     def common(self, other: "Channels") -> "Channels":
         return Channels(self.buffer, tuple(digit for digit in self.digits if digit in other.digits))

@@ -21,6 +21,7 @@ from tunemill.extract.views import Buffer, Computed, Quantized, View, coalesce
 from tunemill.kernels.attention import Attention
 from tunemill.kernels.convolution import Convolution
 from tunemill.kernels.expansion import Expansion
+from tunemill.kernels.expression import ROUGH
 from tunemill.kernels.kernel import FusedKernel
 from tunemill.kernels.pointwise import Pointwise
 from tunemill.kernels.product import Product
@@ -42,6 +43,24 @@ def apply_types(graph: KernelGraph, layers: Sequence[Layer], calibration: Calibr
 
 def _precision_of(kind: LayerType) -> Any:
     return kind.split()[0]
+
+
+def _with_rough_activations(node: Node) -> Node:
+    """If the kernel's input or its only output is rounded to a narrow type."""
+    if not isinstance(kernel := node.kernel, FusedKernel):
+        return node
+    rounds = BFLOAT16 in (kernel.epilogue.dtype, *(view.dtype for view in node.operands[:1]))
+    if not (rounds or kernel.precision != "float32" or (kernel.quantizes and not kernel.narrowed)):
+        return node
+
+    def rough(term: Term) -> Term:
+        return (
+            apply(ROUGH[term.op], *term.args)
+            if term.op in ROUGH and term.dtype == "float32"
+            else term
+        )
+
+    return node.changed(node.operands, {k: x.rewritten(rough) for k, x in node.expressions.items()})
 
 
 class _Rewrite:
@@ -141,7 +160,7 @@ class _Rewrite:
         value = apply("multiply", result, per_column(scales))
         value = value if weights_only else apply("add", value, per_column(offsets))
         name = "expansion" if node.family is Expansion else "epilogue"
-        expression = node.expressions[name].with_result(value)
+        expression = node.expressions[name].rewritten(lambda x: value if x.op == "result" else x)
         return node.changed([left, integers, *others], {name: expression}, **fields)
 
     def _bytes(self, layer: Layer, dtype: str) -> Bytes:
@@ -151,7 +170,8 @@ class _Rewrite:
             return known
         if layer.tensor not in self.calibration.scales:
             raise ModelError("fail_build", f"the int8 layer {layer.name} has no scales; calibrate")
-        producer = self.nodes[self.producers[buffer]] if buffer in self.producers else None
+        source = self._pooled(buffer) or buffer
+        producer = self.nodes[self.producers[source]] if source in self.producers else None
         relu = relu_of(producer.epilogue) if producer and producer.expressions else None
         scales = self.calibration.scales[layer.tensor]
         return Bytes(self.graph, layer.channels, dtype, scales, relu[1] if relu else None)
@@ -162,27 +182,68 @@ class _Rewrite:
         self.wanted[buffer, encoding.dtype].append((place, operand))
 
     def narrow_tensors(self) -> None:
+        self._pool_bytes()
         self._narrow_images()
         for buffer, encodings in self.encodings.items():
             for encoding in encodings.values():
-                narrow = self.graph.allocate([buffer.size], encoding.dtype).buffer
-                for place, index in self.wanted[buffer, encoding.dtype]:
-                    operands = list(self.nodes[place].operands)
-                    operands[index] = replace(operands[index], buffer=narrow)
-                    self.nodes[place] = self.nodes[place].changed(operands, {})
+                narrow = self._redirect(buffer, encoding.dtype)
                 self._produce(buffer, narrow, encoding, may_replace=len(encodings) == 1)
+        self.nodes = list(map(_with_rough_activations, self.nodes))
         for place in sorted(self.to_fold):
             self.nodes[place] = self._folded(self.nodes[place])
         ordered = [[node, *self.conversions[place]] for place, node in enumerate(self.nodes)]
         self.graph.nodes = [node for nodes in (self.conversions[-1], *ordered) for node in nodes]
 
+    def _own_image(self, place: int) -> Buffer | None:
+        """The image of a window kernel, if a kernel writes it for this one alone."""
+        node = self.nodes[place]
+        image = node.operands[0].buffer if node.family is Window else None
+        return image if image in self.producers and self.readers[image] == [place] else None
+
+    def _pooled(self, buffer: Buffer) -> Buffer | None:
+        """If a plain max pool writes the buffer: its own image."""
+        if (place := self.producers.get(buffer)) is None:
+            return None
+        node = self.nodes[place]
+        is_max = isinstance(node.kernel, Window) and node.kernel.reduction == "max"
+        is_plain = is_max and node.epilogue.op == "result" and node.operands[0].is_whole
+        return self._own_image(place) if is_plain else None
+
+    def _pool_bytes(self) -> None:
+        """Rounding keeps the order of numbers, so quantize before a max pool and not after it."""
+        for buffer, encodings in list(self.encodings.items()):
+            encoding, *others = encodings.values()
+            if others or not isinstance(encoding, Bytes) or not (image := self._pooled(buffer)):
+                continue
+            place, digits = self.producers[buffer], encoding.channels.digits
+            if digits not in ((), ((self.nodes[place].shape[3], 1),)):
+                continue
+            narrow = self._redirect(buffer, encoding.dtype)
+            if not self._decode_for_others(buffer, narrow, encoding):
+                self._redirect(buffer, encoding.dtype, to=buffer)
+                continue
+            pool = self.nodes[place]
+            pool = pool.changed(pool.operands, {"epilogue": terms.result(encoding.dtype)})
+            self.nodes[place] = replace(pool, outputs=(narrow,))
+            del self.encodings[buffer]
+            self._want(place, 0, replace(encoding, channels=Channels(image, digits)))
+
     def _narrow_images(self) -> None:
         """A narrow product writes bfloat16 for a pool or a depthwise convolution after it."""
-        for place, node in enumerate(self.nodes):
-            image = node.operands[0].buffer if node.family is Window else None
-            if image in self.producers and self.readers[image] == [place]:
-                if self.nodes[self.producers[image]].kernel.precision != "float32":
-                    self._want(place, 0, Bfloat16(Channels(image, ())))
+        for place in range(len(self.nodes)):
+            image = self._own_image(place)
+            producer = image and image not in self.encodings and self.nodes[self.producers[image]]
+            if image and producer and producer.kernel.precision != "float32":
+                self._want(place, 0, Bfloat16(Channels(image, ())))
+
+    def _redirect(self, buffer: Buffer, dtype: str, to: Buffer | None = None) -> Buffer:
+        """Have those who want a buffer in this type read another, by default a new one."""
+        narrow = to or self.graph.allocate([buffer.size], dtype).buffer
+        for place, index in self.wanted[buffer, dtype]:
+            operands = list(self.nodes[place].operands)
+            operands[index] = replace(operands[index], buffer=narrow)
+            self.nodes[place] = self.nodes[place].changed(operands, {})
+        return narrow
 
     def _produce(
         self, buffer: Buffer, narrow: Buffer, encoding: Encoding, may_replace: bool

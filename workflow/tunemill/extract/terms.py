@@ -44,13 +44,12 @@ class Term:
                 done[term] = Term(term.op, term.dtype, args, value=term.value)
         return done[self]
 
-    def with_result(self, value: "Term") -> "Term":
-        """With `value` in the place of the kernel's result."""
+    def rewritten(self, change: Callable[["Term"], "Term"]) -> "Term":
+        """With each of its parts changed, from the innermost."""
         done: dict[Term, Term] = {}
         for term in post_order(self, attrgetter("args")):
             args = tuple(done[arg] for arg in term.args)
-            same = Term(term.op, term.dtype, args, term.view, term.value)
-            done[term] = value if term.op == "result" else same
+            done[term] = change(Term(term.op, term.dtype, args, term.view, term.value))
         return done[self]
 
     def map_views(self, change: Callable[[View], View | None]) -> "Term | None":

@@ -1,9 +1,9 @@
 """Convolutions: products whose rows are the output's pixels."""
 
-from functools import partial
-
 from tvm import te, tirx
 
+from tunemill.arithmetic.formula import Capture
+from tunemill.arithmetic.narrow import to_float32
 from tunemill.kernels.kernel import dimensions
 from tunemill.kernels.product import Product
 from tunemill.kernels.sliding import Sliding
@@ -32,7 +32,10 @@ class Convolution(Product):
         return bool(channels) and channels[-1][1] == 1
 
     def read_padded(self, image: te.Tensor, *position: tirx.Expr) -> tirx.Expr:
-        """The element of the padded image at `[n][h][w][c]`."""
+        """The element of the padded image at `[n][h][w][c]`, in float32."""
         access = self.operands[0]
-        read = partial(access.read, image)
+
+        def read(*inside: tirx.Expr) -> tirx.Expr:
+            return Capture().hide(to_float32(access.read(image, *inside)))
+
         return self.sliding.read_padded(read, access.shape[1:3], position, 0.0)

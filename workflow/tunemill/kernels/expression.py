@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tvm import te, tirx
 
-from tunemill.arithmetic import narrow
+from tunemill.arithmetic import narrow, rough
 from tunemill.arithmetic.formula import Capture, cast
 from tunemill.kernels.access import Access
 from tunemill.support.records import Value
@@ -76,6 +76,9 @@ OPERATORS: dict[str, Callable[..., Scalar]] = {
     "logical_not": tirx.Not,
     "where": tirx.Select,
     "fma": lambda x, a, b: tirx.call_intrin("float32", "tirx.fma", x, a, b),
+    "rough_gelu": rough.gelu,
+    "rough_gelu_tanh": rough.gelu_tanh,
+    "rough_silu": rough.silu,
     "saturate": narrow.saturate,
     "to_bfloat16": narrow.to_bfloat16,
     "to_float32": narrow.to_float32,
@@ -83,7 +86,9 @@ OPERATORS: dict[str, Callable[..., Scalar]] = {
 """By Relax's names, where it has one. Python's operators would fold `x + 0` and `x * 0`."""
 
 _ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
-COSTLY = (*_ACTIVATIONS, "erf", "exp", "log", "sin", "cos", "power")
+ROUGH = {name: f"rough_{name}" for name in ("gelu", "gelu_tanh", "silu")}
+"""The cheaper form of an activation, for kernels below float32."""
+COSTLY = (*_ACTIVATIONS, *ROUGH.values(), "erf", "exp", "log", "sin", "cos", "power")
 
 
 class ExpressionStep(Value):
@@ -117,6 +122,7 @@ class Expression(Value):
     def suffix(self) -> str:
         """The activation, for a kernel's name."""
         names = {"relu": "relu", "at_most": "clip"} | {name: name for name in COSTLY}
+        names |= {cheap: name for name, cheap in ROUGH.items()}
         return next((f"_{names[s.op]}" for s in reversed(self.steps) if s.op in names), "")
 
     def placeholders(self, prefix: str = "operand") -> list[te.Tensor]:

@@ -13,7 +13,7 @@ import math
 
 from tvm import te, tirx
 
-from tunemill.arithmetic import narrow
+from tunemill.arithmetic import narrow, rough
 from tunemill.arithmetic.formula import Capture
 from tunemill.backends.cpu import tiles, words
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
@@ -128,7 +128,9 @@ class Bfloat16Attention(CpuAttention):
             first, second = (logit(g, 2 * pair + place, i) - peak(g, i) for place in range(2))
             if keys % 2:
                 second = tirx.if_then_else(2 * pair + 1 < keys, second, -math.inf)
-            return Capture().hide(narrow.truncated_word(tirx.exp(first), tirx.exp(second)))
+            return Capture().hide(
+                narrow.truncated_word(*map(rough.exp_of_negative, (first, second)))
+            )
 
         def add_shares(g: tirx.Expr, i: tirx.Expr) -> tirx.Expr:
             both = tirx.Add(*narrow.elements_of(shares(g, j2.var, i), narrow.BFLOAT16))

@@ -9,6 +9,7 @@ from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
 from tunemill.arithmetic.passes import STOCK_PIPELINE, emit_arithmetic, hide_arithmetic
 from tunemill.backends.cpu.passes.addressing import divide_once_per_tile
+from tunemill.backends.cpu.passes.branches import branch_once_per_vector
 from tunemill.backends.cpu.passes.prefetch import insert_prefetches
 from tunemill.backends.cpu.passes.tails import separate_tails, shorten_vectors
 from tunemill.backends.cpu.passes.words import emit_instructions, recognize_instructions
@@ -74,6 +75,7 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         tirx.transform.UnrollLoop(),
         tirx.transform.StmtSimplify(),
         body_pass(shorten_vectors),
+        body_pass(branch_once_per_vector),
         body_pass(fill_bfloat16_serially),
         tirx.transform.VectorizeLoop(),
         body_pass(keep_tiles_on_the_stack),

@@ -25,6 +25,10 @@ class DirectConvolution(CpuProduct):
     def depths(self) -> list[int]:
         return [*self.kernel.sliding.kernel, ceil_div(self.per_group, self.word)]
 
+    @property
+    def line(self) -> int:
+        return self.kernel.sliding.output[1]
+
     def cycles(self) -> float:
         _, rows, depth, columns = self.sizes
         return tiles.streamed_cycles(rows, depth, columns, self.variant.panel, self.cpu)
@@ -62,6 +66,10 @@ class DirectConvolution(CpuProduct):
             if words.as_words(self.kernel.operands[0], 3) and self.per_group % self.word == 0:
                 nest.vectorize(c)
         else:
-            n, c, h, _ = nest.loops("padded")
+            n, c, h, w = nest.loops("padded")
             nest.sch.reorder(h, c)
             nest.parallel(n, h, enabled=large)
+            before, inside = self.kernel.sliding.before[1], self.kernel.operands[0].shape[2]
+            if self.word > 1 and 0 < before < before + inside < nest.extent(w):
+                # Without the margins' tests, LLVM vectorizes the gathering of words.
+                nest.sch.loop_partition(w, [before, inside, None])

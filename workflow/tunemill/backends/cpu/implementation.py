@@ -39,7 +39,7 @@ class CpuImplementation(Implementation):
     def function(self) -> tirx.PrimFunc:
         kernel = self._fused
         function = self._function_of(self.tensors()).with_attr(OWN_KERNEL, kernel.FAMILY)
-        for each in dot_instructions(self.cpu, kernel.precision):
+        for each in dot_instructions(self.cpu, self.precision):
             takes_left = kernel.operands[0].dtype in (each.activations, BFLOAT16)
             if takes_left and kernel.weight_limit <= each.weight_limit:
                 function = function.with_attr(DOT_FEATURE, each.feature)

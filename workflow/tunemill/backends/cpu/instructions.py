@@ -11,7 +11,7 @@ from tunemill.targets.target import Cpu
 
 @dataclass(frozen=True)
 class DotInstruction:
-    """Adds, to each lane of `%sum`, the dot product of that lane's words in `%left` and `%right`."""
+    """Adds to each lane of `%sum` the dot product of its words in `%left` and `%right`."""
 
     feature: str
     precision: Precision

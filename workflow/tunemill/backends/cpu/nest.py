@@ -84,7 +84,9 @@ class Nest:
         own = list(zip(self.loops(block)[-len(reduces) :], reduces, strict=True))
         return [loop for loop, r in own if not r], [loop for loop, r in own if r]
 
-    def accumulate(self, block: str | SBlockRV, at: LoopRV, unroll: int = 1) -> list[LoopRV]:
+    def accumulate(
+        self, block: str | SBlockRV, at: LoopRV, unroll: int = 1, width: int = 0
+    ) -> list[LoopRV]:
         """Keep a reduction's tile in registers, and return its reduction loops.
 
         for each reduction axis:
@@ -95,7 +97,7 @@ class Nest:
         spatial, reduction = self.place(block, at)
         self.sch.reorder(*reduction, *spatial)
         self.unroll(*spatial[:-1])
-        self.vectorize(spatial[-1], unroll=True)
+        self.vectorize(spatial[-1], unroll=True, width=width)
         reduction[-1] = self.unroll_by(reduction[-1], unroll)
         self._reductions.append((block, reduction[0]))
         return reduction

@@ -26,6 +26,7 @@ from tunemill.kernels.product import Product
 from tunemill.kernels.variant import Variant
 
 _FEW_TILES = 3
+_SHALLOW = 64
 
 LeftReader = Callable[[tirx.Expr, tirx.Expr, Sequence[tirx.Expr]], tirx.Expr]
 """Reads the left side at a group, a row and the reduction's coordinates."""
@@ -56,6 +57,11 @@ class CpuProduct(CpuImplementation):
     def run(self) -> int:
         """The length of the innermost reduction loop."""
         return self.depths[-1]
+
+    @property
+    def line(self) -> int:
+        """A tile whose height divides this reads all its rows through one address."""
+        return 0
 
     def variants(self) -> tuple[Variant, ...]:
         _, rows, _, columns = self.sizes
@@ -128,6 +134,12 @@ class CpuProduct(CpuImplementation):
         groups, rows, depth, columns = self.sizes
         cpu, width = self.cpu, self.variant.panel
         heights = tiles.row_choices(rows, columns, width, cpu)
+        if self.word > 1 and depth <= _SHALLOW:
+            # The epilogue is much of the work, and its constants need registers too.
+            fewer = cpu.model_copy(update={"vector_registers": cpu.vector_registers * 3 // 4})
+            lower = tiles.row_choices(rows, columns, width, fewer)
+            lower = tuple(sorted(lower, key=lambda height: self.line % height > 0))
+            heights = unique(*lower[:3], *heights[:3])
         count = ceil_div(rows, heights[0])
         left_bytes = 4 * min(rows * depth, self.kernel.operands[0].size // self.word)
         cached = cpu.l2_bytes // 2  # how much of the left side should stay in a core's cache

@@ -16,7 +16,7 @@ from tvm import te, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from tunemill.arithmetic.formula import Capture
-from tunemill.arithmetic.narrow import to_float32
+from tunemill.arithmetic.narrow import per_word, to_float32
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div
 from tunemill.importer.legalize import extreme_reducer
@@ -30,6 +30,12 @@ class CpuWindow(CpuImplementation):
     KERNEL: ClassVar[type[Window]] = Window
     kernel: Window
 
+    @property
+    def dtype(self) -> str:
+        """The type in which it computes. A max pool takes bytes as they are."""
+        pools_bytes = self.kernel.reduction == "max" and "int8" in self.kernel.operands[0].dtype
+        return self.kernel.operands[0].dtype if pools_bytes else "float32"
+
     def tensors(self) -> list[te.Tensor]:
         accesses = self.kernel.operands
         inputs = [access.placeholder(f"input{i}") for i, access in enumerate(accesses)]
@@ -38,14 +44,20 @@ class CpuWindow(CpuImplementation):
         def widened(*position: tirx.Expr) -> tirx.Expr:
             return Capture().hide(to_float32(image(*position)))
 
-        return [*inputs, *self.slide(widened, accesses[0].shape[1:3], *weight)]
+        read = widened if self.dtype == "float32" else image
+        return [*inputs, *self.slide(read, accesses[0].shape[1:3], *weight)]
 
     def slide(
         self, image: Reader, size: tuple[int, ...], weight: Reader | None = None
     ) -> list[te.Tensor]:
         """The epilogue's operands and the output."""
         sliding, shape, epilogue = self.kernel.sliding, self.kernel.shape, self.kernel.epilogue
-        fill = 0.0 if self.kernel.reduction == "sum" else -math.inf
+        if self.kernel.reduction == "sum":
+            reduce, fill = te.sum, 0.0
+        elif self.dtype == "float32":
+            reduce, fill = extreme_reducer(largest=True), -math.inf
+        else:
+            reduce, fill = te.max, tirx.min_value(self.dtype)
         padded = te.compute(
             (shape[0], *sliding.reach, shape[3]),
             lambda *position: sliding.read_padded(image, size, position, fill),
@@ -58,7 +70,6 @@ class CpuWindow(CpuImplementation):
             value = padded(n, sliding.tap(0, h, kh.var), sliding.tap(1, w, kw.var), c)
             if weight:
                 value = value * weight(kh.var, kw.var, c)
-            reduce = te.sum if self.kernel.reduction == "sum" else extreme_reducer(largest=True)
             return reduce(value, axis=[kh, kw])
 
         acc = te.compute(shape, accumulate, "acc")
@@ -87,15 +98,15 @@ class CpuWindow(CpuImplementation):
         self.schedule_line(nest, w, c, choice)
 
     def schedule_line(self, nest: Nest, w: LoopRV, c: LoopRV, choice: Choice) -> None:
-        sch = nest.sch
+        sch, lanes = nest.sch, nest.lanes * per_word(self.dtype)
         tile, pixel = nest.split(w, choice["pixels"])
-        vector, lane = nest.split(c, min(nest.lanes, nest.extent(c)))
+        vector, lane = nest.split(c, min(lanes, nest.extent(c)))
         outer = (vector, tile) if choice["channels_first"] else (tile, vector)
         sch.reorder(*outer, pixel, lane)
         sch.vectorize(lane)
         if not self.kernel.epilogue.costly:
             nest.unroll(pixel)
-        kh, kw = nest.accumulate("acc", outer[-1])
+        kh, kw = nest.accumulate("acc", outer[-1], width=lanes)
         narrow = self.kernel.sliding.kernel[1] <= _WIDEST_UNROLLED
         if narrow:
             nest.unroll(kw)

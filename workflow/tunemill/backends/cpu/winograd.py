@@ -24,11 +24,15 @@ from tunemill.backends.cpu.nonfinite import unless_filler
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
 from tunemill.kernels.access import unravel
 from tunemill.kernels.convolution import Convolution
+from tunemill.kernels.kernel import Precision
 from tunemill.kernels.variant import Variant
 
 # Points near 1 and each other's reciprocals keep the rounding error small, and these are exact
 # in binary, so the two run-time transforms are too.
 _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+
+_MOST_WIDENED_WEIGHTS = 1 << 18
+"""Transformed and in float32, bfloat16 weights take up to eight times their space."""
 
 
 @cache
@@ -60,8 +64,14 @@ def _apply(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Expr])
 
 class WinogradConvolution(CpuImplementation):
     KERNEL = Convolution
+    PRECISIONS = ("float32", "bfloat16")
     METHOD = "winograd"
     kernel: Convolution
+
+    @property
+    def precision(self) -> Precision:
+        """In bfloat16 the transforms would multiply the error, so such operands are widened."""
+        return "float32"
 
     def is_mine(self) -> bool:
         if not super().is_mine():
@@ -69,7 +79,8 @@ class WinogradConvolution(CpuImplementation):
         kernel, sliding = self.kernel, self.kernel.sliding
         plain = (sliding.kernel, sliding.stride, sliding.dilation) == ((3, 3), (1, 1), (1, 1))
         weight = kernel.operands[1]
-        dense = kernel.sizes[0] == 1 and weight.constant and weight.dtype == "float32"
+        small = kernel.precision == "bfloat16" and weight.size <= _MOST_WIDENED_WEIGHTS
+        dense = kernel.sizes[0] == 1 and weight.constant and (weight.dtype == "float32" or small)
         fills_vectors = kernel.channels_last and min(self.channels, self.columns) >= self.cpu.lanes
         return plain and dense and fills_vectors
 
@@ -113,6 +124,8 @@ class WinogradConvolution(CpuImplementation):
         """`[panel][(xi, nu, c)][width]`, so that each panel streams from one stretch of memory."""
         if index != 1:
             return array
+        if self.kernel.precision == "bfloat16":
+            array = array.view("bfloat16").astype(np.float32)
         _, weigh, _ = transforms(self.variant.winograd)
         spread = np.kron(weigh, weigh) @ array.reshape(9, -1).astype(np.float64)
         spread = spread.astype(np.float32)
