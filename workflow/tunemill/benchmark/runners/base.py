@@ -121,6 +121,7 @@ class SavedEngine(Engine):
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.size_bytes = size_of(files)
+        gc.collect()
         self._resident_before = resident_bytes()
         self.model = self._load()
 
