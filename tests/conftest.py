@@ -48,6 +48,29 @@ def host_target():
     return resolve_target(TargetConfig())
 
 
+@pytest.fixture(scope="session")
+def lowest_types():
+    """Every layer in its lowest type, with made-up scales that span at least -5 to 5."""
+    import numpy as np
+
+    from tunemill.extract.calibration import Calibration, LayerChoice, Scales
+    from tunemill.extract.stage import fused_graph
+    from tunemill.importer.segments import tvm_segments
+
+    def calibration(imported, target, precision):
+        layers, scales, generator = {}, {}, np.random.default_rng(0)
+        for segment in tvm_segments(imported):
+            for layer in fused_graph(segment, target).layers:
+                kind, reason = layer.options(precision)[0]
+                layers[layer.name] = LayerChoice(type=kind, reason=reason, multiplications=0)
+                if layer.tensor:
+                    low, high = generator.uniform(5, 10, (2, layer.input.shape[0]))
+                    scales[layer.tensor] = Scales.of(-low, high, np.zeros_like(low))
+        return Calibration(layers=layers, scales=scales)
+
+    return calibration
+
+
 @pytest.fixture
 def entries(tmp_path):
     """Expands items of `models:`, with relative paths in the test's folder."""

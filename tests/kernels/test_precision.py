@@ -1,32 +1,16 @@
 """bfloat16 and int8 through whole graphs, with every instruction set that this machine runs."""
 
 import random
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from tunemill.backends.cpu.instructions import DOT_INSTRUCTIONS
-from tunemill.extract.calibration import Calibration, LayerChoice, Scales
-from tunemill.extract.stage import fused_graph
+from tunemill.extract.stage import lower
 from tunemill.importer.segments import tvm_segments
-
-RANGE = 5.0
-"""Of every tensor in these models, whose layers keep their inputs' size."""
-
-
-def calibration_of(folder, target, precision, draw):
-    layers, scales = {}, {}
-    for segment in tvm_segments(folder):
-        for layer in fused_graph(segment, target).layers:
-            kind, reason = layer.options(precision)[0]
-            layers[layer.name] = LayerChoice(type=kind, reason=reason, multiplications=0)
-            if layer.tensor:
-                low, high = RANGE * draw.uniform(1, 2, (2, layer.input.shape[0]))
-                scales[layer.tensor] = Scales.of(-low, high, np.zeros_like(low))
-    return Calibration(layers=layers, scales=scales)
 
 
 def kept_in_size(module):
@@ -116,40 +100,94 @@ def embedding(draw):
     return nn.Sequential(Apply(lambda x: (x * 40).abs().long()), table), (2, draw.randint(1, 9))
 
 
-MODELS = [dense, few_rows, transposed, batched, convolutions, grouped, inverted, encoder, embedding]
-FEATURES = [*DOT_INSTRUCTIONS, None]
-SEEDS = [
-    pytest.param(model, precision, seed, marks=[pytest.mark.slow] * (seed > 0))
-    for model in MODELS
-    for precision in ("bfloat16", "int8")
+PRODUCTS = [dense, transposed, convolutions, grouped, inverted, encoder]
+MODELS = [*PRODUCTS, few_rows, batched, embedding]
+ERRORS = {"bfloat16": 0.01, "int8": 0.06}
+IN_CI = {"bfloat16": [grouped, encoder, few_rows], "int8": [convolutions, inverted, embedding]}
+CASES = [
+    pytest.param(make, precision, seed, marks=[pytest.mark.slow] * (seed > 0 or make not in quick))
+    for make in MODELS
+    for precision, quick in IN_CI.items()
     for seed in range(8)
 ]
 
 
-@pytest.mark.parametrize(("make", "precision", "seed"), SEEDS)
+@pytest.mark.parametrize(("make", "precision", "seed"), CASES)
+@torch.no_grad()
 def test_a_narrow_model_is_as_close_as_its_type_allows(
-    make, precision, seed, imported, build, host_target
+    make, precision, seed, imported, build, host_target, lowest_types
 ):
+    """Odd seeds leave out some of the processor's instructions."""
     draw = random.Random(f"{make.__name__} {precision} {seed}")
     torch.manual_seed(seed)
     model, shape = make(draw)
     x = torch.randn(shape)
     folder = imported(kept_in_size(model), x)
-    with torch.no_grad():
-        expected = model(x)
-
-    def calibrate(target):
-        return calibration_of(folder, target, precision, np.random.default_rng(seed))
-
     own = [name for name in host_target.cpu.features if name in DOT_INSTRUCTIONS]
-    features = own if seed % 2 == 0 else draw.sample(own, draw.randint(0, len(own)))
+    features = draw.sample(own, draw.randint(0, len(own))) if seed % 2 else own
     loaded, kernels = build(
         folder,
         seed=draw.randrange(99),
         random_schedules=seed > 1,
         features=features,
-        calibrate=calibrate,
+        calibrate=partial(lowest_types, folder, precision=precision),
     )
-    error = (loaded(x) - expected).norm() / expected.norm()
-    assert error < {"bfloat16": 0.01, "int8": 0.06}[precision]
-    print(error, [(k.name, k.precision) for k in kernels])
+    error = (loaded(x) - model(x)).norm() / model(x).norm()
+    assert error < ERRORS[precision]
+    if make in PRODUCTS and precision in (DOT_INSTRUCTIONS[name].precision for name in features):
+        direct = [k for k in kernels if k.variant.startswith("panel")]
+        assert {kernel.precision for kernel in direct} == {precision}
+
+
+def lowered(model, x, precision, imported, lowest_types, target, features):
+    cpu = target.cpu.model_copy(update={"features": features})
+    target, folder = target.model_copy(update={"cpu": cpu}), imported(model, x)
+    calibration = lowest_types(folder, target, precision)
+    return lower(tvm_segments(folder)[0], target, "auto", (), calibration), calibration
+
+
+def test_tensors_are_narrowed_by_their_producers(imported, lowest_types, host_target):
+    block = Residual(nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 1))
+    tokens = Apply(lambda x: x.flatten(2).mT)
+    trunk = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), block, nn.Conv2d(16, 16, 1), tokens
+    model = nn.Sequential(*trunk, nn.LayerNorm(16), Residual(nn.Linear(16, 16)))
+    arguments = model, torch.randn(1, 3, 14, 14), "int8", imported, lowest_types, host_target
+    graph, _ = lowered(*arguments, ["avx2"])
+    assert [(graph.tasks[x.task].family, *(y.dtype for y in x.outputs)) for x in graph.calls] == [
+        ("pointwise", "uint8"),
+        ("convolution", "uint8"),
+        ("window", "uint8"),
+        ("convolution", "uint8"),
+        ("product", "uint8"),
+        ("product", "float32"),
+        ("rows", "float32", "uint8"),
+        ("product", "float32"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "precision", "features", "kind", "reason"),
+    [
+        (9, "int8", ["avx2"], "int8", ""),
+        (9, "int8", ["avx512bf16"], "bfloat16", "no int8 dot product"),
+        (9, "int8", [], "int8 weights", "no int8 dot product"),
+        (9, "bfloat16", ["avx2"], "bfloat16 weights", "no bfloat16 dot product"),
+        (1, "int8", ["avx2", "avx512bf16"], "int8 weights", "at most 4 rows"),
+    ],
+)
+def test_a_layer_takes_the_lowest_type_that_is_fast_and_says_why(
+    rows, precision, features, kind, reason, imported, lowest_types, host_target
+):
+    arguments = nn.Linear(64, 64), torch.randn(rows, 64), precision, imported, lowest_types
+    graph, calibration = lowered(*arguments, host_target, features)
+    (choice,) = calibration.layers.values()
+    assert choice.type == kind and reason in choice.reason and bool(reason) == bool(choice.reason)
+    assert graph.calls[-1].inputs[1].dtype == ("int8" if "int8" in kind else "uint16")
+
+
+def test_shared_weights_are_quantized_once(imported, lowest_types, host_target):
+    layer = nn.Linear(128, 128)
+    model = nn.Sequential(layer, nn.Tanh(), layer, nn.Tanh(), layer)
+    arguments = model, torch.randn(8, 128), "int8", imported, lowest_types, host_target
+    graph, calibration = lowered(*arguments, ["avx2"])
+    assert len(calibration.layers) == len({call.inputs[1] for call in graph.calls[1:]}) == 1

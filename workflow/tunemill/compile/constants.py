@@ -1,7 +1,7 @@
 """A graph's constants, made from the imported weights as their sources say."""
 
 from base64 import b64decode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from tunemill.extract.views import (
     View,
 )
 
-_COLUMNS_AT_ONCE = 1 << 18
-"""As a number of elements, so that quantizing a matrix stays in the cache."""
+_QUANTIZED_AT_ONCE = 1 << 18
+"""So many elements of a matrix stay in the cache."""
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "multiply": np.multiply,
     "divide": np.divide,
@@ -69,12 +69,12 @@ def _load(buffer: Buffer, weights: Sequence[np.ndarray]) -> np.ndarray:
 def _quantized(source: Quantized, weights: Sequence[np.ndarray]) -> np.ndarray:
     matrix = _shaped(source.matrix, weights)
     groups, depth, columns = matrix.shape
-    scale, zero, mean = np.float32([1, 0, 0]).reshape(3, 1, 1, 1)
+    scale, zero, mean = np.array([1, 0, 0], np.float32).reshape(3, 1, 1, 1)
     if source.inputs is not None:
         scale, zero, mean = _shaped(source.inputs, weights)[..., None]
     is_matrix = source.part == "integers"
     out = np.empty((groups, depth if is_matrix else 1, columns), "int8" if is_matrix else "float32")
-    step = max(_COLUMNS_AT_ONCE // (groups * depth), 16)
+    step = max(_QUANTIZED_AT_ONCE // (groups * depth), 16)
     for start in range(0, columns, step):
         part, into = matrix[..., start : start + step], out[..., start : start + step]
         scaled = part * scale

@@ -31,7 +31,7 @@ def table_of(node: Node) -> View:
 def with_narrow_table(node: Node, table: View, scales: View | None = None) -> Node:
     """`scales` has a number for each row."""
     indices = node.operands[1]
-    views = [table, indices, *[scales] * (scales is not None)]
+    views = [table, indices, scales] if scales else [table, indices]
     rows, ids, *factors = tensors = [te.placeholder(view.shape, view.dtype) for view in views]
 
     def read(*position: tirx.Expr) -> tirx.Expr:

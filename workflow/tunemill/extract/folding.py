@@ -20,7 +20,7 @@ Constant = float | View
 Linear = dict[Term | None, Constant]
 """The factor of each term. The key None has the constant part."""
 
-_ON_NUMBERS = {"add": np.add, "multiply": np.multiply, "divide": np.divide}
+_ON_NUMBERS: dict[str, Any] = {"add": np.add, "multiply": np.multiply, "divide": np.divide}
 
 
 @dataclass

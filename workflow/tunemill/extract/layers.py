@@ -55,7 +55,7 @@ class Layer:
 
     @property
     def input(self) -> View | None:
-        return self.channels and self.channels.matrix
+        return self.channels.matrix if self.channels else None
 
     @property
     def channel_of_row(self) -> np.ndarray:

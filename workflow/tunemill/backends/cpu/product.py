@@ -141,7 +141,7 @@ class CpuProduct(CpuImplementation):
             lower = tuple(sorted(lower, key=lambda height: self.line % height > 0))
             heights = unique(*lower[:3], *heights[:3])
         count = ceil_div(rows, heights[0])
-        left_bytes = 4 * min(rows * depth, self.kernel.operands[0].size // self.word)
+        left_bytes = 4 * min(rows * depth, ceil_div(self.kernel.operands[0].size, self.word))
         cached = cpu.l2_bytes // 2  # how much of the left side should stay in a core's cache
         # Threads split whichever side is larger, so that each streams only its part of it.
         by_rows = (
