@@ -21,7 +21,7 @@ from tunemill.export.exported import Exported
 ROOT = Path(__file__).parents[2]
 CONSTRAINTS = ROOT / "envs" / "constraints.txt"
 STAGE_PACKAGES = {
-    "export": ["models", "export", "examples", "importer"],
+    "export": ["models", "export", "examples", "importer", "calibrate"],
     "tune": ["targets", "extract", "tune", "database", "compile"],
     "evaluate": ["models", "benchmark", "report"],
 }

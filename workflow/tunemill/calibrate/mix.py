@@ -5,12 +5,11 @@ are ranked by the harm that each removes for the time that it adds. Bisection fi
 are needed.
 """
 
-import bisect
 import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import isqrt, prod
 
 from tunemill.calibrate.judge import Judge, Judgement
 from tunemill.calibrate.model import InterpretedModel
@@ -70,10 +69,11 @@ class Mixer:
         count = 0
         if not judged(0).is_enough:
             moves += self._ranked(probes)
-            count = bisect.bisect_left(
-                range(len(moves)), True, 1, key=lambda n: judged(n).is_enough
-            )
-            count = min(count, len(moves))
+            too_few, count = 0, len(moves)
+            while count - too_few > 1:
+                # A geometric mean: few moves are the usual answer, and the quickest mixes to try.
+                middle = isqrt((too_few + 1) * count)
+                too_few, count = (too_few, middle) if judged(middle).is_enough else (middle, count)
         return self._after(moves, count).model_copy(update={"quality": judged(count).quality})
 
     def _after(self, moves: Sequence[_Move], count: int) -> Calibration:

@@ -21,7 +21,7 @@ from tunemill.targets.target import Space, Target
 _LOG = logging.getLogger(__name__)
 
 # Work is bounded by multiplications and not by the clock, so that any machine finds the same mix.
-_OBSERVING = 7e11
+_OBSERVING = 6e11
 _JUDGING_ONE_MIX = 6e11
 _RANKING = 2e12
 _FEWEST_CALLS = 4
