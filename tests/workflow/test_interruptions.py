@@ -62,11 +62,11 @@ def test_twenty_kills_lose_no_trial_and_repeat_none(project):
     project.configure(models=[project.model("Larger")], tuning={"trials_per_task": 40})
     chance = random.Random(0)
     paid_for = set()
-    kills = 0
+    kills, is_tuned = 0, False
     while kills < 20:
         with running(project.snakemake_command()) as run:
             # Most of a miniature run is start-up, so every other kill is aimed at the tuning.
-            if kills % 2 and kills < 14:
+            if kills % 2 and kills < 14 and not is_tuned:
                 wait_until(lambda: len(trial_lines(project)) > len(paid_for), run)
                 time.sleep(chance.uniform(0, 0.5))
             else:
@@ -76,6 +76,7 @@ def test_twenty_kills_lose_no_trial_and_repeat_none(project):
                 kills += 1
             else:  # too late: give the next run work again
                 shutil.rmtree(project.results / "bundles")
+                is_tuned = True
         paid_for.update(trial_lines(project))
 
     project.snakemake()
