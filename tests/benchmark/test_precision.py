@@ -1,9 +1,11 @@
 """Peers below float32, made by their makers' tools and held to the model's quality."""
 
+import json
 import sys
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 from tunemill.examples.stage import make_examples
 
 from tunemill.benchmark import environment, stage
@@ -12,6 +14,7 @@ from tunemill.benchmark.precision import has_instruction
 from tunemill.benchmark.runners import onnx_runtime, open_vino
 from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import RunnerSession
+from tunemill.cli import app
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.quality import QualityConfig
@@ -84,6 +87,13 @@ def test_a_peer_that_misses_the_quality_moves_up_and_says_why(spec, runner):
     assert (row.precision, row.quality) == ("float32", 1)
     assert row.rejected or (runner, BFLOAT16) == ("eager", "float32")
     assert all("on the calibration examples" in reason for reason in row.rejected)
+
+
+@pytest.mark.slow
+def test_inductor_tries_its_options_beside_the_plain_build(spec, capsys):
+    prepared(spec, "inductor:float32", inductor_options=("max_autotune", "cpp_wrapper"))
+    log = capsys.readouterr().out
+    assert "freezing: pass" in log and "freezing, max_autotune, cpp_wrapper: pass" in log
 
 
 def test_weights_lose_a_bit_only_where_sums_could_overflow(monkeypatch):
@@ -177,3 +187,13 @@ def test_memory_counts_what_loading_adds_and_not_what_was_freed():
             return self.model.max
 
     assert 35e6 < Table([]).memory_bytes(()) < 50e6
+
+
+def test_doctor_looks_for_inductors_compiler(tmp_path, monkeypatch):
+    config = tmp_path / "config.yaml"
+    config.write_text("models: [torchvision:resnet18]\nbenchmark: {against: ['inductor:float32']}")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = CliRunner().invoke(app, ["doctor", "--configfile", str(config), "--json"])
+    rows = {row["check"]: row for row in json.loads(result.stdout)}
+    assert result.exit_code == 1
+    assert "needs no-such-compiler" in rows["compiler for inductor"]["detail"]

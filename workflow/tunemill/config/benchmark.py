@@ -44,7 +44,7 @@ class BenchmarkConfig(Section):
     A peer runs at the model's `precision`, or at the nearest type above that it offers and that
     keeps the quality. With `:float32` after its name, it keeps the PyTorch model's own type."""
     inductor_options: tuple[InductorOption, ...] = Field(default=(), exclude_if=is_empty)
-    """Inductor is also compiled with these, which takes minutes, and the faster build is timed."""
+    """Inductor compiles a second time with these, and the faster of its two builds is timed."""
     warmup: int = Field(default=5, ge=0, le=100_000)
     """Untimed calls before the first block."""
     repeat: int | None = Field(default=None, ge=1, le=1_000_000)
