@@ -10,9 +10,10 @@ SCHEMA_FILE = "config.schema.json"
 
 def schema_text() -> str:
     schema = Config.model_json_schema()
-    # The validators also take a plain string for a model, and one item for a list of them.
+    # The validators also take a plain string for a model or a quality, and one item for a list.
     model = {"anyOf": [{"type": "string"}, schema["properties"]["models"]["items"]]}
     schema["properties"]["models"]["items"] = model
+    schema["$defs"]["ModelSpec"]["properties"]["quality"]["anyOf"].append({"type": "string"})
     for section in (schema, *schema["$defs"].values()):
         for field in section.get("properties", {}).values():
             _allow_one_item(field)

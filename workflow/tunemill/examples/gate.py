@@ -78,15 +78,16 @@ def wrong_size(
     def at(example: Example) -> str:
         return f"at {describe_sizes(signature.sizes_of(shapes_of(example.inputs)))}"
 
+    # One class may flip at any size, so integers count only where there is nothing else.
+    has_floats = any(output.is_float for output in held_out.outputs)
     for example in examples.other_sizes:
         found = Comparison(signature).of(run, [example])
         if found.fault:
             return f"{at(example)}, {found.fault}", found
         for output, usual in zip(found.outputs, held_out.outputs, strict=True):
             error, worst = (each.worst_error(usual.magnitude) for each in (output, usual))
-            # One class that flips is no sign of a wrong program, if the held-out ones flip too.
             limit = min(SIZE_FACTOR * worst, MAX_SIZE_ERROR if output.is_float else 1)
-            if error > max(limit, _allowed_error(quality)):
+            if output.is_float == has_floats and error > max(limit, _allowed_error(quality)):
                 reason = f"{output.name} {at(example)} has a relative error of {error:.3g}"
                 return f"{reason}, where held-out examples have at most {worst:.3g}", found
     return None

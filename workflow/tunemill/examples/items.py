@@ -1,4 +1,4 @@
-"""Examples before PyTorch has answered them: choosing distinct ones, and batching them."""
+"""Examples before PyTorch has answered them: taking them apart, resizing and batching them."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -46,16 +46,6 @@ def taken_apart(items: Iterable[Item], batching: Batching) -> Iterator[Item]:
             yield Item(batching.take(item.inputs, part), f"row {start} of {item.origin}", labels)
 
 
-def distinct(items: Iterable[Item], most: int, seed: int) -> list[Item]:
-    """Those with the lowest keys: a seeded subset in a seeded order, found in bounded memory."""
-    kept: dict[bytes, Item] = {}
-    for item in items:
-        kept.setdefault(key_of(item.inputs, seed), item)
-        if len(kept) > most:
-            del kept[max(kept)]
-    return [kept[key] for key in sorted(kept)]
-
-
 def fitted(item: Item, batching: Batching, shapes: Shapes, fill: bool = False) -> Item:
     """At other sizes, but for its rows. Arrays are stretched or shrunk by evenly spaced picks."""
     pairs = enumerate(zip(item.inputs, shapes, strict=True))
@@ -93,6 +83,8 @@ def batched(items: Iterable[Item], batching: Batching, size: int) -> Iterator[It
 
 
 def _call_of(group: list[Item], batching: Batching, size: int) -> Item:
+    if len(group) == 1 and batching.rows_in(shapes_of(group[0].inputs)) == size:
+        return group[0]
     longest = max(shapes_of(item.inputs) for item in group)
     if any(shapes_of(item.inputs) != longest for item in group):
         group = [fitted(item, batching, longest) for item in group]

@@ -2,14 +2,13 @@
 
 import itertools
 import logging
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tunemill.bundle.dimensions import sample_sizes
 from tunemill.errors import TunemillError
 from tunemill.examples.batching import Batching, Shapes
-from tunemill.examples.items import Item, batched, distinct, fitted, key_of, taken_apart
+from tunemill.examples.items import Item, batched, fitted, key_of, taken_apart
 from tunemill.examples.probe import Cost
 from tunemill.examples.readers import READERS
 from tunemill.examples.readers.base import Request
@@ -50,10 +49,9 @@ def plan_data(request: Request, cost: Cost) -> Plan:
     signature, batching = request.signature, request.batching
     span = 1 if batching.independent else batching.size
     read = taken_apart(READERS[request.data.kind](request), batching)
-    items = distinct(read, math.ceil(request.most / span), request.entry.seed)
+    items = cost.subset(read, request.most // span, MIN_EXAMPLES, request.entry.seed)
     if not items:
         raise TunemillError(f"{request.data} gives no example; yield each call's inputs")
-    items = cost.within(items, 1, MIN_EXAMPLES)
     # Calibration needs one example, and the gate needs two.
     calibration, held_out = (items[1::2], items[::2]) if items[1:] else (items, [])
     log.info("%d examples for calibration, and %d held out", len(calibration), len(held_out))

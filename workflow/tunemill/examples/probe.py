@@ -1,6 +1,7 @@
 """What a few calls show about a model: how it is batched, and what an example costs."""
 
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,12 +12,13 @@ from tunemill.accuracy import gate
 from tunemill.accuracy.cases import Case
 from tunemill.bundle.structure import Signature
 from tunemill.examples.batching import Arrays, Batching, shapes_of
-from tunemill.examples.items import Item
+from tunemill.examples.items import Item, key_of
 from tunemill.examples.user_metric import Run
 from tunemill.support.text import MEBIBYTE
 
 MAX_FLOPS = 3e12
-MAX_BYTES = 512 * MEBIBYTE
+MAX_INPUT_BYTES = 256 * MEBIBYTE
+MAX_OUTPUT_BYTES = 1024 * MEBIBYTE
 """For PyTorch's answers to one set of examples. These are counted and not timed, so that every
 machine calibrates on the same examples, and arrives at the same kernels."""
 
@@ -31,14 +33,29 @@ class Cost:
 
     @classmethod
     def of(cls, run: Run, case: Case) -> "Cost":
+        # Otherwise torch 2.14's profiler logs an error on a machine that has no GPU.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         with torch.autograd.profiler.profile(with_flops=True) as profile:
             run(case.inputs)
         flops = sum(event.flops or 0 for event in profile.function_events)
-        size = sum(array.nbytes for array in (*case.inputs, *case.outputs))
-        return cls(max(flops / MAX_FLOPS, size / MAX_BYTES) / _elements(shapes_of(case.inputs)))
+        inputs, outputs = (sum(x.nbytes for x in each) for each in (case.inputs, case.outputs))
+        share = max(flops / MAX_FLOPS, inputs / MAX_INPUT_BYTES, outputs / MAX_OUTPUT_BYTES)
+        return cls(share / _elements(shapes_of(case.inputs)))
 
     def share(self, shapes: Sequence[Sequence[int]]) -> float:
         return self.per_element * _elements(shapes)
+
+    def subset(self, items: Iterable[Item], most: int, least: int, seed: int) -> list[Item]:
+        """The distinct items with the lowest keys, within the limits. That is a seeded subset in
+        a seeded order, and finding it holds no other item."""
+        kept: dict[bytes, Item] = {}
+        share = 0.0
+        for item in items:
+            if kept.setdefault(key_of(item.inputs, seed), item) is item:
+                share += self.share(shapes_of(item.inputs))
+            while len(kept) > most or (share > 1 and len(kept) > least):
+                share -= self.share(shapes_of(kept.pop(max(kept)).inputs))
+        return [kept[key] for key in sorted(kept)]
 
     def within(self, items: Iterable[Item], share: float, least: int) -> list[Item]:
         """The first items that fit in that share of the limits."""

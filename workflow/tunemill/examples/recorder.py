@@ -32,7 +32,7 @@ MAX_CPU_SECONDS = 240
 """For a model whose cost is not in products that can be counted. Later calls are left out."""
 MIN_CALLS = 2
 MAX_STRICT_CALLS = 64
-STRICT_SHARE = 1 / 32
+STRICT_SHARE = 1 / 64
 """Of the limits on PyTorch's answers: the calls of the float32 gate, which also run in float64."""
 
 log = logging.getLogger(__name__)

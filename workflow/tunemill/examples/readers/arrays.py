@@ -13,7 +13,9 @@ from tunemill.examples.readers.base import LABELS, Request
 from tunemill.support.text import one_line, some_of
 
 MAX_ROWS = 50_000_000
-MAX_LABELS_PER_EXAMPLE = 2**24
+MAX_ELEMENTS = 2**27
+"""Of the entries that are read, though at least `MIN_ENTRIES` are."""
+MIN_ENTRIES = 4
 
 
 def read(request: Request) -> Iterator[Item]:
@@ -31,7 +33,9 @@ def read(request: Request) -> Iterator[Item]:
             (stored[name].shape[1] for name in roles if _is_batches(request, name, roles[name])),
             default=span,
         )
-        starts = request.chosen(math.ceil(count / span), math.ceil(request.most / per_entry))
+        fitting = _entries_that_fit(file, {name: stored[name] for name in by_example}) // span
+        most = min(math.ceil(request.most / per_entry), max(fitting, MIN_ENTRIES))
+        starts = request.chosen(math.ceil(count / span), most)
         spans = [range(start * span, min(start * span + span, count)) for start in starts]
         indices = [index for each in spans for index in each]
         arrays = {
@@ -99,6 +103,17 @@ def _is_batches(request: Request, name: str, role: str) -> bool:
     return role == "stacked" and name in batched
 
 
+def _entries_that_fit(file: str, arrays: Mapping[str, StoredArray]) -> int:
+    sizes = {name: math.prod(array.shape[1:]) for name, array in arrays.items()}
+    largest = max(sizes, key=sizes.__getitem__)
+    if sizes[largest] > MAX_ELEMENTS:
+        raise TunemillError(
+            f"{largest} in {file} has shape {arrays[largest].shape}, with more than "
+            f"{MAX_ELEMENTS:,} values at each index of axis 0; put the examples along that axis"
+        )
+    return MAX_ELEMENTS // sum(sizes.values())
+
+
 def _count(file: str, arrays: Mapping[str, StoredArray]) -> int:
     """Of the examples, on which all arrays must agree."""
     lengths = {name: (array.shape or (0,))[0] for name, array in arrays.items()}
@@ -113,7 +128,4 @@ def _count(file: str, arrays: Mapping[str, StoredArray]) -> int:
             )
     if lengths[first] > MAX_ROWS:
         raise TunemillError(f"{file} has more than {MAX_ROWS:,} examples; keep a part of them")
-    if LABELS in arrays and math.prod(arrays[LABELS].shape[1:]) > MAX_LABELS_PER_EXAMPLE:
-        shape = arrays[LABELS].shape
-        raise TunemillError(f"{LABELS} in {file} has shape {shape}; give class numbers")
     return lengths[first]
