@@ -6,7 +6,6 @@ import sys
 import numpy as np
 import pytest
 from typer.testing import CliRunner
-from tunemill.examples.stage import make_examples
 
 from tunemill.benchmark import environment, stage
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, Measurement
@@ -18,6 +17,7 @@ from tunemill.cli import app
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.quality import QualityConfig
+from tunemill.examples.stage import make_examples
 from tunemill.extract.calibration import Calibration, LayerChoice
 from tunemill.extract.stage import fused_graph
 from tunemill.importer.segments import tvm_segments
