@@ -123,7 +123,6 @@ def test_keeping_everything_ends_in_float32(prepare):
     assert calibration.quality == 1
 
 
-@pytest.mark.slow
 def test_a_dynamic_model_has_one_calibration_for_all_its_programs(prepare):
     length = {"axes": {"x": 1}, "min": 2, "max": 40, "samples": [2, 16]}
     model = prepare(PLAIN, dynamic={"length": length})

@@ -15,7 +15,7 @@ def judged(metric, noise, count):
     def run(inputs):
         return [inputs[0] + noise * random.standard_normal((1, 200), "float32")]
 
-    return by_examples(signature_of(calls[0]), calls, QualityConfig(metric=metric), run)
+    return by_examples(signature_of(calls[0], ["x"]), calls, QualityConfig(metric=metric), run)
 
 
 @pytest.mark.parametrize(("count", "is_enough"), [(4, False), (400, True)])

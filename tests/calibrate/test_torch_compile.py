@@ -88,6 +88,23 @@ def test_bfloat16_rounds_and_leaves_written_arguments_right(tmp_path):
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.slow
+def test_padded_positions_are_not_judged(tmp_path):
+    layer = nn.Linear(32, 32)
+
+    def function(x, attention_mask):
+        return layer(x), attention_mask + 1
+
+    x, mask = torch.randn(1, 16, 32), torch.ones(1, 16, dtype=torch.long)
+    fast = through_backend(function, tmp_path, precision="int8")
+    with pytest.warns(UserWarning, match="ranges come from this one call"):
+        fast(x, mask)
+    x[:, 12:], mask[:, 12:] = 1000 * x[:, 12:], 0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*calibrat")
+        fast(x, mask)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

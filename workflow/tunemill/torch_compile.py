@@ -159,8 +159,8 @@ class _SubgraphCompiler:
             warnings.warn(f"every layer stays in float32: {reason}", stacklevel=1)
             return None, ()
         calls = (*earlier, _example(call.graph, subgraph, call.args))
-        program = Program(signature=signature_of(calls[0]), graph=subgraph.graph)
-        program.write(imported / PROGRAM_FILE)
+        signature = _signature(call.graph, subgraph, calls[0])
+        Program(signature=signature, graph=subgraph.graph).write(imported / PROGRAM_FILE)
         with torch.random.fork_rng(devices=[]):
             calibration, is_from_calls = self.calibrator.calibrate(imported, self.target, calls)
         return calibration, calls if is_from_calls else ()
@@ -194,6 +194,11 @@ def _example(module: GraphModule, subgraph: Subgraph, args: Sequence[Any]) -> Ex
         results = [each for each in module(*copies) if isinstance(each, torch.Tensor)]
     outputs = [*(copies[position] for position in subgraph.updates), *results]
     return Example(inputs, tuple(to_numpy(output).copy() for output in outputs))
+
+
+def _signature(module: GraphModule, subgraph: Subgraph, example: Example) -> Signature:
+    arguments = module.graph.find_nodes(op="placeholder")
+    return signature_of(example, [arguments[position].name for position in subgraph.inputs])
 
 
 class _WeightVersion:
@@ -286,10 +291,12 @@ class _CompiledSubgraph:
 
     def _miss(self, compiled: _Compiled, args: Sequence[Any]) -> str | None:
         """A calibration on the user's data is better than one on a few calls, so it only warns."""
-        assert self._compiler.calibrator is not None
+        calibrator = self._compiler.calibrator
+        assert calibrator is not None
         example = _example(self._module, compiled.subgraph, args)
+        signature = _signature(self._module, compiled.subgraph, example)
         with torch.random.fork_rng(devices=[]):
-            fault = self._compiler.calibrator.miss(lambda x: compiled.graph.run(x, False), example)
+            fault = calibrator.miss(lambda x: compiled.graph.run(x, False), signature, example)
         if fault and not compiled.examples:
             warnings.warn(
                 f"on this call a subgraph's {fault}; if the call is a usual one, calibrate on "

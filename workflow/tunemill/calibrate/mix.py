@@ -41,8 +41,9 @@ class _Move:
     layer: str
     level: int
     """The option that the layer leaves."""
-    harm: float
-    """The squared relative error of the outputs, with only this layer at that option."""
+    harm: float | None
+    """The squared relative error of the outputs, with only this layer at that option, if it was
+    measured."""
 
 
 class Mixer:
@@ -78,11 +79,13 @@ class Mixer:
 
     def _after(self, moves: Sequence[_Move], count: int) -> Calibration:
         chosen = {name: options[0] for name, options in self._options.items()}
-        total = sum(move.harm for move in moves if move.level == 0) or 1
+        total = sum(move.harm or 0 for move in moves if move.level == 0) or 1
         for move in moves[:count]:
             left, taken = self._options[move.layer][move.level : move.level + 2]
-            share = f"{100 * min(move.harm / total, 1):.3g}%"
-            reason = f"moved up to keep the quality: as {left.type} it caused {share} of the error"
+            reason = "moved up to keep the quality"
+            if move.harm is not None:
+                share = min(move.harm / total, 1)
+                reason += f": as {left.type} it caused {100 * share:.3g}% of the error"
             chosen[move.layer] = Option(taken.type, reason)
         return self._calibration(chosen)
 
@@ -111,12 +114,14 @@ class Mixer:
             times = [_time(layer, self._model.multiplications[name], each) for each in options]
             rank = float("inf")
             for level in range(len(options) - 1):
+                is_measured = level == 0 or name in suspects
                 if level:
-                    is_suspect = name in suspects
-                    harm = self._harm(name, level, exact) if is_suspect else harm * _USUAL_NEXT_HARM
+                    harm = (
+                        self._harm(name, level, exact) if is_measured else harm * _USUAL_NEXT_HARM
+                    )
                 # A layer's moves stay in their order.
                 rank = min(rank, harm / max(times[level + 1] - times[level], 1))
-                ranked.append((rank, _Move(name, level, harm)))
+                ranked.append((rank, _Move(name, level, harm if is_measured else None)))
         return [move for _, move in sorted(ranked, key=lambda pair: -pair[0])]
 
     def _harm(self, name: str, level: int, exact: Sequence[Example]) -> float:

@@ -54,10 +54,10 @@ class SubgraphCalibrator:
             )
         return calibration, not stored
 
-    def miss(self, run: Run, call: Example) -> str | None:
+    def miss(self, run: Run, signature: Signature, call: Example) -> str | None:
         """How the answer to one call falls short of the quality, if it does."""
         keep = (self.quality or QualityConfig()).keep
-        found = Comparison(signature_of(call)).of(run, [call])
+        found = Comparison(signature).of(run, [call])
         if found.fault or 1 - found.quality <= _ONE_CALL_FACTOR * (1 - keep):
             return found.fault
         output = found.least_similar
@@ -70,12 +70,15 @@ class SubgraphCalibrator:
         return sorted(asked, key=lambda each: not each.is_real)
 
 
-def signature_of(call: Example) -> Signature:
-    def described(role: str, arrays: Sequence[np.ndarray]) -> tuple[TensorInfo, ...]:
-        return tuple(
-            TensorInfo(name=f"{role} {index}", shape=array.shape, dtype=array.dtype.name)
-            for index, array in enumerate(arrays)
-        )
+def signature_of(call: Example, names: Sequence[str]) -> Signature:
+    """The inputs' names matter: an `attention_mask` keeps padded positions out of the quality."""
 
-    inputs, outputs = described("input", call.inputs), described("output", call.outputs)
-    return Signature(parameters=(), returns=Tree(kind="tuple"), inputs=inputs, outputs=outputs)
+    def described(name: str, array: np.ndarray) -> TensorInfo:
+        return TensorInfo(name=name, shape=array.shape, dtype=array.dtype.name)
+
+    return Signature(
+        parameters=(),
+        returns=Tree(kind="tuple"),
+        inputs=tuple(map(described, names, call.inputs)),
+        outputs=tuple(described(f"output {at}", each) for at, each in enumerate(call.outputs)),
+    )
