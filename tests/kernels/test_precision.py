@@ -134,6 +134,9 @@ def test_a_narrow_model_is_as_close_as_its_type_allows(
     )
     error = (loaded(x) - model(x)).norm() / model(x).norm()
     assert error < ERRORS[precision]
+    if make is embedding:
+        (lookup,) = (kernel for kernel in kernels if kernel.family == "generic")
+        assert lookup.arguments[0].dtype == {"int8": "int8", "bfloat16": "uint16"}[precision]
     if make in PRODUCTS and precision in (DOT_INSTRUCTIONS[name].precision for name in features):
         direct = [k for k in kernels if k.variant.startswith("panel")]
         assert {kernel.precision for kernel in direct} == {precision}

@@ -36,7 +36,8 @@ def _option(call: LayerCall, has_exact_inputs: bool) -> Option:
         return Option("float32", "its weights are not bfloat16 numbers")
     kind, reason = call.layer.options("bfloat16")[0]
     if kind == "bfloat16" and not has_exact_inputs:
-        return Option("float32", "its inputs are not bfloat16 numbers")
+        kind = "bfloat16 weights" if call.layer.can_take("bfloat16 weights") else "float32"
+        return Option(kind, "its inputs are not bfloat16 numbers")
     return Option(kind, reason or "its weights and inputs are bfloat16 numbers already")
 
 

@@ -95,11 +95,12 @@ class Mixer:
                 type=option.type,
                 reason=option.reason or "the lowest type that `precision` allows",
                 multiplications=self._model.multiplications[name],
+                tensor=self._model.layers[name].layer.tensor,
             )
             for name, option in chosen.items()
         }
-        used = {self._model.layers[n].layer.tensor for n in chosen if chosen[n].type == "int8"}
-        scales = {tensor: each for tensor, each in self._scales.items() if tensor in used}
+        used = {choice.tensor for choice in layers.values() if choice.type == "int8"}
+        scales = {key: each for key, each in self._scales.items() if key.split("\n")[0] in used}
         return Calibration(precision=self._precision, layers=layers, scales=scales)
 
     def _ranked(self, probes: Sequence[Example]) -> list[_Move]:

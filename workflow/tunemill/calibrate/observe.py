@@ -9,7 +9,7 @@ from tunemill.calibrate.model import InterpretedModel, LayerCall
 from tunemill.calibrate.scales import Reader, choose_scales
 from tunemill.calibrate.statistics import ChannelStatistics
 from tunemill.examples.batching import Arrays
-from tunemill.extract.calibration import Scales
+from tunemill.extract.calibration import Scales, key_for
 
 
 def observed_scales(model: InterpretedModel, examples: Iterable[Arrays]) -> dict[str, Scales]:
@@ -18,7 +18,8 @@ def observed_scales(model: InterpretedModel, examples: Iterable[Arrays]) -> dict
     readers: dict[tuple[str, int], dict[str, LayerCall]] = defaultdict(dict)
 
     def observe(calls: Sequence[LayerCall], values: np.ndarray) -> None:
-        key = str(calls[0].layer.tensor), values.shape[1]
+        call = model.layers.get(calls[0].layer.name, calls[0])
+        key = str(call.layer.tensor), values.shape[1]
         if key not in seen:
             seen[key] = ChannelStatistics(values.shape[1])
         seen[key].add(values)
@@ -27,10 +28,10 @@ def observed_scales(model: InterpretedModel, examples: Iterable[Arrays]) -> dict
     run = model.using(None, observe)
     for inputs in examples:
         run(inputs)
-    scales = {}
-    for key in sorted(seen, key=lambda key: seen[key].count):  # the one seen most is kept
+    scales: dict[str, Scales] = {}
+    for key in sorted(seen, key=lambda key: -seen[key].count):
         layers = [_reader(call, seen[key]) for call in readers[key].values()]
-        scales[key[0]] = choose_scales(seen[key], layers)
+        scales[key_for(*key) if key[0] in scales else key[0]] = choose_scales(seen[key], layers)
     return dict(sorted(scales.items()))
 
 

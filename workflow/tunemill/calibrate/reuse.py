@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tunemill.calibrate.model import InterpretedModel
-from tunemill.extract.calibration import Calibration
+from tunemill.extract.calibration import Calibration, LayerChoice
+from tunemill.extract.layers import Layer
 from tunemill.support.records import digest
 
 _SAMPLES_PER_AXIS = 64
@@ -15,9 +16,7 @@ _SAMPLES_PER_AXIS = 64
 
 def with_identities(calibration: Calibration, model: InterpretedModel) -> Calibration:
     layers = {
-        name: calibration.layers[name].model_copy(
-            update={"identity": identity, "tensor": model.layers[name].layer.tensor}
-        )
+        name: calibration.layers[name].model_copy(update={"identity": identity})
         for name, identity in _identities(model).items()
     }
     return calibration.model_copy(update={"layers": layers})
@@ -31,17 +30,15 @@ def reused(stored: Iterable[Calibration], model: InterpretedModel) -> Calibratio
         known = {choice.identity: choice for choice in calibration.layers.values()}
         if not all(identity in known for identity in weighted):
             continue
-        layers, scales = {}, {}
-        for name, identity in identities.items():
-            if choice := known.get(identity):
-                layers[name], tensor = choice, model.layers[name].layer.tensor
-                if tensor and choice.type == "int8":
-                    scales[tensor] = calibration.scales[str(choice.tensor)]
-                elif tensor and choice.type == "int8 weights":
-                    break  # it has more rows here, and so multiplies in int8, with no scales
-        else:
-            return calibration.model_copy(update={"layers": layers, "scales": scales})
+        layers = {name: known[each] for name, each in identities.items() if each in known}
+        if not any(_has_more_rows(model.layers[name].layer, layers[name]) for name in layers):
+            return calibration.model_copy(update={"layers": layers})
     return None
+
+
+def _has_more_rows(layer: Layer, stored: LayerChoice) -> bool:
+    """It should then multiply in int8, for which the stored calibration has no scales."""
+    return stored.type == "int8 weights" and layer.options("int8")[0].type == "int8"
 
 
 def _identities(model: InterpretedModel) -> dict[str, str]:

@@ -56,4 +56,9 @@ class Calibration(Record):
     layers: dict[str, LayerChoice] = Field(default_factory=dict)
     """By name, in the order in which they run. A layer that is not here stays in float32."""
     scales: dict[str, Scales] = Field(default_factory=dict)
-    """By the name of the first layer that reads the tensor."""
+    """By the name of the first layer that reads the tensor. See also `key_for`."""
+
+
+def key_for(tensor: str, channels: int) -> str:
+    """Of the inputs that share scales, those with another number of channels have their own."""
+    return f"{tensor}\n{channels}"

@@ -19,8 +19,9 @@ def is_embedding(node: Node) -> bool:
     table = node.operands[0]
     if not table.is_constant or table.dtype != "float32" or len(table.shape) != 2:
         return False
-    body = node.kernel.load().body
-    load = next(x for x in find(body, tvm.ir.TensorLoad) if len(x.indices) == 2)
+    function = node.kernel.load()
+    loads = find(function.body, tvm.ir.TensorLoad)
+    load = next(each for each in loads if each.source.same_as(function.params[0]))
     return bool(find(load.indices[0], tvm.ir.TensorLoad))
 
 

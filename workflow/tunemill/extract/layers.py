@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -101,12 +102,21 @@ class Layer:
                 )
         return [*options, Option("float32", reason)]
 
+    def can_take(self, kind: LayerType) -> bool:
+        """Also in a type that is no option, because another would be as fast and more exact."""
+        if kind == "int8" or kind == "bfloat16":
+            return self._why_impossible(kind) is None
+        return kind == "float32" or self._may_narrow_weights
+
     def _why_not(self, precision: Precision) -> str | None:
         """What keeps it from multiplying in a type."""
+        if not is_embedding(self.node) and self.rows <= _FEW_ROWS:
+            return f"it has at most {_FEW_ROWS} rows"
+        return self._why_impossible(precision)
+
+    def _why_impossible(self, precision: Precision) -> str | None:
         if is_embedding(self.node):
             return "an embedding does not multiply"
-        if self.rows <= _FEW_ROWS:
-            return f"it has at most {_FEW_ROWS} rows"
         if precision == "int8" and (self.weight is None or self.node.operands[0].is_constant):
             return "int8 needs weights on its right side and data on its left"
         if precision == "int8" and self.weight and self.weight.shape[1] > _DEEPEST_INT8:
@@ -132,34 +142,49 @@ def _reduced_axes(node: Node) -> list[int]:
     return [3] if node.family is Convolution else [0, 2]
 
 
-def find_layers(graph: KernelGraph, segment: str, cpu: Cpu) -> list[Layer]:
+def _is_layer(node: Node) -> bool:
+    return isinstance(node.kernel, Product | Expansion | Attention) or is_embedding(node)
+
+
+def name_layers(graph: KernelGraph, segment: str) -> dict[int, str]:
+    """By their places in a graph that is not fused yet, so that no name depends on fusion."""
     # The programs of a dynamic model have the same layers, in segments that differ by a prefix.
     segment = re.sub(r"^p\d+_", "", segment)
     suffix = "" if segment == "tvm0" else f" in {segment}"
     counts: Counter[str] = Counter()
-    names: dict[object, str] = {}
-    tensors: dict[Buffer | str, str] = {}
-    channels: dict[Buffer, Channels] = {}
-    layers = []
-    for node in graph.nodes:
-        if not (isinstance(node.kernel, Product | Expansion | Attention) or is_embedding(node)):
+    by_weight: dict[object, str] = {}
+    names = {}
+    for place, node in enumerate(graph.nodes):
+        if not _is_layer(node):
             continue
-        layer = Layer("", node, cpu)
-        if (key := (layer.weight or node, is_embedding(node))) not in names:
+        weight = node.operands[0 if is_embedding(node) else 1]
+        if (key := weight if weight.is_constant else node) not in by_weight:
             module = node.modules[0] or "forward"
             counts[module] += 1
-            names[key] = module + (f"#{counts[module]}" if counts[module] > 1 else "") + suffix
-        layer = replace(layer, name=names[key])
-        if layer.options("int8")[0].type == "int8":
-            left = node.operands[0]
-            own = Channels.of(left, _reduced_axes(node))
-            channels[left.buffer] = channels.get(left.buffer, own).common(own)
-            # With one set of scales for all its inputs, shared weights are quantized once.
-            tensor = tensors.setdefault(left.buffer, tensors.get(layer.name, layer.name))
-            tensors.setdefault(layer.name, tensor)
-            layer = replace(layer, tensor=tensor)
-        layers.append(layer)
-    return [
-        replace(each, channels=channels[each.node.operands[0].buffer]) if each.tensor else each
-        for each in layers
-    ]
+            by_weight[key] = module + (f"#{counts[module]}" if counts[module] > 1 else "") + suffix
+        names[place] = by_weight[key]
+    return names
+
+
+def find_layers(graph: KernelGraph, names: Mapping[int, str], cpu: Cpu) -> list[Layer]:
+    nodes = filter(_is_layer, graph.nodes)
+    layers = [Layer(names[min(node.origins & names.keys())], node, cpu) for node in nodes]
+    channels: dict[Buffer, Channels] = {}
+    # Layers that read one buffer share its scales. So do all the inputs of shared weights, which
+    # are then quantized once.
+    groups: dict[Buffer | str, dict[Buffer | str, None]] = {}
+    for layer in filter(lambda each: each.can_take("int8"), layers):
+        left = layer.node.operands[0]
+        own = Channels.of(left, _reduced_axes(layer.node))
+        channels[left.buffer] = channels.get(left.buffer, own).common(own)
+        group = groups.setdefault(layer.name, {layer.name: None})
+        if (other := groups.setdefault(left.buffer, group)) is not group:
+            other |= group
+            groups |= dict.fromkeys(group, other)
+        other[left.buffer] = None
+
+    def with_input(layer: Layer) -> Layer:
+        first, buffer = next(iter(groups[layer.name])), layer.node.operands[0].buffer
+        return replace(layer, tensor=str(first), channels=channels[buffer])
+
+    return [with_input(each) if each.can_take("int8") else each for each in layers]

@@ -8,7 +8,7 @@ from typing import Any
 from tunemill.arithmetic.narrow import BFLOAT16
 from tunemill.errors import ModelError
 from tunemill.extract import terms
-from tunemill.extract.calibration import Calibration, LayerType
+from tunemill.extract.calibration import Calibration, LayerType, key_for
 from tunemill.extract.channels import Channels
 from tunemill.extract.embeddings import is_embedding, table_of, with_narrow_table
 from tunemill.extract.encodings import Bfloat16, Bytes
@@ -28,16 +28,11 @@ _WEIGHT_LIMIT = 127
 def apply_types(graph: KernelGraph, layers: Sequence[Layer], calibration: Calibration) -> None:
     types = _Types(graph, calibration)
     for layer in layers:
-        if choice := calibration.layers.get(layer.name):
-            types.set_type(layer, _nearest(layer, choice.type))
+        choice = calibration.layers.get(layer.name)
+        # All programs of a dynamic model take one type, and so share the packed weights.
+        if choice and layer.can_take(choice.type):
+            types.set_type(layer, choice.type)
     types.narrowing.finish()
-
-
-def _nearest(layer: Layer, chosen: LayerType) -> LayerType:
-    """The programs of a dynamic model have other numbers of rows, and so other options."""
-    precision: Any = chosen.split()[0]
-    options = [option.type for option in layer.options(precision)]
-    return chosen if chosen in options else next(each for each in options if each != "int8")
 
 
 class _Types:
@@ -131,7 +126,9 @@ class _Types:
         buffer = layer.channels.buffer
         if isinstance(known := self.narrowing.encodings[buffer].get(dtype), Bytes):
             return known
-        if layer.tensor not in self.calibration.scales:
+        tensor = self.calibration.layers[layer.name].tensor or str(layer.tensor)
+        known_scales = self.calibration.scales
+        scales = known_scales.get(key_for(tensor, layer.channels.count), known_scales.get(tensor))
+        if scales is None:
             raise ModelError("fail_build", f"the int8 layer {layer.name} has no scales; calibrate")
-        scales = self.calibration.scales[layer.tensor]
         return Bytes(self.graph, layer.channels, dtype, scales, self.narrowing.ceiling(buffer))

@@ -11,7 +11,7 @@ from tunemill.backends.spaces import task_of
 from tunemill.extract import elementwise, fusion, images, movement, products, reductions
 from tunemill.extract.calibration import Calibration
 from tunemill.extract.graph import KernelGraph
-from tunemill.extract.layers import Layer, find_layers
+from tunemill.extract.layers import Layer, find_layers, name_layers
 from tunemill.extract.lowered import LOWERED_FILE, KernelCall, LoweredGraph, LoweredModel
 from tunemill.extract.precision import apply_types
 from tunemill.extract.repeats import share_repeated_kernels
@@ -64,7 +64,8 @@ class FusedGraph:
     """A segment's kernels in float32, before each layer is given its number type."""
 
     graph: KernelGraph
-    segment: str
+    names: dict[int, str]
+    """Of the layers, by their `origins`."""
     target: Target
     buffers: int
     """How many the graph has allocated."""
@@ -72,7 +73,7 @@ class FusedGraph:
     @cached_property
     def layers(self) -> list[Layer]:
         assert self.target.cpu is not None
-        return find_layers(self.graph, self.segment, self.target.cpu)
+        return find_layers(self.graph, self.names, self.target.cpu)
 
     def lowered(self, calibration: Calibration | None) -> LoweredGraph:
         graph = replace(self.graph, nodes=list(self.graph.nodes), numbers=count(self.buffers))
@@ -89,8 +90,9 @@ def fused_graph(segment: RelaxSegment, target: Target, unfused: Collection[int] 
         replace(node, origins=frozenset({place}), fuses=place not in unfused)
         for place, node in enumerate(graph.nodes)
     ]
+    names = name_layers(graph, segment.name)
     _rewrite(graph, _FUSIONS)
-    return FusedGraph(graph, segment.name, target, next(graph.numbers))
+    return FusedGraph(graph, names, target, next(graph.numbers))
 
 
 def _rewrite(graph: KernelGraph, passes: Iterable[Callable[[KernelGraph], None]]) -> None:
