@@ -131,6 +131,35 @@ def test_a_dynamic_model_has_one_calibration_for_all_its_programs(prepare):
     assert calibration.layers["first"].multiplications == 2 * 64 * 64
     verdict = model.verdict(model.bundle(calibration))
     assert verdict.passed and verdict.quality < 1, verdict
+    assert set(precisions(model.folder / "bundle")) == {"int8"}
+
+
+@pytest.mark.slow
+def test_shared_weights_are_moved_up_together(prepare):
+    code = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.a, self.b, self.c = (nn.Linear(32, 32) for _ in range(3))
+            self.lower, self.upper = nn.LSTMCell(32, 32), nn.LSTMCell(32, 32)
+            self.across = nn.Linear(8, 8)
+
+        def forward(self, x, y):
+            h = self.a(x) + self.c(y) + self.b(x * 10) + self.b(x) + self.b(y) + self.across(y.T).T
+            lower = upper = (x, y)
+            for _ in range(3):
+                lower = self.lower(h, lower)
+                upper = self.upper(lower[0], upper)
+            return upper[0], h
+
+        def get_example_inputs(self):
+            return torch.randn(8, 32), torch.randn(8, 32)
+    """
+    model = prepare(code, {"keep": 0.99995})
+    calibration = model.calibrate()
+    assert "int8" in types(calibration).values() and len(set(types(calibration).values())) > 1
+    assert model.verdict(model.bundle(calibration)).passed
 
 
 @pytest.mark.slow
@@ -182,6 +211,6 @@ def test_a_bfloat16_model_loses_nothing_and_passes_the_ordinary_gate(prepare):
     calibration = calibrate(model.imported, model.target, "auto", "float32")
     chosen = types(calibration)
     assert chosen.pop("layer").startswith("bfloat16")
-    assert len(chosen) == 2 and "bfloat16" not in chosen.values()
+    assert sorted(chosen.values()) == ["bfloat16 weights", "float32"]
     verdict = model.verdict(model.bundle(calibration), reduced=False)
     assert verdict.passed, verdict
