@@ -8,11 +8,11 @@ models:
   - {model: "timm:vit_small_patch16_224", name: vit-small}
 
 tuning:
-  minutes: 3
+  minutes: 0.5
   # So high that the clock ends the search.
   trials: 100000
   trials_per_task: 1000
 
 benchmark:
   against: [eager, inductor, onnxruntime, openvino]
-  seconds: 30
+  seconds: 10
