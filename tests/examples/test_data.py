@@ -74,7 +74,7 @@ X = np.ones((5, 6), np.float32) * np.arange(5)[:, None]
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"xs": X}, "array 'xs', no input; did you mean 'x'"),
+        ({"xs": X}, "array 'xs' in .* is not an input; did you mean 'x'"),
         ({"x": X, "label": np.arange(5)}, "did you mean 'labels'"),
         ({"labels": np.arange(5)}, "has no array 'x'"),
         ({"x": X.T}, r"x in data.npz has shape \(6, 5\), and the model needs \(examples, 6\)"),

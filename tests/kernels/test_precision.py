@@ -188,6 +188,12 @@ def test_a_layer_takes_the_lowest_type_that_is_fast_and_says_why(
     assert graph.calls[-1].inputs[1].dtype == ("int8" if "int8" in kind else "uint16")
 
 
+def test_a_small_layer_says_why_it_stays_in_float32(imported, lowest_types, host_target):
+    arguments = nn.Linear(8, 8), torch.randn(1, 8), "int8", imported, lowest_types, host_target
+    (choice,) = lowered(*arguments, ["avx2"])[1].layers.values()
+    assert choice.type == "float32" and "fewer than 4,096 weights" in choice.reason
+
+
 def test_shared_weights_are_quantized_once(imported, lowest_types, host_target):
     layer = nn.Linear(128, 128)
     model = nn.Sequential(layer, nn.Tanh(), layer, nn.Tanh(), layer)

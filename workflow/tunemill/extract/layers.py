@@ -96,17 +96,18 @@ class Layer:
             reason = "; ".join(dict.fromkeys(filter(None, (reason, obstacle))))
             if obstacle is None:
                 options.append(Option("int8" if each == "int8" else "bfloat16", reason))
-            elif self._may_narrow_weights and (each == "bfloat16" or self._why_not("bfloat16")):
-                options.append(
-                    Option("int8 weights" if each == "int8" else "bfloat16 weights", reason)
-                )
+            elif not self._why_wide_weights and (each == "bfloat16" or self._why_not("bfloat16")):
+                kind: LayerType = "int8 weights" if each == "int8" else "bfloat16 weights"
+                options.append(Option(kind, reason))
+        if reason and not options:
+            reason = f"{reason}; {self._why_wide_weights}"
         return [*options, Option("float32", reason)]
 
     def can_take(self, kind: LayerType) -> bool:
         """Also in a type that is no option, because another would be as fast and more exact."""
         if kind == "int8" or kind == "bfloat16":
             return self._why_impossible(kind) is None
-        return kind == "float32" or self._may_narrow_weights
+        return kind == "float32" or self._why_wide_weights is None
 
     def _why_not(self, precision: Precision) -> str | None:
         """What keeps it from multiplying in a type."""
@@ -117,6 +118,8 @@ class Layer:
     def _why_impossible(self, precision: Precision) -> str | None:
         if is_embedding(self.node):
             return "an embedding does not multiply"
+        if precision == "int8" and self.node.family is Attention:
+            return "attention has no int8 kernel"
         if precision == "int8" and (self.weight is None or self.node.operands[0].is_constant):
             return "int8 needs weights on its right side and data on its left"
         if precision == "int8" and self.weight and self.weight.shape[1] > _DEEPEST_INT8:
@@ -126,15 +129,20 @@ class Layer:
         return None
 
     @property
-    def _may_narrow_weights(self) -> bool:
+    def _why_wide_weights(self) -> str | None:
+        """What keeps it from narrowing its weights alone."""
         kernel = self.node.kernel
-        if self.weight is None or prod(self.weight.shape) < _FEW_WEIGHTS:
-            return False
-        if isinstance(kernel, Convolution):  # Winograd's method is faster, and needs float32
+        if self.weight is None:
+            return "it has no weights"
+        if prod(self.weight.shape) < _FEW_WEIGHTS:
+            return f"it has fewer than {_FEW_WEIGHTS:,} weights"
+        if isinstance(kernel, Convolution):
             sliding = kernel.sliding
             if (sliding.kernel, sliding.stride, kernel.sizes[0]) == ((3, 3), (1, 1), 1):
-                return False
-        return kernel.diagonal == 1 if isinstance(kernel, Product) else is_embedding(self.node)
+                return "Winograd's method, which is faster, needs float32 weights"
+        if isinstance(kernel, Expansion) or (isinstance(kernel, Product) and kernel.diagonal > 1):
+            return "its fused kernel cannot widen weights"
+        return None
 
 
 def _reduced_axes(node: Node) -> list[int]:

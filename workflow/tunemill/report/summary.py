@@ -57,6 +57,7 @@ def quality_rows(findings: list[Finding]) -> list[dict[str, str]]:
             "ms": formats.number(finding.medians.get(row.runner)),
             "quality": formats.quality(row.quality),
             "keep": f"{finding.quality.keep:g}",
+            "metric": "your function" if finding.quality.function else finding.quality.metric,
             "error": formats.number(row.relative_error),
             "size MB": formats.number(row.size_mb),
         }

@@ -63,7 +63,9 @@ def _check_names(file: str, given: list[str], names: list[str], fills: Mapping[s
         if name not in (*names, LABELS):
             unused = [each for each in (*names, LABELS) if each not in given]
             hint = suggest(name, unused, otherwise=f"{takes}, so rename or remove it")
-            raise TunemillError(f"{file} has the array {one_line(name, 80)!r}, no input; {hint}")
+            raise TunemillError(
+                f"the array {one_line(name, 80)!r} in {file} is not an input; {hint}"
+            )
     for name in names:
         if name not in given and name not in fills:
             raise TunemillError(f"{file} has no array {name!r}; {takes}, so add it")
