@@ -1,13 +1,15 @@
 """What the calibrate stage decides, and extract applies: each layer's type, and the scales."""
 
 from base64 import b64decode, b64encode
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
-import numpy as np
 from pydantic import Field
 
 from tunemill.config.quality import Precision
 from tunemill.support.records import Record, Value
+
+if TYPE_CHECKING:  # the Snakefile reads this module, and must not load NumPy
+    import numpy as np
 
 CALIBRATION_FILE = "calibration.json"
 
@@ -36,11 +38,13 @@ class Scales(Value):
     mean: str
 
     @classmethod
-    def of(cls, low: np.ndarray, high: np.ndarray, mean: np.ndarray) -> Self:
+    def of(cls, low: "np.ndarray", high: "np.ndarray", mean: "np.ndarray") -> Self:
         arrays = {"low": low, "high": high, "mean": mean}
         return cls(**{k: b64encode(v.astype("<f4").tobytes()).decode() for k, v in arrays.items()})
 
-    def arrays(self) -> list[np.ndarray]:
+    def arrays(self) -> "list[np.ndarray]":
+        import numpy as np
+
         return [np.frombuffer(b64decode(text), "<f4") for text in (self.low, self.high, self.mean)]
 
 
