@@ -15,8 +15,9 @@ from tunemill.benchmark.process import RunnerProcess
 from tunemill.benchmark.runners.base import RunnerSpec, require
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.weights import save_weights
-from tunemill.compile.stage import write_bundle
+from tunemill.compile.stage import extract_and_compile
 from tunemill.errors import ModelError
+from tunemill.importer.segments import tvm_segments
 from tunemill.runtime.weights import read_weights
 from tunemill.support.processes import Worker
 
@@ -29,12 +30,12 @@ def order(built):
 
 
 def scaled_bundle(built, folder, factor):
-    """The bundle with every weight multiplied, and with checksums that agree."""
-    shutil.copytree(built.bundle, folder)
-    for library in folder.glob("*.so"):
-        weights = read_weights(folder, library.stem)
-        save_weights(folder, library.stem, [(w * factor).astype(w.dtype) for w in weights])
-    write_bundle(built.imported, folder, built.target)
+    """The bundle of the same model with every weight multiplied."""
+    imported = shutil.copytree(built.imported, folder.with_name(f"{folder.name}-imported"))
+    for segment in tvm_segments(imported):
+        weights = read_weights(imported, segment.name)
+        save_weights(imported, segment.name, [(w * factor).astype(w.dtype) for w in weights])
+    extract_and_compile(imported, built.target, None, "auto", folder)
     return folder
 
 

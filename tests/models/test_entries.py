@@ -342,7 +342,7 @@ def test_damaged_catalogue_is_written_again(tmp_path, monkeypatch):
     (tmp_path / "torchvision/models.py").write_text("def list_models(): return ['only_net']")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    file = catalogue.cache_folder() / f"torchvision-{version('torchvision')}.json"
+    file = catalogue.cache_folder("catalogue") / f"torchvision-{version('torchvision')}.json"
     file.parent.mkdir(parents=True)
     file.write_text('{"format": "tunemill-cat')
     assert catalogue.listing(SUITES["torchvision"], Folders(tmp_path)).names == ("only_net",)

@@ -1,10 +1,12 @@
 import dataclasses
 import itertools
+import json
 import random
 from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
+from pydantic import TypeAdapter
 
 from tunemill.bundle.nesting import Tree, builder, describe, flattener
 from tunemill.bundle.structure import Parameter, Signature, TensorInfo
@@ -38,7 +40,7 @@ def nested(rng, depth):
 
 
 def rebuilt(value):
-    tree = Tree.model_validate_json(describe(value, "x").model_dump_json())
+    tree = Tree.from_json(json.loads(TypeAdapter(Tree).dump_json(describe(value, "x"))))
     return builder(tree, itertools.count())(flattener(tree, "x")(value))
 
 

@@ -18,7 +18,7 @@ def load(bundle: str | Path, threads: int | None = None) -> "Model":
 
     An `AccuracyWarning` gives the reason if the bundle has not passed the accuracy gate.
     """
-    from tunemill.bundle.checks import why_not_passed
+    from tunemill.bundle.verdict import why_not_passed
     from tunemill.runtime.model import Model
 
     model = Model(Path(bundle), threads)

@@ -22,6 +22,7 @@ from torch.fx import GraphModule
 from tunemill.accuracy import gate
 from tunemill.backends.spaces import design_space
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
+from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.bundle.nesting import Tree
 from tunemill.bundle.program import PROGRAM_FILE, Program, Subgraph
 from tunemill.bundle.structure import Signature
@@ -43,8 +44,8 @@ from tunemill.paths import Layout
 from tunemill.runtime import padded_encoder
 from tunemill.runtime.dynamo import describe_argument, run_subgraph
 from tunemill.runtime.graph import LoadedGraph
+from tunemill.runtime.program import Steps
 from tunemill.runtime.tensors import to_numpy
-from tunemill.runtime.threads import default_threads
 from tunemill.support.text import one_line
 from tunemill.targets.instructions import check_runs_here
 from tunemill.targets.resolve import resolve_target
@@ -141,10 +142,18 @@ class _SubgraphCompiler:
             calibration, examples = self._calibrate(call, subgraph, imported, earlier)
             bundle.mkdir()
             tasks = extract_and_compile(
-                imported, self.target, self.database, self.space, bundle, calibration=calibration
+                imported,
+                self.target,
+                self.database,
+                self.space,
+                bundle,
+                calibration=calibration,
+                only_steps=True,
             )
             self._warn_of_untuned(tasks, bundle)
-            graph = LoadedGraph(subgraph.graph, bundle, self.target, default_threads(self.target))
+            graph = Steps(bundle, BundleManifest.read(bundle / MANIFEST_FILE), None).graph(
+                subgraph.graph
+            )
         for fallback in subgraph.graph.fallbacks:
             log.warning("%s stays in PyTorch: %s", fallback.operator, fallback.reason)
         layers = calibration.layers.values() if calibration else ()

@@ -4,21 +4,12 @@ from pathlib import Path
 
 from pydantic import Field
 
+from tunemill.bundle import verdict
 from tunemill.bundle.files import CHECKS_FILE, MANIFEST_FILE
 from tunemill.errors import Status, TunemillError
 from tunemill.outcome import Outcome
 from tunemill.paths import Layout
 from tunemill.support.records import Record, Value, checksum
-
-_NEVER_CHECKED = (
-    "was never checked against PyTorch, so its answers may be wrong; run its benchmark on a "
-    "machine that can run it"
-)
-_MEANINGS: dict[Status, str] = {
-    "fail_accuracy": "gave wrong answers",
-    "unchecked": "could not be told right from wrong",
-    "skipped": "was not checked against PyTorch",
-}
 
 
 class Check(Value):
@@ -31,8 +22,7 @@ class Check(Value):
 class Checks(Record):
     """Compile writes it empty, and each benchmark adds its machine."""
 
-    FORMAT = "tunemill-checks"
-    IF_DAMAGED = "copy the bundle again, or run its benchmark"
+    FORMAT, VERSION, IF_DAMAGED = verdict.FORMAT, verdict.VERSION, verdict.IF_DAMAGED
 
     manifest: str
     """The SHA-256 of the manifest, which stands for one build of the bundle."""
@@ -57,34 +47,7 @@ def read_checks(bundle: Path) -> dict[str, Check] | None:
         return None
 
 
-def why_not_passed(bundle: Path) -> str | None:
-    """The end of a sentence about the bundle. None if it passed, or if nothing is known of it."""
-    try:
-        checks = _read(bundle) if (bundle / CHECKS_FILE).exists() else _from_outcomes(bundle)
-    except (TunemillError, OSError) as error:
-        return f"may not have passed the accuracy gate: {error}"
-    if checks is None:
-        return None
-    # A machine that could not run the bundle says nothing against another's pass.
-    ran = {machine: check for machine, check in checks.items() if check.status != "skipped"}
-    if not checks:
-        return _NEVER_CHECKED
-    faults = [
-        f"{_MEANINGS.get(check.status, 'did not finish its benchmark')} on {machine} "
-        f"({check.status}): {check.reason}"
-        for machine, check in (ran or checks).items()
-        if check.status != "pass"
-    ]
-    return "; and ".join(faults) or None
-
-
-def _read(bundle: Path) -> dict[str, Check]:
-    """The checks of another build, whose files this one was copied over, do not count."""
-    checks = Checks.read(bundle / CHECKS_FILE)
-    return checks.machines if checks.manifest == checksum(bundle / MANIFEST_FILE) else {}
-
-
-def _from_outcomes(bundle: Path) -> dict[str, Check] | None:
+def checks_in_results(bundle: Path) -> dict[str, Check] | None:
     """The first release kept no checks in a bundle. Only its results folder knows of them."""
     folder = bundle.resolve()
     layout, target, model = Layout(folder.parent.parent.parent), folder.parent.name, folder.name

@@ -4,9 +4,8 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-from tunemill.support.records import Value
+from dataclasses import dataclass
+from typing import Any, Self
 
 Sizes = dict[str, int]
 """A size for each dimension, by name."""
@@ -42,7 +41,8 @@ _NEAR = 0.93
 """A sample of at least this fraction of a bucket's ideal size becomes that bucket."""
 
 
-class Dimension(Value):
+@dataclass(frozen=True, kw_only=True)
+class Dimension:
     name: str
     min: int
     max: int
@@ -51,6 +51,11 @@ class Dimension(Value):
     """Where it appears: an input's position among the flat inputs, and that input's axis."""
     rung_ratio: float = 1.2
     """About how many times larger each bucket is than the one below."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        axes = tuple(map(tuple, fields["axes"]))
+        return cls(**fields | {"samples": tuple(fields["samples"]), "axes": axes})
 
     @property
     def is_leading(self) -> bool:

@@ -1,5 +1,11 @@
-"""A bundle's file names that the workflow needs. They are apart so that it imports no NumPy."""
+"""A bundle's file names. They are apart so that the workflow imports no NumPy."""
 
 MANIFEST_FILE = "manifest.json"
 CHECKS_FILE = "checks.json"
 """The one file that changes after compile, and so has no checksum."""
+MODEL_LIBRARY = "libmodel.so"
+"""The whole model, in a CPU bundle that leaves nothing to PyTorch."""
+STEPS_LIBRARY = "steps.so"
+"""The TVM steps of any other CPU bundle."""
+C_FILES = ("model.h", "example.c")
+"""They come with `MODEL_LIBRARY`, and have no checksums, as users may edit them."""

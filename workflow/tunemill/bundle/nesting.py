@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 from tunemill.errors import TunemillError
-from tunemill.support.records import Value
 
 OUTPUT = "output"
 """What messages call a model's result."""
@@ -25,7 +24,8 @@ Flattener = Callable[[Any], list[Any]]
 """Lists the tensors of a nested value, and refuses a value that is nested in another way."""
 
 
-class Tree(Value):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tree:
     kind: Kind
     keys: tuple[str | int, ...] = ()
     """Indices, mapping keys or field names: one for each child."""
@@ -33,6 +33,11 @@ class Tree(Value):
     constant: bool | int | float | str | None = None
     class_name: str | None = None
     """As `module:name`."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Tree":
+        children = tuple(map(cls.from_json, fields.get("children", ())))
+        return cls(**fields | {"keys": tuple(fields.get("keys", ())), "children": children})
 
     def child_name(self, name: str, key: str | int) -> str:
         by_attribute = self.kind in ("namedtuple", "dataclass", "model_output")
@@ -72,7 +77,7 @@ def describe(value: Any, name: str) -> Tree:
     cls = type(value)
     node = Tree(kind=kind, keys=tuple(members), class_name=f"{cls.__module__}:{cls.__name__}")
     children = [describe(member, node.child_name(name, key)) for key, member in members.items()]
-    return node.model_copy(update={"children": tuple(children)})
+    return dataclasses.replace(node, children=tuple(children))
 
 
 def _members(value: Any, name: str) -> tuple[Kind, dict[Any, Any]]:

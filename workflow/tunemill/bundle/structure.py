@@ -1,29 +1,34 @@
-"""A model's signature, which converts between its own calls and flat lists of tensors."""
+"""A model's signature, which converts between its own calls and flat lists of tensors.
+
+These are dataclasses, which records can hold, so that loading a bundle needs no pydantic.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field
 
 from tunemill.bundle.dimensions import Dimension, Sizes
 from tunemill.bundle.nesting import OUTPUT, Flattener, Tree, ValueBuilder, builder, flattener
 from tunemill.errors import TunemillError
-from tunemill.support.records import Value, is_empty
+from tunemill.support.versioned import is_empty
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class TensorInfo(Value):
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
     name: str
     shape: tuple[int, ...]
     """In the first example."""
     dtype: str
 
 
-class Parameter(Value):
+@dataclass(frozen=True, kw_only=True)
+class Parameter:
     name: str
     tree: Tree
     by_keyword: bool
@@ -31,16 +36,33 @@ class Parameter(Value):
     optional: bool = False
     fill: int | None = None
     """What an optional tensor is full of when it is left out, as ones for an attention mask."""
-    skipped: bool = Field(default=False, exclude_if=is_empty)
+    skipped: bool = field(default=False, metadata={"exclude_if": is_empty})
     """The example left it out. It only keeps the later ones at their positions in `forward`."""
 
 
-class Signature(Value):
+@dataclass(frozen=True, kw_only=True)
+class Signature:
     parameters: tuple[Parameter, ...]
     returns: Tree
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    dimensions: tuple[Dimension, ...] = Field(default=(), exclude_if=is_empty)
+    dimensions: tuple[Dimension, ...] = field(default=(), metadata={"exclude_if": is_empty})
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        def infos(key: str) -> tuple[TensorInfo, ...]:
+            return tuple(TensorInfo(**x | {"shape": tuple(x["shape"])}) for x in fields[key])
+
+        parameters = (
+            each | {"tree": Tree.from_json(each["tree"])} for each in fields["parameters"]
+        )
+        return cls(
+            parameters=tuple(Parameter(**each) for each in parameters),
+            returns=Tree.from_json(fields["returns"]),
+            inputs=infos("inputs"),
+            outputs=infos("outputs"),
+            dimensions=tuple(map(Dimension.from_json, fields.get("dimensions", ()))),
+        )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the order of `inputs`."""
@@ -57,7 +79,8 @@ class Signature(Value):
                 tensors += flatten(value)
         if left_out:
             given = [getattr(tensor, "shape", None) for tensor in tensors]
-            shapes = self.input_shapes(self.sizes_of(given) if self.dimensions else {})
+            names = [dimension.name for dimension in self.dimensions]
+            shapes = self.input_shapes(self.sizes_of(given, unbounded=names) if names else {})
             for position, fill in left_out.items():
                 tensors[position] = np.full(shapes[position], fill, self.inputs[position].dtype)
         return tensors
@@ -70,8 +93,11 @@ class Signature(Value):
                 shapes[position][axis] = sizes[dimension.name]
         return list(map(tuple, shapes))
 
-    def sizes_of(self, shapes: Sequence[Sequence[int] | None]) -> Sizes:
-        """The dimensions' sizes in a call. An input whose shape is None is ignored."""
+    def sizes_of(
+        self, shapes: Sequence[Sequence[int] | None], unbounded: Collection[str | None] = ()
+    ) -> Sizes:
+        """The dimensions' sizes in a call. An input whose shape is None is ignored, and the
+        dimensions in `unbounded` may exceed their `max`."""
         dimensions = {dimension.name: dimension for dimension in self.dimensions}
         patterns = self.input_shapes({name: name for name in dimensions})
         found: dict[str, tuple[int, str]] = {}
@@ -85,9 +111,10 @@ class Signature(Value):
                 raise TunemillError(f"{fault}, and the bundle takes ({wanted}); reshape it")
             for name, size in (pair for pair in pairs if pair[0] in dimensions):
                 low, high = dimensions[name].min, dimensions[name].max
-                if not low <= size <= high:
+                if size < low or (size > high and name not in unbounded):
+                    takes = f"{low} or more" if name in unbounded else f"{low} to {high}"
                     raise TunemillError(
-                        f"{fault}, so {name} is {size}, and the bundle takes {low} to {high}; "
+                        f"{fault}, so {name} is {size}, and the bundle takes {takes}; "
                         "pad or cut it, or compile a bundle with a wider range"
                     )
                 first, source = found.setdefault(name, (size, info.name))

@@ -21,7 +21,7 @@ from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.importer.segments import RelaxSegment
 from tunemill.kernels.tasks import Task
 from tunemill.kernels.variant import Variant
-from tunemill.runtime.tensors import to_tvm
+from tunemill.runtime.tvm_tensors import to_tvm
 from tunemill.targets.instructions import why_not_here
 from tunemill.targets.resolve import resolve_target
 from tunemill.targets.target import Target

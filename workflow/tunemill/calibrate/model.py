@@ -20,8 +20,9 @@ from tunemill.extract.lowered import LoweredGraph
 from tunemill.extract.stage import FusedGraph, fused_graph
 from tunemill.extract.views import Buffer, View
 from tunemill.importer.segments import RelaxSegment
+from tunemill.runtime.calls import LoadedProgram
 from tunemill.runtime.graph import LoadedGraph
-from tunemill.runtime.model import LoadedProgram
+from tunemill.runtime.program import joined
 from tunemill.runtime.tensors import Array, to_numpy, to_torch
 from tunemill.runtime.threads import use_threads
 from tunemill.targets.target import Target
@@ -110,11 +111,8 @@ class InterpretedModel:
         def interpreted(name: str) -> Callable[..., list[Array]]:
             return partial(self._run_segment, name)
 
-        graphs = [
-            LoadedGraph(graph, self._folder, self._target, self._threads, None, interpreted)
-            for graph in self._thinned.graphs
-        ]
-        return LoadedProgram(self._thinned, self._folder, [graph.run for graph in graphs])
+        runs = [LoadedGraph(each, self._folder, interpreted).run for each in self._thinned.graphs]
+        return LoadedProgram(self.signature, joined(self._thinned, self._folder, runs))
 
     def _calls_of(self, graphs: Sequence[Graph]) -> list[LayerCall]:
         names = (step.name for graph in graphs for step in graph.steps if step.kind == "tvm")

@@ -1,6 +1,7 @@
 """Assemble a graph's scheduled kernels into the Relax module that the virtual machine runs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tvm
@@ -11,6 +12,15 @@ from tunemill.compile.selection import Selected
 from tunemill.extract.lowered import LoweredGraph
 from tunemill.extract.operators import shape_of
 from tunemill.extract.views import Buffer, View
+
+
+@dataclass(frozen=True)
+class WeightNumbers:
+    """Which of a segment's weights each constant is."""
+
+    arguments: dict[tuple[int, int], int]
+    """By the positions of the call and of the argument."""
+    outputs: dict[View, int]
 
 
 class _Weights:
@@ -37,7 +47,7 @@ class _Weights:
 
 def assemble(
     graph: LoweredGraph, kernels: Mapping[str, Selected], imported: Sequence[np.ndarray]
-) -> tuple[tvm.IRModule, list[np.ndarray]]:
+) -> tuple[tvm.IRModule, list[np.ndarray], WeightNumbers]:
     """`main(*inputs, weights)`, and the arrays of its `weights` tuple. `kernels` is by task id."""
     weights = _Weights(imported)
     constants = {
@@ -100,4 +110,4 @@ def assemble(
             ]
             output = builder.emit_output(relax.Tuple(results))
         builder.emit_func_output(output)
-    return builder.get(), weights.arrays
+    return builder.get(), weights.arrays, WeightNumbers(constants, returned)

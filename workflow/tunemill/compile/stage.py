@@ -9,10 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from tunemill.backends.cpu.build import pipeline_for
-from tunemill.bundle.files import CHECKS_FILE, MANIFEST_FILE
+from tunemill.bundle.files import C_FILES, CHECKS_FILE, MANIFEST_FILE, MODEL_LIBRARY, STEPS_LIBRARY
 from tunemill.bundle.kernels import KERNELS_FILE, Argument, CompiledKernel, KernelList
 from tunemill.bundle.manifest import MODEL_FILE, BundleManifest, library_file
 from tunemill.bundle.program import PROGRAM_FILE, Program
@@ -20,6 +20,8 @@ from tunemill.bundle.torch_code import code_file
 from tunemill.bundle.weights import WeightPool, save_weights, weight_files
 from tunemill.compile.assembly import assemble
 from tunemill.compile.linking import linker
+from tunemill.compile.native.library import write_library
+from tunemill.compile.native.plan import CompiledSegment
 from tunemill.compile.selection import Packings, Selected, select
 from tunemill.database.database import Database
 from tunemill.extract.calibration import CALIBRATION_FILE, Calibration
@@ -29,6 +31,7 @@ from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.importer.segments import RelaxSegment, tvm_segments
 from tunemill.kernels.tasks import TaskList
 from tunemill.support.records import checksum, write_atomically
+from tunemill.support.rewriting import find
 from tunemill.targets.target import Space, Target
 from tunemill.targets.tvm_target import tvm_target
 
@@ -43,18 +46,21 @@ def compile_bundle(
     out: Path,
     executor: str = "bytecode",
     calibration: Calibration | None = None,
+    only_steps: bool = False,
 ) -> None:
     """Without a database, every kernel gets its default schedule. `calibration` is the one that
-    extract was given."""
+    extract was given. With `only_steps`, the library never offers the whole model."""
     graphs = LoweredModel.read(lowered / LOWERED_FILE).segments
     records = Database(database) if database else None
     out.mkdir(parents=True, exist_ok=True)
+    for earlier in (MODEL_LIBRARY, STEPS_LIBRARY, *C_FILES):
+        (out / earlier).unlink(missing_ok=True)
     program = Program.read(imported / PROGRAM_FILE)
     pool = WeightPool(out) if program.dynamic else None
     compiler = _Compiler(target, records, executor, out, Packings(), calibration)
-    kernels = []
+    segments = {}
     for segment in tvm_segments(imported):
-        kernels += compiler.compile(segment, graphs[segment.name])
+        segments[segment.name] = compiler.compile(segment, graphs[segment.name])
         if pool:
             pool.add(segment.name)
     if pool:
@@ -62,10 +68,14 @@ def compile_bundle(
             if step.kind != "tvm":
                 pool.add(step.name, source=imported)
         pool.finish()
+    kernels = [kernel for segment in segments.values() for kernel in segment.kernels]
     KernelList(kernels=tuple(kernels)).write(out / KERNELS_FILE)
     if calibration is not None:
         calibration.write(out / CALIBRATION_FILE)
-    write_bundle(imported, out, target)
+    _carry_files(program, imported, out)
+    if not target.is_gpu:
+        write_library(program, segments, target, out, only_steps)
+    _write_manifest(program, target, out)
     for kernel in kernels:
         origin = "tuning record applied" if kernel.tuned else "no record: default schedule"
         _LOG.info("%s (%s, called %dx): %s", kernel.name, kernel.variant, kernel.calls, origin)
@@ -81,11 +91,14 @@ def extract_and_compile(
     out: Path,
     executor: str = "bytecode",
     calibration: Calibration | None = None,
+    only_steps: bool = False,
 ) -> TaskList:
     """Both stages at once, for callers that do not keep the lowered graphs."""
     with tempfile.TemporaryDirectory() as lowered:
         tasks = extract(imported, target, space, Path(lowered), calibration)
-        compile_bundle(imported, Path(lowered), target, database, out, executor, calibration)
+        compile_bundle(
+            imported, Path(lowered), target, database, out, executor, calibration, only_steps
+        )
     return tasks
 
 
@@ -98,20 +111,18 @@ class _Compiler:
     packings: Packings
     calibration: Calibration | None
 
-    def compile(self, segment: RelaxSegment, graph: LoweredGraph) -> list[CompiledKernel]:
+    def compile(self, segment: RelaxSegment, graph: LoweredGraph) -> CompiledSegment:
         try:
-            executable, kernels = self._build(segment, graph, must_build=False)
+            return self._build(segment, graph, must_build=False)
         except TVM_ERRORS:
             if self.target.is_gpu:
                 raise
             _LOG.warning("%s does not build; trying each kernel", segment.name, exc_info=True)
-            executable, kernels = self._build(segment, graph, must_build=True)
-        executable.export_library(str(library_file(self.out, segment.name)), cc=linker(self.target))
-        return kernels
+            return self._build(segment, graph, must_build=True)
 
     def _build(
         self, segment: RelaxSegment, graph: LoweredGraph, must_build: bool
-    ) -> tuple[relax.VMExecutable, list[CompiledKernel]]:
+    ) -> CompiledSegment:
         chosen = self._select(segment, graph, must_build)
         refused = {
             origin: chosen[call.task]
@@ -122,20 +133,37 @@ class _Compiler:
         if refused:  # the stored graph does not hold the parts of a fused kernel
             graph = lower(segment, self.target, "auto", refused, self.calibration)
             chosen = self._select(segment, graph, must_build)
-        module, weights = assemble(graph, chosen, segment.weights())
+        module, weights, numbers = assemble(graph, chosen, segment.weights())
         save_weights(self.out, segment.name, weights)
         del weights
 
         scheduled = tvm.IRModule({each.symbol: module[each.symbol] for each in chosen.values()})
         write_atomically(self.out / f"{segment.name}.tir.json", tvm.ir.save_json(scheduled))
+        file = library_file(self.out, segment.name)
+        code = self._export(module, scheduled, self.executor, file)
+        if self.executor != "bytecode" and not self.target.is_gpu:
+            # That object also holds the compiled executor, which calls into TVM's runtime.
+            code = self._export(module, scheduled, "bytecode", None)
+        kernels = [_describe(segment.name, each, graph, refused) for each in chosen.values()]
+        loops = (loop for each in chosen.values() for loop in find(each.function.body, tirx.For))
+        is_parallel = any(loop.kind == tirx.ForKind.PARALLEL for loop in loops)
+        return CompiledSegment(segment.name, graph, kernels, numbers, code, is_parallel)
+
+    def _export(
+        self, module: tvm.IRModule, scheduled: tvm.IRModule, executor: str, file: Path | None
+    ) -> bytes:
+        """Writes the virtual machine's library. Returns the object file of its kernels, if any."""
         executable = relax.build(
             module,
             tvm_target(self.target),
             relax_pipeline=_planning(),
             tir_pipeline=pipeline_for(scheduled),
-            exec_mode=self.executor,
+            exec_mode=executor,
         )
-        return executable, [_describe(segment.name, k, graph, refused) for k in chosen.values()]
+        with tempfile.TemporaryDirectory() as scratch:
+            library = str(file or Path(scratch, "unused.so"))
+            executable.export_library(library, cc=linker(self.target), workspace_dir=scratch)
+            return Path(scratch, "lib0.o").read_bytes() if scheduled.functions else b""
 
     def _select(
         self, segment: RelaxSegment, graph: LoweredGraph, must_build: bool
@@ -200,19 +228,20 @@ def _describe(
     )
 
 
-def write_bundle(imported: Path, out: Path, target: Target) -> None:
-    """Add the files that need no compiling, and the manifest, to the compiled TVM segments."""
-    program = Program.read(imported / PROGRAM_FILE)
+def _carry_files(program: Program, imported: Path, out: Path) -> None:
+    """Those that need no compiling."""
     carried = [] if program.graph else [imported / MODEL_FILE]
     for step in program.steps:
         if step.kind != "tvm" and not program.dynamic:  # else compile has pooled them
             carried += weight_files(imported, step.name)
         if step.kind == "torch":
             carried.append(code_file(imported, step.name))
-    out.mkdir(parents=True, exist_ok=True)
     for file in carried:
         shutil.copyfile(file, out / file.name)
-    unlisted = (MANIFEST_FILE, CHECKS_FILE)
+
+
+def _write_manifest(program: Program, target: Target, out: Path) -> None:
+    unlisted = (MANIFEST_FILE, CHECKS_FILE, *C_FILES)
     files = sorted(file for file in out.iterdir() if file.is_file() and file.name not in unlisted)
     manifest = BundleManifest(
         program=program,

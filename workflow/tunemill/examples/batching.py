@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class Batching(Value):
         axes = tuple((position, 0) for position in self.inputs)
         rows = Dimension(name=ANY_ROWS, min=1, max=sys.maxsize, samples=(), axes=axes)
         others = [each for each in signature.dimensions if axes[0] not in each.axes]
-        return signature.model_copy(update={"dimensions": (rows, *others)})
+        return replace(signature, dimensions=(rows, *others))
 
     def take(self, inputs: Arrays, rows: slice | np.ndarray) -> Arrays:
         return tuple(x[rows] if at in self.inputs else x for at, x in enumerate(inputs))

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,10 +43,7 @@ def with_dimensions(
         dimensions.append(
             Dimension(name=name, min=spec.min, max=spec.max, samples=distinct, axes=axes)
         )
-    dimensions = _with_few_buckets(dimensions)
-    # `model_copy` would keep the cached properties of the old signature.
-    fields = {name: getattr(signature, name) for name in Signature.model_fields}
-    return Signature.model_validate(fields | {"dimensions": tuple(dimensions)})
+    return replace(signature, dimensions=tuple(_with_few_buckets(dimensions)))
 
 
 def _with_few_buckets(dimensions: list[Dimension]) -> list[Dimension]:
@@ -62,7 +60,7 @@ def _with_few_buckets(dimensions: list[Dimension]) -> list[Dimension]:
         # Samples are buckets at any ratio. If too many remain, import refuses them with advice.
         if programs <= _MOST_COMBINATIONS or ratio > _COARSEST_RATIO:
             return dimensions
-        dimensions = [each.model_copy(update={"rung_ratio": ratio}) for each in dimensions]
+        dimensions = [replace(each, rung_ratio=ratio) for each in dimensions]
 
 
 def _axes(signature: Signature, name: str, spec: DimensionSpec) -> tuple[tuple[int, int], ...]:

@@ -140,7 +140,7 @@ def save_samples(out: Path, whole: ExportInfo, samples: Sequence[CaseSet]) -> No
 def _sample_info(whole: ExportInfo, cases: Sequence[Case]) -> ExportInfo:
     def sized(infos: Sequence[TensorInfo], tensors: Sequence[Any]) -> tuple[TensorInfo, ...]:
         pairs = zip(infos, tensors, strict=True)
-        return tuple(info.model_copy(update={"shape": tuple(each.shape)}) for info, each in pairs)
+        return tuple(replace(info, shape=tuple(each.shape)) for info, each in pairs)
 
     signature = Signature(
         parameters=whole.signature.parameters,

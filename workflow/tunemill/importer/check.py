@@ -27,7 +27,8 @@ from tunemill.importer.builder import RelaxBuilder
 from tunemill.importer.convert import Conversion
 from tunemill.importer.graph import AtenGraph, call_operator, describe, is_item, operator_name
 from tunemill.importer.legalize import TVM_ERRORS, legalize
-from tunemill.runtime.tensors import from_tvm, to_numpy, to_torch
+from tunemill.runtime.tensors import to_numpy, to_torch
+from tunemill.runtime.tvm_tensors import from_tvm
 from tunemill.support.text import one_line
 
 QUICK_OPERATORS = 60

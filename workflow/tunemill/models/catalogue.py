@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from tunemill.errors import TunemillError
 from tunemill.models.sources import SUITES
 from tunemill.models.sources.base import Folders, Listing, Suite
+from tunemill.support.caches import cache_folder
 from tunemill.support.packages import installed_version
 from tunemill.support.text import one_line
 
@@ -21,7 +21,7 @@ def listing(suite: Suite, folders: Folders) -> Listing | None:
     """None when the suite is not installed here."""
     if suite.package is None:
         return suite.listing(folders)
-    return _cached_listing(suite.prefix, suite.package, cache_folder())
+    return _cached_listing(suite.prefix, suite.package, cache_folder("catalogue"))
 
 
 def required_listing(suite: Suite, folders: Folders) -> Listing:
@@ -33,11 +33,6 @@ def required_listing(suite: Suite, folders: Folders) -> Listing:
 def listings(folders: Folders) -> dict[Suite, Listing]:
     """Those of the suites that are installed here."""
     return {suite: found for suite in SUITES.values() if (found := listing(suite, folders))}
-
-
-def cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(caches, "tunemill", "catalogue")
 
 
 @functools.cache

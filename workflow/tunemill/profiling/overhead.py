@@ -7,9 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import tvm
-from tvm import relax
-
 from tunemill.benchmark import statistics
 from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.measurement import RunnerResult
@@ -17,18 +14,17 @@ from tunemill.benchmark.process import InProcess
 from tunemill.benchmark.runners import settings_of
 from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import RunnerSession
-from tunemill.bundle.manifest import library_file
-from tunemill.bundle.weights import save_weights
-from tunemill.compile.stage import extract_and_compile, write_bundle
+from tunemill.compile.stage import compile_bundle, extract_and_compile
 from tunemill.config.benchmark import BenchmarkConfig
 from tunemill.config.model import ModelSpec
 from tunemill.errors import Status, TunemillError
 from tunemill.export.stage import export
+from tunemill.extract.lowered import LOWERED_FILE, LoweredModel
+from tunemill.extract.stage import lower
 from tunemill.importer.segments import tvm_segments
 from tunemill.importer.stage import import_model
 from tunemill.models.entries import expand
 from tunemill.targets.target import Target
-from tunemill.targets.tvm_target import tvm_target
 
 # No runtime dispatches an operator this quickly: below it, the chain has become one kernel.
 FUSED_BELOW_US = 0.01
@@ -81,21 +77,14 @@ def build_chain(operator: str, length: int, target: Target, folder: Path) -> Run
 def _compile_unfused(imported: Path, length: int, target: Target, bundle: Path) -> None:
     """The compile stage would fuse the chain into one kernel, leaving no launches to measure."""
     [segment] = tvm_segments(imported)
-    passes = [relax.transform.LegalizeOps(), relax.transform.BundleModelParams()]
-    module = tvm.transform.Sequential(passes)(segment.module())
-    launches = sum(
-        isinstance(binding.value, tvm.ir.Call)
-        for block in module["main"].body.blocks
-        for binding in block.bindings
-    )
-    if launches < length:
+    count = sum(len(block.bindings) for block in segment.module()["main"].body.blocks)
+    graph = lower(segment, target, "auto", unfused=range(count))
+    if len(graph.calls) < length:
         raise TunemillError(
-            f"{length} operators were folded into {launches}; choose another operator"
+            f"{length} operators were folded into {len(graph.calls)}; choose another operator"
         )
-    executable = relax.build(module, tvm_target(target))
-    executable.export_library(str(library_file(bundle, segment.name)))
-    save_weights(bundle, segment.name, segment.weights())
-    write_bundle(imported, bundle, target)
+    LoweredModel(segments={segment.name: graph}).write(imported / LOWERED_FILE)
+    compile_bundle(imported, imported, target, None, bundle)
 
 
 def measure_overhead(

@@ -9,8 +9,7 @@ import numpy as np
 from tunemill.bundle.dimensions import Formula, Sizes, evaluate
 from tunemill.bundle.routes import Piece, Routes
 from tunemill.bundle.structure import Signature
-from tunemill.runtime.graph import FlatFunction
-from tunemill.runtime.tensors import Array, to_numpy, to_torch
+from tunemill.runtime.tensors import Array, FlatFunction, to_numpy, to_torch
 
 _REMEMBERED_SHAPES = 4096
 
@@ -30,7 +29,7 @@ class Dispatcher:
         return self._plan(tuple([value.shape for value in inputs]))(inputs, as_torch)
 
     def _make_plan(self, shapes: tuple[tuple[int, ...], ...]) -> FlatFunction:
-        sizes = self._signature.sizes_of(shapes)
+        sizes = self._signature.sizes_of(shapes, unbounded=[self._routes.split])
         pieces = self._routes.pieces(sizes)
         first = self._routes.capacities[pieces[0].program]
         if first.sizes == sizes and not first.scalars:

@@ -15,8 +15,7 @@ from tunemill.bundle.program import Program, Subgraph
 from tunemill.bundle.structure import Signature
 from tunemill.errors import TunemillError
 from tunemill.runtime import padded_encoder
-from tunemill.runtime.graph import FlatFunction
-from tunemill.runtime.tensors import to_numpy, to_torch
+from tunemill.runtime.tensors import FlatFunction, to_numpy, to_torch
 from tunemill.support.text import one_line
 
 Dispatch = Callable[[GraphModule, str, Sequence[Any]], Any]

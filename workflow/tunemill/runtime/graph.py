@@ -4,17 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
+import numpy as np
 
 from tunemill.bundle.program import Graph, Step
 from tunemill.errors import TunemillError
-from tunemill.runtime.tensors import Array, to_numpy, to_torch
-from tunemill.runtime.tvm_step import TvmStep
+from tunemill.runtime.tensors import Array, FlatFunction, to_numpy, to_torch
 from tunemill.runtime.weights import read_weights
-from tunemill.targets.target import Target
-
-FlatFunction = Callable[[Sequence[Any], bool], list[Any]]
-"""Takes the inputs, and whether they are torch tensors or NumPy arrays. Returns the same kind."""
 
 Instrument = Callable[[Step, FlatFunction], FlatFunction]
 """Gives what to call in place of a step's own function."""
@@ -24,20 +19,18 @@ class LoadedGraph:
     def __init__(
         self,
         graph: Graph,
-        bundle: Path,
-        target: Target,
-        threads: int,
+        folder: Path,
+        segment: Callable[[str], FlatFunction],
+        weights: Callable[[Path, str], list[np.ndarray]] = read_weights,
         instrument: Instrument | None = None,
-        interpreted: Callable[[str], FlatFunction] | None = None,
     ) -> None:
-        """`interpreted` gives each TVM segment's function, by name, in place of its library."""
-        self.tvm_steps: dict[str, TvmStep] = {}
+        """`segment` gives a TVM step's function, and `weights` another step's, by its name."""
         self._plan = []
         for step in graph.steps:
-            if interpreted and step.kind == "tvm":
-                run = interpreted(step.name)
+            if step.kind == "tvm":
+                run = segment(step.name)
             else:
-                run = self._load(step, bundle, target, threads)
+                run = _in_python(step, folder, weights(folder, step.name))
             run = instrument(step, run) if instrument else run
             self._plan.append((run, step.inputs, step.outputs))
         self._empty_slots = [None] * (graph.slots - graph.inputs)
@@ -45,23 +38,6 @@ class LoadedGraph:
         self._guards = graph.guards
         self._needs_torch = any(step.kind == "torch" for step in graph.steps)
         self.run: FlatFunction = self._plan[0][0] if _is_one_tvm_step(graph) else self._run_steps
-
-    def _load(self, step: Step, bundle: Path, target: Target, threads: int) -> FlatFunction:
-        if step.kind == "constants":
-            # Each call gets its own copies, which the caller may change.
-            arrays = read_weights(bundle, step.name)
-            return lambda _, as_torch: [
-                to_torch(a.copy()) if as_torch else a.copy() for a in arrays
-            ]
-        if step.kind == "torch":
-            from tunemill.runtime.torch_step import TorchStep
-
-            return TorchStep(bundle, step.name).run
-        device = tvm.cuda() if target.tvm["kind"] == "cuda" else tvm.cpu()
-        if not device.exist:
-            raise TunemillError(f"the bundle {bundle} is for CUDA, and TVM finds no GPU; use one")
-        self.tvm_steps[step.name] = TvmStep(bundle, step.name, device, threads)
-        return self.tvm_steps[step.name].run
 
     def _run_steps(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
         if self._needs_torch and not as_torch:
@@ -76,6 +52,15 @@ class LoadedGraph:
             if not guard.holds(value.numpy() if as_torch else value):
                 raise TunemillError(f"{guard.message}; check the inputs")
         return [slots[slot] for slot in self._outputs]
+
+
+def _in_python(step: Step, folder: Path, weights: list[np.ndarray]) -> FlatFunction:
+    if step.kind == "constants":
+        # Each call gets its own copies, which the caller may change.
+        return lambda _, as_torch: [to_torch(a.copy()) if as_torch else a.copy() for a in weights]
+    from tunemill.runtime.torch_step import TorchStep
+
+    return TorchStep(folder, step.name, weights).run
 
 
 def _is_one_tvm_step(graph: Graph) -> bool:

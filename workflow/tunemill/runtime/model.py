@@ -1,120 +1,128 @@
-"""A loaded bundle."""
+"""A loaded bundle. With `MODEL_LIBRARY`, loading one imports nothing but NumPy."""
 
 import importlib.util
-import sys
-from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-from tvm.runtime.vm import VirtualMachine
-
-from tunemill.bundle.manifest import verify_bundle
-from tunemill.bundle.program import Program
-from tunemill.bundle.structure import TensorInfo
+import tunemill
+from tunemill.bundle.files import MANIFEST_FILE, MODEL_LIBRARY
+from tunemill.bundle.integrity import FORMAT, IF_DAMAGED, manifest_fields, verify_files
+from tunemill.bundle.structure import Signature
 from tunemill.errors import TunemillError
-from tunemill.runtime.dispatch import Dispatcher
-from tunemill.runtime.graph import FlatFunction, Instrument, LoadedGraph
-from tunemill.runtime.tensors import Array, dtype_name, to_torch
-from tunemill.runtime.threads import default_threads
-from tunemill.targets.instructions import why_not_here
+from tunemill.runtime.calls import LoadedProgram
+from tunemill.runtime.library import Library
+from tunemill.runtime.native import NativeFunction
+from tunemill.runtime.tensors import FlatFunction
+from tunemill.support.versioned import damaged
+from tunemill.targets.instructions import why_not_runnable
 
+if TYPE_CHECKING:
+    from tvm.runtime.vm import VirtualMachine
 
-class LoadedProgram:
-    """Checks a call's inputs, and hands them to the right ones of a program's graphs."""
-
-    def __init__(self, program: Program, folder: Path, runs: Sequence[FlatFunction]) -> None:
-        self.signature = program.signature
-        inputs, parameters = self.signature.inputs, self.signature.parameters
-        self._expected = [(i, info.shape, np.dtype(info.dtype)) for i, info in enumerate(inputs)]
-        self._result = self.signature.result
-        # When each parameter is one required tensor, a positional call is flat as it stands.
-        is_flat = all(each.tree.kind == "tensor" and not each.optional for each in parameters)
-        self._flat_arguments = len(parameters) if is_flat else None
-        self._run: FlatFunction
-        if program.dynamic:
-            self._run = Dispatcher(self.signature, program.dynamic.routes, runs).run
-        elif program.graph:
-            self._run = runs[0]
-        else:
-            from tunemill.runtime.dynamo import DynamoModel
-
-            self._run = DynamoModel(folder, program, runs).run
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_flat = not kwargs and len(args) == self._flat_arguments
-        return self._result(self.run(args if is_flat else self.signature.bind(args, kwargs)))
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """Flat inputs to flat outputs, which are torch tensors if any input is one."""
-        if len(inputs) != len(self._expected):
-            names = ", ".join(info.name for info in self.signature.inputs)
-            raise TunemillError(f"{len(inputs)} inputs were given; the model takes ({names})")
-        for position, shape, dtype in self._expected:
-            value = inputs[position]
-            if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
-                return self._run_any(inputs)
-        return self._run(inputs, False)
-
-    def _run_any(self, inputs: Sequence[Array]) -> list[Array]:
-        values = list(map(_checked, inputs, self.signature.inputs))
-        if not self.signature.dimensions:  # else the dispatcher checks them
-            for value, info in zip(values, self.signature.inputs, strict=True):
-                if value.shape != info.shape:
-                    raise TunemillError(
-                        f"the input {info.name} has shape {tuple(value.shape)}, and the bundle "
-                        f"takes only {info.shape}; pad or resize it, or compile one for that shape"
-                    )
-        if all(isinstance(value, np.ndarray) for value in values):
-            return self._run(values, False)
-        tensors = [to_torch(value) if isinstance(value, np.ndarray) else value for value in values]
-        devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
-        if not devices:
-            return self._run(tensors, True)
-        outputs = self._run([tensor.cpu() for tensor in tensors], True)
-        return [output.to(devices[0]) for output in outputs]
+    from tunemill.bundle.manifest import BundleManifest
+    from tunemill.runtime.graph import Instrument
+    from tunemill.runtime.tvm_step import TvmStep
 
 
 class Model(LoadedProgram):
     """Call it as you would the PyTorch model, from as many threads as you like."""
 
     def __init__(
-        self, bundle: Path, threads: int | None = None, instrument: Instrument | None = None
+        self, bundle: Path, threads: int | None = None, instrument: "Instrument | None" = None
     ) -> None:
-        if threads is not None and threads < 1:
+        """`instrument` sees the steps of a bundle that has no `MODEL_LIBRARY`."""
+        if threads is not None and not 1 <= threads < 2**31:
             raise TunemillError(f"threads is {threads}; give 1 or more")
-        self.manifest = verify_bundle(bundle)
-        program, target = self.manifest.program, self.manifest.target
-        if obstacle := why_not_here(target):
+        self.bundle, self._asked_threads = bundle.absolute(), threads
+        self._fields, self._version = manifest_fields(bundle)
+        try:
+            signature = Signature.from_json(self._fields["program"]["signature"])
+            target, self._checksums = self._fields["target"], dict(self._fields["checksums"])
+            self._ranges = _ranges(signature, self._fields["program"])
+            obstacle = why_not_runnable(target["tvm"], target["features"])
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise damaged(bundle / MANIFEST_FILE, FORMAT, IF_DAMAGED) from None
+        if obstacle:
             raise TunemillError(f"the bundle {bundle} {obstacle}; compile it for this machine")
-        needs_torch = not program.graph or any(step.kind == "torch" for step in program.steps)
-        if needs_torch and importlib.util.find_spec("torch") is None:
-            raise TunemillError(f"part of the bundle {bundle} runs in PyTorch; install torch")
+        self.library: Library | None
+        self._virtual: dict[str, TvmStep] = {}
+        if sha256 := self._checksums.get(MODEL_LIBRARY):
+            self.library = library = Library(bundle, MODEL_LIBRARY, sha256, threads)
+            self.threads, run = library.threads, NativeFunction(library).run
+            self._verify(bundle)
+        else:
+            run = self._load_steps(bundle, threads, instrument)
+        super().__init__(signature, run)
 
-        self.threads = threads or default_threads(target)
-        self._graphs = [
-            LoadedGraph(each, bundle, target, self.threads, instrument) for each in program.graphs
-        ]
-        super().__init__(program, bundle, [graph.run for graph in self._graphs])
+    def _load_steps(
+        self, bundle: Path, threads: int | None, instrument: "Instrument | None"
+    ) -> FlatFunction:
+        if importlib.util.find_spec("pydantic") is None:
+            raise TunemillError(
+                f"the bundle {bundle} has no {MODEL_LIBRARY}, as it is for a GPU, leaves operators "
+                "to PyTorch or is from an earlier release; install tunemill, not tunemill-runtime"
+            )
+        from tunemill.runtime.program import Steps
+
+        steps = Steps(bundle, self.manifest, threads)
+        self.library, self.threads, self._virtual = steps.library, steps.threads, steps.virtual
+        self._verify(bundle)
+        return steps.program(instrument)
+
+    def _verify(self, bundle: Path) -> None:
+        """The library has checked the weights that it holds, by a quicker checksum."""
+        held = {name for name in self._checksums if self.library and self.library.holds(name)}
+        verify_files(bundle, {name: x for name, x in self._checksums.items() if name not in held})
+
+    @cached_property
+    def manifest(self) -> "BundleManifest":
+        from tunemill.bundle.manifest import BundleManifest
+
+        return BundleManifest.from_fields(self._fields, self._version, self.bundle / MANIFEST_FILE)
 
     @property
-    def machines(self) -> dict[str, VirtualMachine]:
-        """The calling thread's virtual machine for each TVM segment, for instruments."""
-        steps = (item for graph in self._graphs for item in graph.tvm_steps.items())
-        return {name: step.machine for name, step in steps}
+    def machines(self) -> dict[str, "VirtualMachine"]:
+        """The calling thread's virtual machine for each segment that runs in one."""
+        return {name: step.machine for name, step in self._virtual.items()}
+
+    def __repr__(self) -> str:
+        names = {each.name: each.name for each in self.signature.dimensions}
+        inputs = ", ".join(
+            f"{info.name}: {info.dtype}[{', '.join(map(str, shape))}]"
+            for info, shape in zip(
+                self.signature.inputs, self.signature.input_shapes(names), strict=True
+            )
+        )
+        facts = [f"({inputs})", *self._ranges, f"threads={self.threads}"]
+        return f"<tunemill bundle {str(self.bundle)!r} {', '.join(facts)}>"
+
+    def __copy__(self) -> Self:
+        """Calls change nothing in a model, so a copy shares its code and its weights."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_again, (str(self.bundle), self._asked_threads, self._checksums)
 
 
-def _checked(value: Any, info: TensorInfo) -> Array:
-    torch = sys.modules.get("torch")
-    if isinstance(value, np.ndarray):
-        value = np.asarray(value)
-    elif torch is None or not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+def _ranges(signature: Signature, program: dict[str, Any]) -> list[str]:
+    split = program["dynamic"]["routes"]["split"] if signature.dimensions else None
+    return [
+        f"{each.name} from {each.min}" + f" to {each.max}" * (each.name != split)
+        for each in signature.dimensions
+    ]
+
+
+def _load_again(bundle: str, threads: int | None, checksums: dict[str, str]) -> Model:
+    model = tunemill.load(bundle, threads)
+    if model._checksums != checksums:
         raise TunemillError(
-            f"the input {info.name} is a {type(value).__name__}; "
-            "give a NumPy array or a dense torch tensor"
+            f"the bundle {bundle} has been replaced since the model was loaded and pickled; "
+            "load it with tunemill.load"
         )
-    if dtype_name(value.dtype) != info.dtype:
-        raise TunemillError(
-            f"the input {info.name} has dtype {dtype_name(value.dtype)}; convert it to {info.dtype}"
-        )
-    return value
+    return model

@@ -4,8 +4,6 @@ import itertools
 import os
 import threading
 
-import tvm_ffi
-
 from tunemill.targets.target import Target
 
 _SHARE_THE_CPUS = -3
@@ -31,6 +29,8 @@ def use_threads(threads: int) -> None:
     allowed = sorted(os.sched_getaffinity(0))
     # A pool gets one worker per listed CPU when it is first used, and can never grow afterwards.
     cpus = itertools.islice(itertools.cycle(allowed), max(threads, len(allowed)))
+    import tvm_ffi
+
     configure = tvm_ffi.get_global_func("runtime.config_threadpool")
     configure(_SHARE_THE_CPUS, threads, [str(cpu) for cpu in cpus])
     _pool.threads = threads

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from tunemill.bundle.torch_code import Function, TorchCode, code_file
 from tunemill.errors import TunemillError
 from tunemill.runtime.tensors import to_torch
-from tunemill.runtime.weights import read_weights
 
 ArgumentReader = Callable[[list[Any]], Any]
 """Gives an argument's value from the registers."""
@@ -25,8 +25,8 @@ _LITERALS: dict[str, Callable[[str], Any]] = {
 
 
 class TorchStep:
-    def __init__(self, folder: Path, name: str) -> None:
-        self._weights = [to_torch(array) for array in read_weights(folder, name)]
+    def __init__(self, folder: Path, name: str, weights: Sequence[np.ndarray]) -> None:
+        self._weights = list(map(to_torch, weights))
         self._main = self._function(TorchCode.read(code_file(folder, name)).main)
 
     def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:

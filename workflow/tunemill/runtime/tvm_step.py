@@ -1,5 +1,6 @@
-"""Runs a compiled segment. Every call passes here, so as much as possible is done beforehand."""
+"""Runs a compiled segment in TVM's virtual machine, for bundles that have no native library."""
 
+import shutil
 import tempfile
 import threading
 import uuid
@@ -14,9 +15,12 @@ from tvm.runtime.vm import VirtualMachine
 
 from tunemill.bundle.manifest import library_file
 from tunemill.bundle.weights import ALIGNMENT
-from tunemill.runtime.tensors import Array, from_tvm, to_numpy, to_torch, to_tvm
+from tunemill.errors import TunemillError
+from tunemill.runtime.tensors import Array, to_numpy, to_torch
 from tunemill.runtime.threads import use_threads
+from tunemill.runtime.tvm_tensors import from_tvm, to_tvm
 from tunemill.runtime.weights import arena, read_weights
+from tunemill.targets.target import Target
 
 _CHEAPER_TO_COPY = 4096
 """Up to this many bytes, copying an array takes less time than describing it through DLPack."""
@@ -61,8 +65,10 @@ class _ThreadState:
 
 
 class TvmStep:
-    def __init__(self, bundle: Path, name: str, device: tvm_ffi.Device, threads: int) -> None:
-        self._device = device
+    def __init__(self, bundle: Path, name: str, target: Target, threads: int) -> None:
+        self._device = device = tvm.cuda() if target.tvm["kind"] == "cuda" else tvm.cpu()
+        if not device.exist:
+            raise TunemillError(f"the bundle {bundle} is for CUDA, and TVM finds no GPU; use one")
         self._on_cpu = device == tvm.cpu()
         self._threads = threads
         self._library = _load_library(library_file(bundle, name))
@@ -121,8 +127,7 @@ def _span(tensor: tvm_ffi.Tensor) -> range:
 
 
 def _load_library(file: Path) -> Any:
-    """Under a new name: dlopen caches by path, and would return a rebuilt bundle's old code."""
+    """From a copy, which nobody overwrites, and under a new name, as dlopen caches by path."""
     with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, f"{uuid.uuid4().hex}.so")
-        link.symlink_to(file.resolve())
-        return tvm_ffi.get_global_func("ffi.ModuleLoadFromFile")(str(link))
+        copy = shutil.copy(file, Path(folder, f"{uuid.uuid4().hex}.so"))
+        return tvm_ffi.get_global_func("ffi.ModuleLoadFromFile")(str(copy))

@@ -10,7 +10,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from tunemill.errors import TunemillError
+from tunemill.support.versioned import checksum as checksum
+from tunemill.support.versioned import damaged, read_fields
+from tunemill.support.versioned import is_empty as is_empty
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 """Turns a record's JSON fields into those of the next version."""
@@ -20,11 +22,6 @@ class Value(BaseModel):
     """An immutable part of a record."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
-
-
-def is_empty(value: object) -> bool:
-    """For `Field(exclude_if=...)`: a file that does not use a field stays readable without it."""
-    return not value
 
 
 class Record(Value):
@@ -44,23 +41,10 @@ class Record(Value):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        damaged = f"{path} is not a whole {cls.FORMAT} file; {cls.IF_DAMAGED}"
-        try:
-            fields = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            raise TunemillError(f"{path} is missing; run the stage that writes it") from None
-        except ValueError:
-            raise TunemillError(damaged) from None
-        if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
-            raise TunemillError(damaged)
-        version = fields.pop("version", None)
-        if type(version) is not int or version < 1:
-            raise TunemillError(damaged)
-        if version > cls.VERSION:
-            raise TunemillError(
-                f"{path} has format version {version} and this tunemill reads up to "
-                f"{cls.VERSION}; upgrade tunemill"
-            )
+        return cls.from_fields(*read_fields(path, cls.FORMAT, cls.VERSION, cls.IF_DAMAGED), path)
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any], version: int, path: Path) -> Self:
         try:
             for older in range(version, cls.VERSION):
                 if older in cls.UPGRADES:
@@ -68,16 +52,11 @@ class Record(Value):
             return cls.model_validate(fields)
         except (ValueError, LookupError, TypeError, AttributeError):
             # An upgrade meets the fields before they are validated.
-            raise TunemillError(damaged) from None
+            raise damaged(path, cls.FORMAT, cls.IF_DAMAGED) from None
 
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:24]
-
-
-def checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -3,10 +3,14 @@
 import functools
 import platform
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tunemill.errors import TunemillError
-from tunemill.targets.target import Target
+
+if TYPE_CHECKING:  # loading a bundle needs no pydantic
+    from tunemill.targets.target import Target
 
 # By LLVM's names, the sets that it may emit for numeric code. Its other features are tuning hints
 # and system instructions, which virtual machines often hide.
@@ -51,18 +55,22 @@ def host_features() -> frozenset[str]:
     return frozenset(s for s in known if _LINUX_FLAGS.get(s, s.replace(".", "")) in flags)
 
 
-def why_not_here(target: Target) -> str | None:
+def why_not_here(target: "Target") -> str | None:
     """What keeps this processor from running code built for the target, if anything."""
-    triple = target.tvm.get("host", target.tvm).get("mtriple")
+    return why_not_runnable(target.tvm, target.features)
+
+
+def why_not_runnable(tvm: Mapping[str, Any], features: Iterable[str]) -> str | None:
+    triple = tvm.get("host", tvm).get("mtriple")
     if triple and architecture(triple) != platform.machine():
         return f"is for {architecture(triple)} and this machine is {platform.machine()}"
-    missing = sorted(set(target.features) - host_features())
+    missing = sorted(set(features) - host_features())
     if missing:
         return f"needs instructions that this processor lacks ({', '.join(missing)})"
     return None
 
 
-def check_runs_here(target: Target) -> None:
+def check_runs_here(target: "Target") -> None:
     """Raise a clear error, where running the code would end in SIGILL."""
     if obstacle := why_not_here(target):
         raise TunemillError(

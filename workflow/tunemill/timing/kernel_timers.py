@@ -11,7 +11,7 @@ import numpy as np
 
 from tunemill.bundle.weights import ALIGNMENT
 from tunemill.config.tuning import TuningConfig
-from tunemill.runtime.tensors import to_tvm
+from tunemill.runtime.tvm_tensors import to_tvm
 from tunemill.runtime.weights import arena
 
 _LARGEST_RING = 384 << 20

@@ -30,41 +30,48 @@ class Profiler:
         self._kernels = kernels_of_call(bundle, [array.shape for array in inputs])
         self._model = tunemill.load(bundle, threads=threads)
         self._inputs = private_copies(inputs)
-        self._calls_ns: dict[tuple[str, str], list[int]] = defaultdict(list)
-        self._samples_us: dict[tuple[str, str], list[float]] = defaultdict(list)
+        listed = KernelList.read(bundle / KERNELS_FILE).kernels
+        self._rows = {(kernel.segment, kernel.name): row for row, kernel in enumerate(listed)}
+        self._samples_us: dict[int, list[float]] = defaultdict(list)
         # A bundle of TorchDynamo's subgraphs creates its virtual machines in its first call.
         self._model.run(self._inputs)
+        library, count = self._model.library, len(listed)
+        self._totals = library.time_kernels(count) if library else np.zeros((count, 2), np.int64)
         for segment, machine in self._model.machines.items():
-            machine.set_instrument(self._hook(segment))
+            machine.set_instrument(_hook(self._totals, self._rows, segment))
 
     def sample(self, inferences: int) -> None:
         """A sample of a kernel is the mean of its calls in one inference."""
         self._model.run(self._inputs)
         for _ in range(inferences):
-            self._calls_ns.clear()
+            self._totals.fill(0)
             self._model.run(self._inputs)
-            for key, calls in self._calls_ns.items():
-                self._samples_us[key].append(sum(calls) / len(calls) / 1000)
+            for row, (nanoseconds, calls) in enumerate(self._totals.tolist()):
+                if calls:
+                    self._samples_us[row].append(nanoseconds / calls / 1000)
 
     def times(self) -> list[KernelTime] | None:
-        """None unless the hook saw every kernel: the `compiled` executor calls them directly."""
-        samples = [self._samples_us[kernel.segment, kernel.name] for kernel in self._kernels]
+        """None unless every kernel was seen: a VM's `compiled` executor passes no hook."""
+        samples = [self._samples_us[self._rows[each.segment, each.name]] for each in self._kernels]
         return list(map(kernel_time, self._kernels, samples)) if all(samples) else None
 
-    def _hook(self, segment: str) -> Callable[..., None]:
-        names = {kernel.name for kernel in self._kernels if kernel.segment == segment}
-        clock, started = time.perf_counter_ns, 0
 
-        def around_call(_function: Any, name: str, before: bool, *_arguments: Any) -> None:
-            nonlocal started
-            if before:
-                started = clock()
-                return
-            elapsed = clock() - started
-            if name in names:
-                self._calls_ns[segment, name].append(elapsed)
+def _hook(
+    totals: np.ndarray, rows: dict[tuple[str, str], int], segment: str
+) -> Callable[..., None]:
+    """Adds to `totals` what a native library would."""
+    clock, started = time.perf_counter_ns, 0
 
-        return around_call
+    def around_call(_function: Any, name: str, before: bool, *_arguments: Any) -> None:
+        nonlocal started
+        if before:
+            started = clock()
+            return
+        elapsed = clock() - started
+        if (segment, name) in rows:
+            totals[rows[segment, name]] += elapsed, 1
+
+    return around_call
 
 
 def kernels_of_call(bundle: Path, shapes: InputShapes) -> list[CompiledKernel]:
@@ -98,8 +105,8 @@ def tvm_share(bundle: Path, inputs: Sequence[np.ndarray], threads: int) -> float
         return 0.0
     if not BundleManifest.read(bundle / MANIFEST_FILE).fallback_ops:
         return 1.0
-    from tunemill.runtime.graph import FlatFunction
     from tunemill.runtime.model import Model
+    from tunemill.runtime.tensors import FlatFunction
 
     seconds: dict[str, float] = defaultdict(float)
 

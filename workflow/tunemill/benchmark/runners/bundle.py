@@ -7,10 +7,8 @@ from typing import Any
 import tunemill
 from tunemill.benchmark.precision import reduced_precision
 from tunemill.benchmark.runners.base import RunnerSpec, SavedEngine, Settings, private_copies
-from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.errors import ModelError
 from tunemill.export.exported import Exported
-from tunemill.support.quick_import import import_tvm_without_torch
 
 
 class BundleEngine(SavedEngine):
@@ -23,7 +21,7 @@ class BundleEngine(SavedEngine):
         return tunemill.load(self._spec.bundle_folder, threads=self._spec.target.threads)
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
-        args, kwargs = self.model.manifest.program.signature.arguments(private_copies(inputs))
+        args, kwargs = self.model.signature.arguments(private_copies(inputs))
         return functools.partial(self.model, *args, **kwargs)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -31,13 +29,11 @@ class BundleEngine(SavedEngine):
 
 
 def settings(spec: RunnerSpec) -> Settings:
-    # On a GPU, TVM relies on torch to load the CUDA runtime that pip installed.
-    if not (spec.on_gpu or BundleManifest.read(spec.bundle_folder / MANIFEST_FILE).fallback_ops):
-        import_tvm_without_torch()
-    import tvm
-
     import tunemill.runtime.model  # noqa: F401, or it would count as the bundle's memory
 
-    if spec.on_gpu and not tvm.cuda().exist:
-        raise ModelError("skipped", "TVM finds no CUDA device on this machine")
+    if spec.on_gpu:
+        import tvm  # which imports torch, and so loads the CUDA runtime that pip installed
+
+        if not tvm.cuda().exist:
+            raise ModelError("skipped", "TVM finds no CUDA device on this machine")
     return {"bundle": lambda: BundleEngine(spec)}

@@ -24,7 +24,7 @@ class Compile(Job):
 
     STAGE = "compile"
     ARGUMENTS = ("model", "target")
-    VERSION = 3
+    VERSION = 4
     FAILS_AS = "fail_build"
     COLLECTED_BY = ("report",)
 
