@@ -13,7 +13,16 @@ LOOPBACK = "127.0.0.1"
 PREAMBLE = "import dataclasses\nimport torch\nfrom torch import nn\n"
 
 
-SLOWEST_FIRST = ["workflow", "benchmark", "tune", "kernels", "importer", "released", "dynamic"]
+SLOWEST_FIRST = [
+    "workflow",
+    "benchmark",
+    "tune",
+    "kernels",
+    "importer",
+    "serving",
+    "released",
+    "dynamic",
+]
 
 
 def pytest_configure():

@@ -82,6 +82,15 @@ def copy(bundle, tmp_path):
     return shutil.copytree(bundle, tmp_path / "a bündle")
 
 
+@pytest.fixture
+def earlier(bundle, tmp_path):
+    """As the first release's bundles are: run by TVM's virtual machine."""
+    copy = shutil.copytree(bundle, tmp_path / "earlier")
+    edit_manifest(copy, lambda fields: fields["checksums"].pop("libmodel.so"))
+    edit_manifest(copy, lambda fields: fields.update(version=1))
+    return copy
+
+
 def edit_manifest(bundle, change):
     fields = json.loads((bundle / "manifest.json").read_text())
     change(fields)
@@ -149,15 +158,23 @@ def test_four_threads_get_their_own_answers(model, net):
         assert list(pool.map(work, cases)) == [1000] * 4
 
 
-def test_each_bundle_applies_its_thread_count_whatever_the_environment_says(bundle, monkeypatch):
+def test_without_a_library_each_bundle_applies_its_thread_count(earlier, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "1")
 
     def threads_after_a_call(threads):
-        tunemill.load(bundle, threads=threads)(*draw())
+        tunemill.load(earlier, threads=threads)(*draw())
         return tvm_ffi.get_global_func("runtime.NumThreads")()
 
     with ThreadPoolExecutor(1) as pool:
         assert list(pool.map(threads_after_a_call, [3, 1, 2])) == [3, 1, 2]
+
+
+def test_only_a_bundle_without_a_library_needs_its_tvm(copy, earlier):
+    for bundle in (copy, earlier):
+        edit_manifest(bundle, lambda fields: fields.update(tvm_version="0.3.0"))
+    assert "y" in tunemill.load(copy)(*draw())
+    with pytest.raises(TunemillError, match=r"built with TVM 0\.3\.0"):
+        tunemill.load(earlier)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +211,7 @@ def test_a_bundle_that_is_replaced_is_loaded_anew(build, copy):
     assert "y" in earlier(*draw())
 
 
-@pytest.mark.parametrize("pattern", ["*.so", "tvm*.weights"])
+@pytest.mark.parametrize("pattern", ["libmodel.so", "tvm*.so", "tvm*.weights"])
 def test_a_damaged_file_is_named(copy, pattern):
     file = next(copy.glob(pattern))
     content = bytearray(file.read_bytes())
@@ -211,7 +228,6 @@ def test_a_damaged_file_is_named(copy, pattern):
     ("change", "message"),
     [
         (lambda fields: fields.update(version=99), "upgrade tunemill"),
-        (lambda fields: fields.update(tvm_version="0.3.0"), "built with TVM 0.3.0"),
         (lambda fields: fields["target"]["features"].append("xop"), r"lacks \(xop\)"),
         (lambda fields: fields.pop("program"), "not a whole .* bundle is damaged"),
     ],
@@ -257,12 +273,12 @@ def test_a_later_check_replaces_an_earlier_one_and_holds_for_one_build(copy):
     assert "may not have passed" in warning_at_load(copy)
 
 
-def test_a_bundle_of_the_first_release_is_judged_by_its_results_folder(copy, tmp_path):
+def test_a_bundle_of_the_first_release_is_judged_by_its_results_folder(earlier, tmp_path):
     layout = Layout(tmp_path / "results")
-    bundle = shutil.copytree(copy, layout.bundle("host", "net"))
+    bundle = shutil.copytree(earlier, layout.bundle("host", "net"))
     benchmark = layout.outcome("benchmark", "desk", "host", "net")
     wrong = Failure(stage="benchmark", status="fail_accuracy", reason="the cause", log="")
-    assert not warning_at_load(copy)
+    assert not warning_at_load(earlier)
     Outcome(key="").write(benchmark)
     Outcome(key="").write(layout.outcome("compile", "host", "net"))
     assert "never checked" in warning_at_load(bundle)
@@ -285,7 +301,7 @@ def classifier(build):
 
 @pytest.mark.parametrize(
     ("heading", "absent"),
-    [("Call a bundle", ["torch"]), ("With TVM and NumPy alone", ["torch", "tunemill"])],
+    [("Call a bundle", ["torch", "tvm"]), ("With TVM and NumPy alone", ["torch", "tunemill"])],
 )
 def test_the_manuals_examples_run_without_torch(classifier, tmp_path, heading, absent):
     section = MANUAL.read_text().partition(f"## {heading}\n")[2]
