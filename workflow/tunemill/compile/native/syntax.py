@@ -39,8 +39,9 @@ def struct(*members: object, **named: object) -> str:
 
 
 def array(element: str, items: Iterable[object], separator: str = ", ") -> str:
-    """C has no empty arrays, so one zeroed element stands in."""
-    return f"({element} const[]){{{separator.join(map(_member, items)) or 0}}}"
+    """C has no empty arrays, so a null pointer stands in."""
+    members = separator.join(map(_member, items))
+    return f"({element} const[]){{{members}}}" if members else "NULL"
 
 
 def expression(formula: Formula, dimensions: Sequence[str]) -> str:

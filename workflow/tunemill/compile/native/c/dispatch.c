@@ -4,8 +4,8 @@
 #include <string.h>
 
 typedef struct {
-    int64_t count;               /* how many elements to copy along this axis */
-    int64_t to_size, from_size;  /* the two arrays' sizes */
+    int64_t count;              /* how many elements to copy along this axis */
+    int64_t to_size, from_size; /* the two arrays' sizes */
     int64_t to_start, from_start;
 } Axis;
 
@@ -34,7 +34,8 @@ static void pad_input(const Request *request, int input, Piece piece, int64_t st
     bool is_padded = false;
     for (int at = 0; at < info->rank; at++) {
         int dimension = info->dimensions[at];
-        int64_t size = given->shape[at], room = dimension < 0 ? size : piece.graph->sizes[dimension];
+        int64_t size = given->shape[at],
+                room = dimension < 0 ? size : piece.graph->sizes[dimension];
         axes[at] = (Axis){size, room, size, 0, 0};
         if (dimension >= 0 && dimension == request->entry->split)
             *(split = &axes[at]) = (Axis){piece.rows, room, size, 0, start};
@@ -66,7 +67,9 @@ static void trim_output(const Request *request, int output, Piece piece, int64_t
              request->entry->signature.outputs[output].item_size);
 }
 
-static bool is_aligned(const void *data) { return data && (uintptr_t)data % TUNEMILL_ALIGNMENT == 0; }
+static bool is_aligned(const void *data) {
+    return data && (uintptr_t)data % TUNEMILL_ALIGNMENT == 0;
+}
 
 static int run_piece(const Request *request, Piece piece, int64_t start) {
     const tunemill_signature *signature = &request->entry->signature;

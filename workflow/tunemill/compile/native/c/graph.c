@@ -30,14 +30,15 @@ static int call_kernel(const Call *call, Context *context) {
 
 static int64_t element(const Guard *guard, const void *data, size_t at) {
     switch (guard->item_size) {
-    case 1:
-        return guard->is_signed ? ((const int8_t *)data)[at] : ((const uint8_t *)data)[at];
-    case 2:
-        return guard->is_signed ? ((const int16_t *)data)[at] : ((const uint16_t *)data)[at];
-    case 4:
-        return guard->is_signed ? ((const int32_t *)data)[at] : (int64_t)((const uint32_t *)data)[at];
-    default:
-        return ((const int64_t *)data)[at];
+        case 1:
+            return guard->is_signed ? ((const int8_t *)data)[at] : ((const uint8_t *)data)[at];
+        case 2:
+            return guard->is_signed ? ((const int16_t *)data)[at] : ((const uint16_t *)data)[at];
+        case 4:
+            return guard->is_signed ? ((const int32_t *)data)[at]
+                                    : (int64_t)((const uint32_t *)data)[at];
+        default:
+            return ((const int64_t *)data)[at];
     }
 }
 

@@ -31,7 +31,8 @@ static Text describe_shape(int rank, const int64_t *shape, const int *dimensions
     return out;
 }
 
-static int wrong_shape(const tunemill_signature *signature, int input, const tunemill_input *given) {
+static int wrong_shape(const tunemill_signature *signature, int input,
+                       const tunemill_input *given) {
     const tunemill_tensor_info *info = &signature->inputs[input];
     bool is_dynamic = signature->dimension_count;
     Text has = describe_shape(given->rank, given->shape, NULL, NULL);
@@ -50,7 +51,8 @@ static int wrong_size(const char *input, const tunemill_input *given, int axis,
         append(why.text, sizeof why.text, "but it is %" PRId64 " in %s", earlier, source);
         fix = "make them agree";
     } else if (dimension->max == INT64_MAX) {
-        append(why.text, sizeof why.text, "and the bundle takes %" PRId64 " or more", dimension->min);
+        append(why.text, sizeof why.text, "and the bundle takes %" PRId64 " or more",
+               dimension->min);
     } else {
         append(why.text, sizeof why.text, "and the bundle takes %" PRId64 " to %" PRId64,
                dimension->min, dimension->max);
@@ -100,7 +102,8 @@ static size_t find_shape(const Graph *graph, const tunemill_tensor_info *info, i
     const Layout *layout = &graph->layouts[output];
     size_t bytes = info->item_size;
     for (int axis = 0; axis < info->rank; axis++) shape[axis] = 1;
-    for (const Factor *each = layout->factors; each < layout->factors + layout->factor_count; each++) {
+    for (const Factor *each = layout->factors; each < layout->factors + layout->factor_count;
+         each++) {
         double size = tables.evaluate(each->formula, sizes);
         if (size >= 0x1p53 || __builtin_mul_overflow(bytes, (size_t)size, &bytes) ||
             __builtin_mul_overflow(shape[each->axis], (int64_t)size, &shape[each->axis]))
@@ -153,9 +156,11 @@ int tunemill_run(tunemill_model *model, const tunemill_input *inputs, int input_
     Runtime *runtime = model->runtime;
     int64_t sizes[entry->signature.dimension_count + 1];
     if (find_sizes(&entry->signature, inputs, input_count, sizes)) return -1;
-    Request request = {entry, inputs, outputs, sizes, first_piece(entry, sizes), NULL, runtime->times};
+    Request request = {entry, inputs,        outputs, sizes, first_piece(entry, sizes),
+                       NULL,  runtime->times};
     if (check_memory(&request, output_count)) return -1;
-    request.context = acquire_context(runtime, request.first.graph->is_parallel ? runtime->threads : 1);
+    request.context =
+        acquire_context(runtime, request.first.graph->is_parallel ? runtime->threads : 1);
     if (!request.context) return -1;
     int status = run_in_team(request.context->team, request.context->threads, dispatch, &request);
     release_context(request.context);
@@ -168,15 +173,18 @@ static int check_instructions(const char *bundle) {
         if (!has_instructions(tables.features[at]))
             append(missing.text, sizeof missing.text, ", %s", tables.features[at]);
     if (!missing.text[0]) return 0;
-    return fail("the bundle %s needs instructions that this processor lacks (%s); compile it for "
-                "this machine", bundle, missing.text + 2);
+    return fail(
+        "the bundle %s needs instructions that this processor lacks (%s); compile it for "
+        "this machine",
+        bundle, missing.text + 2);
 }
 
 /* The result is the first of an array that has one model for each entry. */
 tunemill_model *tunemill_open(const char *bundle, int threads) {
     if (!bundle) return fail("the bundle is NULL; give its folder"), NULL;
     if (threads < 0 || threads > MOST_THREADS)
-        return fail("threads is %d; give at most %d, or 0 for the default", threads, MOST_THREADS), NULL;
+        return fail("threads is %d; give at most %d, or 0 for the default", threads, MOST_THREADS),
+               NULL;
     if (check_instructions(bundle)) return NULL;
     tunemill_model *models = calloc(tables.entry_count, sizeof *models);
     Runtime *runtime = calloc(1, sizeof *runtime);
@@ -194,7 +202,8 @@ tunemill_model *tunemill_open(const char *bundle, int threads) {
     runtime->warning = accuracy_warning(bundle);
     register_runtime(runtime);
     for (int at = 0; at < tables.file_count; at++)
-        if (load_weights(bundle, &tables.files[at], &weights[at])) return tunemill_close(models), NULL;
+        if (load_weights(bundle, &tables.files[at], &weights[at]))
+            return tunemill_close(models), NULL;
     return models;
 }
 

@@ -13,7 +13,7 @@
 int fail(const char *format, ...) __attribute__((format(printf, 1, 2))); /* returns -1 */
 void append(char *text, size_t capacity, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
-void *allocate(size_t bytes); /* aligned for kernels, and not zeroed */
+void *allocate(size_t bytes);                          /* aligned for kernels, and not zeroed */
 char *read_text(const char *folder, const char *name); /* NULL if it cannot be read */
 int64_t nanoseconds(void);
 

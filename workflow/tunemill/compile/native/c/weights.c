@@ -94,7 +94,8 @@ static char *find_segment(int descriptor, const WeightFile *file) {
         struct shmid_ds status;
         int segment = shmctl(index, SHM_STAT, &status);
         if (segment < 0 || status.shm_segsz != segment_bytes(file)) continue;
-        if (status.shm_perm.cuid != geteuid() || status.shm_perm.mode != (SHM_DEST | 0600)) continue;
+        if (status.shm_perm.cuid != geteuid() || status.shm_perm.mode != (SHM_DEST | 0600))
+            continue;
         char *data = attach(segment, segment_bytes(file), SHM_RDONLY);
         if (!data) continue;
         bool is_whole = !memcmp(data + file->bytes, &file->checksum, sizeof(Checksum));
