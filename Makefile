@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test collect lint format slow bench quality dynamic kernels growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
+.PHONY: run setup test collect lint format slow bench quality serving dynamic kernels growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -42,6 +42,11 @@ bench: $(INSTALLED)  ## Six models in three precisions against every peer, from 
 
 quality: $(INSTALLED)  ## What three pretrained models keep of their scores in int8, on DATA=DIR
 	$(BIN)/python -P benchmarks/quality.py $(or $(DATA),$(error set DATA=DIR; see docs/accuracy.md)) $(ARGS)
+
+serving: $(INSTALLED)  ## Calls beside torch, and the start of a new serving environment
+	$(BIN)/snakemake --cores 8 --configfile benchmarks/serving.yaml
+	$(BIN)/python -P benchmarks/serving.py $(ARGS)
+	$(BIN)/python -P benchmarks/cold_start.py
 
 dynamic: $(INSTALLED)  ## A dynamic bundle against static ones and ONNX Runtime
 	$(BIN)/snakemake --cores 8 --configfile benchmarks/dynamic.yaml

@@ -26,7 +26,6 @@ from tunemill.cli.tables import JsonOption, print_rows
 from tunemill.errors import TunemillError
 from tunemill.export.exported import Exported
 from tunemill.paths import Layout
-from tunemill.support.quick_import import import_tvm_without_torch
 
 CALLS = 10
 CALLS_UNDER_LOAD = 1000
@@ -71,7 +70,6 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def bundle_memory(spec: RunnerSpec) -> dict[str, float]:
-    import_tvm_without_torch()
     import tunemill.runtime.model  # `load` would import it on the clock
 
     def load(inputs: list[np.ndarray]) -> Callable[[], Any]:
@@ -84,7 +82,6 @@ def bundle_memory(spec: RunnerSpec) -> dict[str, float]:
 
 def under_load(spec: RunnerSpec, callers: int) -> dict[str, float]:
     """Each thread goes round the export's cases from its own start, and checks every answer."""
-    import_tvm_without_torch()
     import tunemill
 
     assert spec.bundle is not None

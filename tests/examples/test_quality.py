@@ -50,6 +50,15 @@ def test_cosine_is_the_mean_over_held_out_examples(subject, rows, features, tmp_
     assert (tmp_path / "failure.safetensors").exists()
 
 
+def test_a_few_reversed_answers_point_to_top1(subject, rows, features):
+    model = subject("Classifier")
+    examples = model.examples({"x": features[:21]})
+    tie = rows(examples.held_out)[0]
+    reversed_once = altered(model, lambda y, x: np.where((x == tie).all(1)[:, None], -y, y))
+    assert "set quality.metric to top1" in judged(model, examples, reversed_once).reason
+    assert "top1" not in judged(model, examples, altered(model, lambda y, x: -y)).reason
+
+
 def test_only_a_reduced_runner_may_round(subject):
     model = subject("Classifier")
     examples, run = model.examples(), noisy(model, 0.02)

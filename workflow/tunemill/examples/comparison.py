@@ -11,6 +11,7 @@ from tunemill.bundle.structure import Signature
 from tunemill.examples.store import Example
 
 MASK = "attention_mask"
+_NEARLY_RIGHT = 0.99
 
 
 def padding_mask(signature: Signature, example: Example) -> np.ndarray | None:
@@ -87,6 +88,12 @@ class OutputComparison:
         if not self.is_float:
             return float(np.mean(self._equal))
         return float(np.mean([cosine(*each) for each in self._vectors]))
+
+    @property
+    def has_few_opposites(self) -> bool:
+        """Whether a few examples have a negative cosine, and the typical one is nearly right."""
+        cosines = [cosine(*each) for each in self._vectors]
+        return self.is_float and min(cosines) < 0 and float(np.median(cosines)) > _NEARLY_RIGHT
 
     @property
     def relative_error(self) -> float:

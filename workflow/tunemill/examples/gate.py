@@ -61,7 +61,12 @@ def _describe(found: Comparison) -> str:
         return f"{top.right} top classes are right {where}, against {top.float32_right} in float32"
     output = found.least_similar
     what = "mean cosine" if output.is_float else "share of equal values"
-    return f"that is the {what} of {output.name} with PyTorch's, {where}"
+    advice = (
+        "; some point the opposite way, as a classifier's scores do near a tie, "
+        "so for a classifier set quality.metric to top1"
+    )
+    described = f"that is the {what} of {output.name} with PyTorch's, {where}"
+    return described + advice * output.has_few_opposites
 
 
 def _allowed_error(quality: QualityConfig) -> float:
