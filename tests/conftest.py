@@ -72,7 +72,7 @@ def lowest_types():
             for layer in fused_graph(segment, target).layers:
                 kind, reason = layer.options(precision)[0]
                 layers[layer.name] = LayerChoice(type=kind, reason=reason, multiplications=0)
-                if layer.tensor:
+                if layer.input:
                     low, high = generator.uniform(5, 10, (2, layer.input.shape[0]))
                     scales[layer.tensor] = Scales.of(-low, high, np.zeros_like(low))
         return Calibration(layers=layers, scales=scales)

@@ -211,7 +211,7 @@ def test_a_bundle_that_is_replaced_is_loaded_anew(build, copy):
     assert "y" in earlier(*draw())
 
 
-@pytest.mark.parametrize("pattern", ["libmodel.so", "tvm*.so", "tvm*.weights"])
+@pytest.mark.parametrize("pattern", ["libmodel.so", "tvm*.so", "*.weights"])
 def test_a_damaged_file_is_named(copy, pattern):
     file = next(copy.glob(pattern))
     content = bytearray(file.read_bytes())

@@ -2,10 +2,12 @@
 
 The file is laid out as kernels need their memory, so loading it is one read and no copy.
 safetensors cannot do that, as it allows no padding between tensors.
-The segments of a dynamic model have indices of their own into one shared file.
+Where a model has several segments, each has an index of its own into one shared file.
+In a bundle, tensors may overlap, since equal bytes are stored once.
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -20,6 +22,7 @@ from tunemill.support.records import Record, Value, is_empty
 ALIGNMENT = 64
 """TVM's kernels assume this of every argument."""
 SHARED_FILE = "shared.weights"
+_MOST_PARTS = 256
 
 
 class Placement(Value):
@@ -49,11 +52,18 @@ def weight_files(folder: Path, segment: str) -> tuple[Path, Path]:
     return folder / f"{segment}.weights", folder / f"{segment}.weights.json"
 
 
-def save_weights(out: Path, segment: str, arrays: Sequence[np.ndarray]) -> None:
+def save_weights(
+    out: Path, segment: str, arrays: Sequence[np.ndarray], may_overlap: bool = False
+) -> None:
+    """With `may_overlap`, for tensors that nothing writes to, equal bytes are stored once."""
     data, index = weight_files(out, segment)
     out.mkdir(parents=True, exist_ok=True)
     with data.open("wb") as file:
-        placements = tuple(Placement.of(array, append_aligned(file, array)) for array in arrays)
+        if may_overlap:
+            offsets = _append_once(file, arrays)
+        else:
+            offsets = [append_aligned(file, array) for array in arrays]
+    placements = tuple(map(Placement.of, arrays, offsets))
     WeightIndex(size=data.stat().st_size, tensors=placements).write(index)
 
 
@@ -61,13 +71,42 @@ def append_aligned(file: BinaryIO, array: np.ndarray) -> int:
     """Returns the offset at which the array was written."""
     file.write(bytes(-file.tell() % ALIGNMENT))
     offset = file.tell()
-    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    file.write(bytes_of(array).data)
     return offset
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _append_once(file: BinaryIO, arrays: Sequence[np.ndarray]) -> list[int]:
+    """Returns each array's offset. One is not written if another holds it, from its start or from
+    a step along its first axis: a shorter program's positions, or one of several merged weights."""
+    starts: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
+    places: dict[int, tuple[int, int]] = {}
+    for number in sorted(range(len(arrays)), key=lambda number: -arrays[number].nbytes):
+        array, own = arrays[number], bytes_of(arrays[number])
+        for other, start in starts[own[:ALIGNMENT].tobytes()]:
+            if np.array_equal(bytes_of(arrays[other])[start : start + own.size], own):
+                places[number] = other, start
+                break
+        else:
+            places[number] = number, 0
+            parts = len(array) if array.ndim > 1 and len(array) <= _MOST_PARTS else 1
+            for start in (own.size // parts * part for part in range(parts)):
+                if start % ALIGNMENT == 0:
+                    starts[own[start : start + ALIGNMENT].tobytes()].append((number, start))
+    written = sorted({number for number, _ in places.values()})
+    offsets = {number: append_aligned(file, arrays[number]) for number in written}
+    return [offsets[holder] + start for _, (holder, start) in sorted(places.items())]
 
 
 def map_weights(folder: Path, segment: str) -> list[np.ndarray]:
     """The weights, read from the disk only where they are touched. Writes stay private."""
-    data, index = open_weights(folder, segment)
+    return _mapped(*open_weights(folder, segment))
+
+
+def _mapped(data: Path, index: WeightIndex) -> list[np.ndarray]:
     if index.size == 0:
         return index.views(np.empty(0, np.uint8))
     return index.views(np.asarray(np.memmap(data, np.uint8, mode="c")))
@@ -83,7 +122,7 @@ def open_weights(folder: Path, segment: str) -> tuple[Path, WeightIndex]:
 
 
 class WeightPool:
-    """Stores the weights of a dynamic model's segments in one file, and equal ones once."""
+    """Stores the weights of a model's segments in one file, and equal ones once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -97,7 +136,7 @@ class WeightPool:
         placements = []
         with (self._folder / SHARED_FILE).open("ab") as file:
             for array in map_weights(source or self._folder, segment):
-                digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+                digest = hashlib.sha256(bytes_of(array).data).digest()
                 if digest not in self._offsets:
                     self._offsets[digest] = append_aligned(file, array)
                 placements.append(Placement.of(array, self._offsets[digest]))
@@ -106,7 +145,14 @@ class WeightPool:
 
     def finish(self) -> None:
         """Write the indices. Until then, the segments' weights cannot be read."""
-        size = (self._folder / SHARED_FILE).stat().st_size
+        data = self._folder / SHARED_FILE
+        known = tuple(dict.fromkeys(each for own in self._segments.values() for each in own))
+        arrays = _mapped(data, WeightIndex(size=data.stat().st_size, tensors=known))
+        data.unlink()  # the mapping keeps its bytes, of which a later tensor may hold an earlier
+        with data.open("wb") as file:
+            placed = map(Placement.of, arrays, _append_once(file, arrays))
+            moved = dict(zip(known, placed, strict=True))
         for segment, placements in self._segments.items():
-            index = WeightIndex(size=size, tensors=placements, shared=True)
+            tensors = tuple(moved[each] for each in placements)
+            index = WeightIndex(size=data.stat().st_size, tensors=tensors, shared=True)
             index.write(weight_files(self._folder, segment)[1])

@@ -17,7 +17,8 @@ from tunemill.config.quality import Precision
 from tunemill.examples.quality import Comparison
 from tunemill.examples.store import Example
 from tunemill.extract.calibration import Calibration, LayerChoice, LayerType, Scales
-from tunemill.extract.layers import Layer, Option
+from tunemill.extract.layers import TIED, Layer, Option
+from tunemill.extract.precision import table_type
 
 _LOG = logging.getLogger(__name__)
 
@@ -99,6 +100,10 @@ class Mixer:
             )
             for name, option in chosen.items()
         }
+        for name, choice in layers.items():
+            layer = self._model.layers[name].layer
+            if layer.tied and (kind := table_type(layer, layers)) != choice.type:
+                layers[name] = choice.model_copy(update={"type": kind, "reason": TIED})
         used = {choice.tensor for choice in layers.values() if choice.type == "int8"}
         scales = {key: each for key, each in self._scales.items() if key.split("\n")[0] in used}
         return Calibration(precision=self._precision, layers=layers, scales=scales)

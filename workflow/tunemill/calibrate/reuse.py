@@ -38,7 +38,9 @@ def reused(stored: Iterable[Calibration], model: InterpretedModel) -> Calibratio
 
 def _has_more_rows(layer: Layer, stored: LayerChoice) -> bool:
     """It should then multiply in int8, for which the stored calibration has no scales."""
-    return stored.type == "int8 weights" and layer.options("int8")[0].type == "int8"
+    return (
+        stored.type == "int8 weights" and not layer.tied and layer.options("int8")[0].type == "int8"
+    )
 
 
 def _identities(model: InterpretedModel) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Assemble a graph's scheduled kernels into the Relax module that the virtual machine runs."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tunemill.bundle.weights import bytes_of
 from tunemill.compile.constants import elements
 from tunemill.compile.selection import Selected
 from tunemill.extract.lowered import LoweredGraph
@@ -33,16 +35,20 @@ class _Weights:
 
     def number(self, view: View, kernel: Selected, index: int) -> int:
         parameter = kernel.function.params[index]
-        key = (view, kernel.variant, str(parameter.dtype), tuple(map(int, parameter.shape)))
+        key = (view, kernel.task.id, index)
         if key not in self._numbers:
             flat = elements(view.without_repeats(), self._imported)
-            self._numbers[key] = len(self.arrays)
-            self.arrays.append(kernel.implementation.argument(index, flat, parameter))
+            self._numbers[key] = self._add(kernel.implementation.argument(index, flat, parameter))
         return self._numbers[key]
 
     def output(self, view: View) -> int:
-        self.arrays.append(elements(view, self._imported).reshape(view.shape))
-        return len(self.arrays) - 1
+        return self._add(elements(view, self._imported).reshape(view.shape))
+
+    def _add(self, array: np.ndarray) -> int:
+        key = array.shape, array.dtype, hashlib.sha256(bytes_of(array).data).digest()
+        if self._numbers.setdefault(key, len(self.arrays)) == len(self.arrays):
+            self.arrays.append(array)
+        return self._numbers[key]
 
 
 def assemble(

@@ -1,10 +1,8 @@
 """Choose each task's variant and schedule: the database's winner, the default, or a fallback."""
 
 import random
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -16,7 +14,6 @@ from tunemill.backends.spaces import DesignSpace, design_space, implementation_o
 from tunemill.backends.stock import StockOnGpu
 from tunemill.database.database import Database
 from tunemill.errors import ModelError
-from tunemill.extract.lowered import KernelCall
 from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.kernels.tasks import Task
 from tunemill.support.rewriting import find
@@ -56,10 +53,11 @@ def select(
     equivalents: Sequence[str] = (),
     must_build: bool = False,
 ) -> Selected:
-    """`default` is the variant to take if the database has no winner, for the task or for an id in
-    `equivalents`. With `must_build`, each schedule is also built on its own to try it."""
+    """`default` is the variant to take, unless the database has confirmed records only of others,
+    for the task or for an id in `equivalents`. With `must_build`, each schedule is also built on
+    its own to try it."""
     tasks = (task.model_copy(update={"id": id}) for id in (task.id, *equivalents))
-    winners = (database.best(each, target) for each in tasks) if database else ()
+    winners = (database.best(each, target, default) for each in tasks) if database else ()
     winner = next(filter(None, winners), None)
     first = winner.variant if winner else default or task.variants[0]
     implementation = implementation_of(task, first, target)
@@ -137,24 +135,3 @@ def _loop_nests(function: tirx.PrimFunc) -> list[tuple[str, ...]]:
     """The blocks' names and sizes. A trace still applies if only the arithmetic changed."""
     blocks = find(function.body, s_tir.SBlock)
     return [(b.name_hint, *(str(var.dom.extent) for var in b.iter_vars)) for b in blocks]
-
-
-class Packings:
-    """The variants in use so far, so that a dynamic model's programs can share packed weights."""
-
-    def __init__(self) -> None:
-        self._used: dict[tuple[Any, ...], set[str]] = defaultdict(set)
-
-    def preferred(self, task: Task, call: KernelCall) -> str:
-        """The most promising variant that needs no new copy of the weights, else the default."""
-        used = self._used[_weights(task, call)]
-        return next((variant for variant in task.variants if variant in used), task.variants[0])
-
-    def note(self, task: Task, call: KernelCall, variant: str) -> None:
-        if any(view.is_constant for view in call.inputs[: call.operands]):
-            self._used[_weights(task, call)].add(variant)
-
-
-def _weights(task: Task, call: KernelCall) -> tuple[Any, ...]:
-    weights = (view for view in call.inputs[: call.operands] if view.is_constant)
-    return task.family, *((view.shape, view.dtype) for view in weights)

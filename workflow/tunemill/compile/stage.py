@@ -22,7 +22,8 @@ from tunemill.compile.assembly import assemble
 from tunemill.compile.linking import linker
 from tunemill.compile.native.library import write_library
 from tunemill.compile.native.plan import CompiledSegment
-from tunemill.compile.selection import Packings, Selected, select
+from tunemill.compile.packings import Packings
+from tunemill.compile.selection import Selected, select
 from tunemill.database.database import Database
 from tunemill.extract.calibration import CALIBRATION_FILE, Calibration
 from tunemill.extract.lowered import LOWERED_FILE, LoweredGraph, LoweredModel
@@ -56,8 +57,9 @@ def compile_bundle(
     for earlier in (MODEL_LIBRARY, STEPS_LIBRARY, *C_FILES):
         (out / earlier).unlink(missing_ok=True)
     program = Program.read(imported / PROGRAM_FILE)
-    pool = WeightPool(out) if program.dynamic else None
-    compiler = _Compiler(target, records, executor, out, Packings(), calibration)
+    pool = WeightPool(out) if _pools_weights(program) else None
+    packings = Packings(tvm_segments(imported), graphs, target, records)
+    compiler = _Compiler(target, records, executor, out, packings, calibration)
     segments = {}
     for segment in tvm_segments(imported):
         segments[segment.name] = compiler.compile(segment, graphs[segment.name])
@@ -134,7 +136,7 @@ class _Compiler:
             graph = lower(segment, self.target, "auto", refused, self.calibration)
             chosen = self._select(segment, graph, must_build)
         module, weights, numbers = assemble(graph, chosen, segment.weights())
-        save_weights(self.out, segment.name, weights)
+        save_weights(self.out, segment.name, weights, may_overlap=True)
         del weights
 
         scheduled = tvm.IRModule({each.symbol: module[each.symbol] for each in chosen.values()})
@@ -171,13 +173,16 @@ class _Compiler:
         chosen: dict[str, Selected] = {}
         for call in graph.calls:
             if (task := graph.tasks[call.task]).id not in chosen:
-                default = None if segment.gives_tasks else self.packings.preferred(task, call)
+                default = self.packings.variant(task)
                 equivalents = graph.equivalents.get(task.id, ())
-                chosen[task.id] = select(
-                    task, self.target, self.records, default, equivalents, must_build
-                )
-                self.packings.note(task, call, chosen[task.id].variant)
+                kernel = select(task, self.target, self.records, default, equivalents, must_build)
+                chosen[task.id] = self.packings.with_shared_table(kernel)
         return chosen
+
+
+def _pools_weights(program: Program) -> bool:
+    """Whether several steps compute, and so may read the same weights."""
+    return bool(program.dynamic) or sum(step.kind != "constants" for step in program.steps) > 1
 
 
 def _planning() -> tvm.transform.Pass:
@@ -232,7 +237,7 @@ def _carry_files(program: Program, imported: Path, out: Path) -> None:
     """Those that need no compiling."""
     carried = [] if program.graph else [imported / MODEL_FILE]
     for step in program.steps:
-        if step.kind != "tvm" and not program.dynamic:  # else compile has pooled them
+        if step.kind != "tvm" and not _pools_weights(program):  # else compile has pooled them
             carried += weight_files(imported, step.name)
         if step.kind == "torch":
             carried.append(code_file(imported, step.name))

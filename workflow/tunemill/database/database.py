@@ -50,15 +50,31 @@ class Database:
         history = self._winners_only.histories.get((setup_key(target), task_id))
         return history.best_search() if history else None
 
-    def best(self, task: Task, target: Target) -> Winner | None:
-        """The confirmed winner on this kind of machine. Raises if the task's tuning failed."""
+    def best(self, task: Task, target: Target, variant: str | None = None) -> Winner | None:
+        """The confirmed winner on this kind of machine, or the fastest finalist of `variant` if
+        there is one. Raises if the task's tuning failed."""
         search = self.best_search(task.id, target)
         if search is not None and search.failure:
             raise ModelError("fail_tune", f"tuning {task.name} failed: {search.failure}")
         if search is None or search.winner is None:
             return None
+        variant = variant or search.winner.variant
+        if variant != search.winner.variant and (
+            trial := self.finalists(task.id, target).get(variant)
+        ):
+            record = _load_record(self.folder, self.contents, trial)
+            return Winner(variant, record, search.finalists[trial])
         record = _load_record(self.folder, self._winners_only, search.winner.id)
         return Winner(search.winner.variant, record, search.finalists[search.winner.id])
+
+    def finalists(self, task_id: str, target: Target) -> dict[str, str]:
+        """By variant, the fastest trial that the best search confirmed and that has a record."""
+        search, history = self.best_search(task_id, target), self.history(task_id, target)
+        if search is None or history is None:
+            return {}
+        usable = search.finalists.keys() & history.trials.keys() & self.contents.records.keys()
+        ranked = sorted(usable - history.rejected(), key=lambda id: (search.finalists[id], id))
+        return {history.trials[id].variant: id for id in reversed(ranked)}
 
     def fingerprint(self, task_ids: Iterable[str], target: Target) -> str:
         """Changes when, and only when, `best` would answer differently for one of these tasks."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from tunemill.backends.cpu.instructions import DotInstruction, dot_instructions
 from tunemill.extract.calibration import LayerType
 from tunemill.extract.channels import Channels
 from tunemill.extract.embeddings import is_embedding, table_of
+from tunemill.extract.fingerprints import fingerprint
 from tunemill.extract.graph import KernelGraph, Node
 from tunemill.extract.views import Buffer, View
 from tunemill.kernels.attention import Attention
@@ -22,6 +23,7 @@ from tunemill.kernels.kernel import Precision
 from tunemill.kernels.product import Product
 from tunemill.targets.target import Cpu
 
+TIED = "it reads the weights of the output layer that is tied to it"
 _FEW_ROWS = 4
 """Up to here a product takes as long as reading its weights, whatever it multiplies in."""
 _FEW_WEIGHTS = 4096
@@ -45,6 +47,8 @@ class Layer:
     tensor: str | None = None
     """The key of its input's scales, if it can multiply in int8."""
     channels: Channels | None = None
+    tied: "Layer | None" = None
+    """For an embedding: the output layer that has its table as weights."""
 
     @property
     def weight(self) -> View | None:
@@ -74,6 +78,9 @@ class Layer:
 
     @property
     def rows(self) -> int:
+        """A tied embedding has those of its output layer, on which its options depend."""
+        if self.tied:
+            return self.tied.rows
         kernel = self.node.kernel
         return kernel.sizes[1] if isinstance(kernel, Product) else self.node.operands[0].shape[1]
 
@@ -90,6 +97,8 @@ class Layer:
     def options(self, precision: Precision) -> list[Option]:
         """The lowest first. The last is float32."""
         options, reason = [], ""
+        if precision == "int8" and self.tied and self.tied.options("int8")[0].type == "int8":
+            options.append(Option("int8", TIED))
         lowest: tuple[Precision, ...] = ("int8", "bfloat16", "float32")
         for each in lowest[lowest.index(precision) : -1]:
             obstacle = self._why_not(each)
@@ -174,7 +183,9 @@ def name_layers(graph: KernelGraph, segment: str) -> dict[int, str]:
     return names
 
 
-def find_layers(graph: KernelGraph, names: Mapping[int, str], cpu: Cpu) -> list[Layer]:
+def find_layers(
+    graph: KernelGraph, names: Mapping[int, str], cpu: Cpu, weights: Sequence[np.ndarray]
+) -> list[Layer]:
     nodes = filter(_is_layer, graph.nodes)
     layers = [Layer(names[min(node.origins & names.keys())], node, cpu) for node in nodes]
     channels: dict[Buffer, Channels] = {}
@@ -195,4 +206,20 @@ def find_layers(graph: KernelGraph, names: Mapping[int, str], cpu: Cpu) -> list[
         first, buffer = next(iter(groups[layer.name])), layer.node.operands[0].buffer
         return replace(layer, tensor=str(first), channels=channels[buffer])
 
-    return [with_input(each) if each.can_take("int8") else each for each in layers]
+    layers = [with_input(each) if each.can_take("int8") else each for each in layers]
+    return [_with_tie(each, layers, weights) for each in layers]
+
+
+def _with_tie(layer: Layer, layers: Sequence[Layer], weights: Sequence[np.ndarray]) -> Layer:
+    if not is_embedding(layer.node) or (table := layer.weight) is None:
+        return layer
+    products = [
+        other
+        for other in layers
+        if other.node.family is Product
+        and (weight := other.weight)
+        and weight.shape == table.shape
+        and fingerprint(weight, weights) == fingerprint(table, weights)
+    ]
+    tied = max(products, key=lambda product: product.rows, default=None)
+    return replace(layer, tied=tied, tensor=tied.tensor) if tied else layer

@@ -1,6 +1,6 @@
 """Give each layer its number type: narrow its weights, and ask for its inputs in that type."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from tunemill.arithmetic.narrow import BFLOAT16
 from tunemill.errors import ModelError
 from tunemill.extract import terms
-from tunemill.extract.calibration import Calibration, LayerType, key_for
+from tunemill.extract.calibration import Calibration, LayerChoice, LayerType, key_for
 from tunemill.extract.channels import Channels
 from tunemill.extract.embeddings import is_embedding, table_of, with_narrow_table
 from tunemill.extract.encodings import Bfloat16, Bytes
@@ -23,16 +23,37 @@ from tunemill.kernels.expansion import Expansion
 from tunemill.kernels.product import Product
 
 _WEIGHT_LIMIT = 127
+_TABLE_TYPES = ("int8", "int8 weights", "bfloat16 weights", "float32")
+"""The least exact first. An int8 layer's weights have its input's scales folded in."""
 
 
 def apply_types(graph: KernelGraph, layers: Sequence[Layer], calibration: Calibration) -> None:
     types = _Types(graph, calibration)
     for layer in layers:
-        choice = calibration.layers.get(layer.name)
         # All programs of a dynamic model take one type, and so share the packed weights.
-        if choice and layer.can_take(choice.type):
-            types.set_type(layer, choice.type)
+        if choice := calibration.layers.get(layer.name):
+            if is_embedding(layer.node):
+                types.set_type(layer, table_type(layer, calibration.layers))
+            elif layer.can_take(choice.type):
+                types.set_type(layer, choice.type)
     types.narrowing.finish()
+
+
+def table_type(embedding: Layer, choices: Mapping[str, LayerChoice]) -> LayerType:
+    """An embedding takes its tied layer's weights, if they are at least as exact as it needs.
+
+    A calibration without that layer measures the embedding's own error, so its choice holds.
+    """
+    tied, chosen = embedding.tied, choices[embedding.name].type
+    if tied and (output := choices.get(tied.name)):
+        theirs = output.type if tied.can_take(output.type) else "float32"
+        theirs = "bfloat16 weights" if theirs == "bfloat16" else theirs
+        chosen = max(chosen, theirs, key=_TABLE_TYPES.index)
+    if chosen == "int8":
+        if tied and tied.can_take("int8"):
+            return chosen
+        chosen = "int8 weights"
+    return chosen if embedding.can_take(chosen) else "float32"
 
 
 class _Types:
@@ -79,8 +100,30 @@ class _Types:
         if kind == "bfloat16 weights":
             return with_narrow_table(layer.node, self._bfloat16(table_of(layer.node)))
         assert layer.weight is not None
-        integers, scales, _ = self._quantized(layer.weight, _WEIGHT_LIMIT)
-        return with_narrow_table(layer.node, integers.group([2], [1]), scales.group([2]))
+        if kind == "int8":
+            assert layer.tied is not None
+            encoding = self._bytes(layer.tied, self.calibration.layers[layer.name].tensor)
+            _, (integers, scales, _) = self._for_bytes(layer.tied, layer.weight, encoding)
+            folded = encoding.parameters[0, layer.tied.channel_of_row[0]]
+            factors = [scales.group([2]), self.graph.constant(1 / folded)]
+        else:
+            integers, scales, _ = self._quantized(layer.weight, _WEIGHT_LIMIT)
+            factors = [scales.group([2])]
+        return with_narrow_table(layer.node, integers.group([2], [1]), *factors)
+
+    def _for_bytes(self, layer: Layer, weight: View, encoding: Bytes) -> tuple[int, list[View]]:
+        """The weights' limit and their `_quantized`, with the scales of the input folded in."""
+        per_row = encoding.parameters[:, layer.channel_of_tap]
+        key = (per_row.tobytes(), per_row.shape, weight.shape)
+        if key not in self._inputs:
+            view = self.graph.constant(per_row)
+            taps = (weight.shape[1] // per_row.shape[2], 0)
+            axes = (*view.axes[:2], coalesce([taps, *view.axes[2]]))
+            self._inputs[key] = replace(view, axes=axes)
+        instruction = layer.instruction("int8")
+        assert instruction is not None
+        limit = instruction.weight_limit
+        return limit, self._quantized(weight, limit, self._inputs[key])
 
     def _int8(self, layer: Layer, weights_only: bool) -> Node:
         node = layer.node
@@ -90,21 +133,12 @@ class _Types:
             fields: dict[str, Any] = {"weight_limit": _WEIGHT_LIMIT}
             result = terms.result()
         else:
-            instruction = layer.instruction("int8")
-            assert instruction is not None
-            encoding = self._bytes(layer, instruction.activations)
+            encoding = self._bytes(layer, self.calibration.layers[layer.name].tensor)
             self.narrowing.want(self.narrowing.places[node], 0, encoding)
-            per_row = encoding.parameters[:, layer.channel_of_tap]
-            key = (per_row.tobytes(), per_row.shape, weight.shape)
-            if key not in self._inputs:
-                view = self.graph.constant(per_row)
-                taps = (weight.shape[1] // per_row.shape[2], 0)
-                axes = (*view.axes[:2], coalesce([taps, *view.axes[2]]))
-                self._inputs[key] = replace(view, axes=axes)
-            limit = instruction.weight_limit
-            integers, scales, offsets = self._quantized(weight, limit, self._inputs[key])
+            limit, (integers, scales, offsets) = self._for_bytes(layer, weight, encoding)
             if node.family is Convolution:
-                others = [self.graph.constant(per_row[1].reshape(-1).astype(encoding.dtype))]
+                zeros = encoding.parameters[1, layer.channel_of_tap]
+                others = [self.graph.constant(zeros.reshape(-1).astype(encoding.dtype))]
             fields = {"weight_limit": limit, "precision": "int8"}
             result = Term("to_float32", "float32", (terms.result("int32"),))
 
@@ -121,12 +155,14 @@ class _Types:
         expression = node.expressions[name].rewritten(lambda x: value if x.op == "result" else x)
         return node.changed([left, integers, *others], {name: expression}, **fields)
 
-    def _bytes(self, layer: Layer, dtype: str) -> Bytes:
-        assert layer.channels is not None
-        buffer = layer.channels.buffer
-        if isinstance(known := self.narrowing.encodings[buffer].get(dtype), Bytes):
+    def _bytes(self, layer: Layer, tensor: str | None) -> Bytes:
+        """`tensor` is the calibration's key for the layer's input."""
+        instruction = layer.instruction("int8")
+        assert layer.channels is not None and instruction is not None
+        buffer, dtype = layer.channels.buffer, instruction.activations
+        if isinstance(known := self.narrowing.encodings.get(buffer, {}).get(dtype), Bytes):
             return known
-        tensor = self.calibration.layers[layer.name].tensor or str(layer.tensor)
+        tensor = tensor or str(layer.tensor)
         known_scales = self.calibration.scales
         scales = known_scales.get(key_for(tensor, layer.channels.count), known_scales.get(tensor))
         if scales is None:

@@ -69,11 +69,12 @@ class FusedGraph:
     target: Target
     buffers: int
     """How many the graph has allocated."""
+    segment: RelaxSegment
 
     @cached_property
     def layers(self) -> list[Layer]:
         assert self.target.cpu is not None
-        return find_layers(self.graph, self.names, self.target.cpu)
+        return find_layers(self.graph, self.names, self.target.cpu, self.segment.weights())
 
     def lowered(self, calibration: Calibration | None) -> LoweredGraph:
         graph = replace(self.graph, nodes=list(self.graph.nodes), numbers=count(self.buffers))
@@ -92,7 +93,7 @@ def fused_graph(segment: RelaxSegment, target: Target, unfused: Collection[int] 
     ]
     names = name_layers(graph, segment.name)
     _rewrite(graph, _FUSIONS)
-    return FusedGraph(graph, names, target, next(graph.numbers))
+    return FusedGraph(graph, names, target, next(graph.numbers), segment)
 
 
 def _rewrite(graph: KernelGraph, passes: Iterable[Callable[[KernelGraph], None]]) -> None:

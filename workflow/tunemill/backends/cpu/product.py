@@ -67,6 +67,10 @@ class CpuProduct(CpuImplementation):
         _, rows, _, columns = self.sizes
         return tuple(Variant(panel=width) for width in tiles.width_choices(rows, columns, self.cpu))
 
+    def cycles(self) -> float:
+        _, rows, depth, columns = self.sizes
+        return tiles.streamed_cycles(rows, depth, columns, self.variant.panel, self.cpu)
+
     def pack(self, index: int, array: np.ndarray) -> np.ndarray:
         right = self.kernel.operands[1]
         if index != 1 or not right.constant:

@@ -71,6 +71,7 @@ class Calibrate(Job):
 
     STAGE = "calibrate"
     ARGUMENTS = ("model", "target")
+    VERSION = 2
     FAILS_AS = "fail_build"
 
     @property
@@ -126,7 +127,7 @@ class Extract(Job):
 
     STAGE = "extract"
     ARGUMENTS = ("model", "target")
-    VERSION = 3
+    VERSION = 4
     FAILS_AS = "fail_build"
 
     @property
