@@ -20,3 +20,4 @@ tuning:
 
 benchmark:
   seconds: 6
+  serving_seconds: 0

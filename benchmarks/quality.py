@@ -153,7 +153,7 @@ def run_workflow(tasks: dict[str, Task], quality: dict[str, Any], results: Path)
         "results": str(results),
         "models": models,
         "tuning": {"trials": 0},
-        "benchmark": {"against": [], "seconds": 1, "blocks": 4, "warmup": 1},
+        "benchmark": {"against": [], "seconds": 1, "blocks": 4, "warmup": 1, "serving_seconds": 0},
     }
     file = results / "quality-config.yaml"
     file.write_text(yaml.safe_dump(config, sort_keys=False))

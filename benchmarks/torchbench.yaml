@@ -18,3 +18,4 @@ tuning:
 benchmark:
   against: [eager]
   seconds: 1
+  serving_seconds: 0

@@ -96,7 +96,8 @@ def measure(built, tmp_path):
     """Runs the benchmark stage, into `tmp_path / "out"`."""
 
     def run(bundle=built.bundle, untuned=None, target=built.target, rpc=None, **settings):
-        config = BenchmarkConfig(**{"against": ["eager"], "warmup": 1, "repeat": 6} | settings)
+        quick = {"against": ["eager"], "warmup": 1, "repeat": 6, "serving_seconds": 0}
+        config = BenchmarkConfig(**quick | settings)
         stage.benchmark(built.export, bundle, untuned, target, config, rpc, tmp_path / "out")
         measurement = Measurement.read(tmp_path / "out" / MEASUREMENT_FILE)
         return measurement, {row.runner: row for row in measurement.rows}

@@ -165,6 +165,26 @@ def test_another_processor_and_thread_count_are_noted(built):
     assert "timed with 77" in threads
 
 
+@pytest.mark.usefixtures("runner_processes")
+def test_more_threads_than_the_machine_has_are_noted_and_not_used(measure, built, monkeypatch):
+    monkeypatch.setattr("tunemill.support.cgroups.cpu_quota", lambda: 1.0)
+    measurement, rows = measure(target=built.target.model_copy(update={"threads": 64}))
+    assert (measurement.threads, rows["tvm"].status, rows["eager"].status) == (1, "pass", "pass")
+    assert any("has 64 threads" in note and "timed with 1" in note for note in measurement.notes)
+
+
+def test_openmp_placement_pins_no_runner(built, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_PROC_BIND", "close")
+    monkeypatch.setenv("OMP_PLACES", "threads")
+    runner = RunnerProcess(job_for("eager", built, tmp_path))
+    try:
+        assert runner.call(300, "prepare", "auto", tmp_path).status == "pass"
+        assert os.sched_getaffinity(runner.process.pid) == os.sched_getaffinity(0)
+        assert "OMP_PROC_BIND" not in psutil.Process(runner.process.pid).environ()
+    finally:
+        runner.stop()
+
+
 def test_a_peer_that_is_not_installed_is_skipped():
     with pytest.raises(ModelError, match="pip install some-peer") as caught:
         require("some_peer", "some-peer")

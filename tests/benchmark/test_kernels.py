@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from tvm import relax, te
 from typer.testing import CliRunner
 
 from tunemill.benchmark.kernels.alone import Evaluator, example_values
+from tunemill.bundle.files import MANIFEST_FILE, MODEL_LIBRARY
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.cli import app
 from tunemill.compile.stage import extract_and_compile
@@ -64,11 +66,27 @@ def test_options_for_the_evaluator_time_each_kernel_alone(built):
     assert printed.count("Kernels timed alone") == 2
 
 
-def test_the_compiled_executor_hides_kernels_from_the_hook_so_they_are_timed_alone(built, tmp_path):
-    extract_and_compile(built.imported, built.target, None, "auto", tmp_path, executor="compiled")
-    [table] = time_kernels(tmp_path)
-    assert not table.in_model
-    assert len(table.rows) == len(KernelList.read(tmp_path / KERNELS_FILE).kernels)
+def without_native_library(bundle, folder):
+    """As bundles were before they had one."""
+    shutil.copytree(bundle, folder, ignore=shutil.ignore_patterns(MODEL_LIBRARY))
+    manifest = json.loads((folder / MANIFEST_FILE).read_text())
+    del manifest["checksums"][MODEL_LIBRARY]
+    (folder / MANIFEST_FILE).write_text(json.dumps(manifest))
+    return folder
+
+
+def test_only_a_vms_compiled_executor_keeps_kernels_from_being_timed_in_the_model(built, tmp_path):
+    compiled = tmp_path / "compiled"
+    extract_and_compile(built.imported, built.target, None, "auto", compiled, executor="compiled")
+    in_model = {
+        compiled: True,
+        without_native_library(built.bundle, tmp_path / "old bytecode"): True,
+        without_native_library(compiled, tmp_path / "old compiled"): False,
+    }
+    for bundle, expected in in_model.items():
+        [table] = time_kernels(bundle)
+        assert table.in_model == expected, bundle.name
+        assert len(table.rows) == len(KernelList.read(bundle / KERNELS_FILE).kernels)
 
 
 def test_scripts_run_without_tunemill(built, tmp_path):

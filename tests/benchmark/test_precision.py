@@ -8,10 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 from tunemill.benchmark import environment, stage
+from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, Measurement
 from tunemill.benchmark.precision import has_instruction
+from tunemill.benchmark.process import InProcess
 from tunemill.benchmark.runners import onnx_runtime, open_vino
 from tunemill.benchmark.runners.base import RunnerSpec
+from tunemill.benchmark.serving.measure import ServingBenchmark
 from tunemill.benchmark.session import RunnerSession
 from tunemill.cli import app
 from tunemill.compile.stage import extract_and_compile
@@ -26,6 +29,7 @@ from tunemill.targets.instructions import host_features
 pytestmark = pytest.mark.usefixtures("threads_restored")
 
 BFLOAT16 = "bfloat16" if has_instruction(host_features(), "bfloat16") else "float32"
+HAS_INT8 = has_instruction(host_features(), "int8")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +70,10 @@ def prepared(spec, runner, **changes):
 )
 def test_a_peer_runs_at_the_nearest_type_that_it_offers(spec, runner, asked, used):
     row = prepared(spec, runner, precision=asked)
-    assert (row.precision, row.rejected) == (used, ())
+    assert row.precision == used
+    # Without the instruction, OpenVINO's int8 sums saturate, which can cost its first setting.
+    may_saturate = (runner, used) == ("openvino", "int8") and not HAS_INT8
+    assert row.rejected == () or may_saturate
     assert 0.99 <= row.quality <= 1
     assert row.relative_error < 1e-5 if used == "float32" else 1e-4 < row.relative_error < 0.1
     assert row.size_mb > 0
@@ -87,6 +94,19 @@ def test_a_peer_that_misses_the_quality_moves_up_and_says_why(spec, runner):
     assert (row.precision, row.quality) == ("float32", 1)
     assert row.rejected or (runner, BFLOAT16) == ("eager", "float32")
     assert all("on the calibration examples" in reason for reason in row.rejected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runner", ["onnxruntime", "openvino", "eager", "inductor"])
+def test_a_peer_serves_at_the_type_that_was_timed(spec, runner):
+    group = RunnerGroup(BenchmarkConfig(warmup=1, repeat=2, serving_seconds=0.05))
+    group.workers[runner] = InProcess(RunnerSession(spec.changed(runner=runner)))
+    group.check(spec.scratch)
+    group.time()
+    serving = ServingBenchmark(group, spec)
+    serving.deploy()
+    serving.measure()
+    assert (group.notes, group.results[runner].serving.callers) == ([], 2)
 
 
 @pytest.mark.slow
@@ -125,23 +145,28 @@ def test_a_missing_instruction_is_noted(built):
 def narrow_bundle(built, tmp_path_factory):
     """Each layer has its lowest type that needs no scales."""
     [segment] = tvm_segments(built.imported)
-    layers = {
-        layer.name: LayerChoice(
-            type=layer.options("bfloat16")[0].type,
-            reason="as asked",
-            multiplications=layer.multiplications,
+    with pytest.MonkeyPatch.context() as patch:
+        # Without the instruction, only weights are narrowed, and these would be too few for it.
+        patch.setattr("tunemill.extract.layers._FEW_WEIGHTS", 0)
+        layers = {
+            layer.name: LayerChoice(
+                type=layer.options("bfloat16")[0].type,
+                reason="as asked",
+                multiplications=layer.multiplications,
+            )
+            for layer in fused_graph(segment, built.target).layers
+        }
+        bundle, calibration = tmp_path_factory.mktemp("narrow"), Calibration(layers=layers)
+        extract_and_compile(
+            built.imported, built.target, None, "auto", bundle, calibration=calibration
         )
-        for layer in fused_graph(segment, built.target).layers
-    }
-    bundle, calibration = tmp_path_factory.mktemp("narrow"), Calibration(layers=layers)
-    extract_and_compile(built.imported, built.target, None, "auto", bundle, calibration=calibration)
     return bundle
 
 
 @pytest.fixture
 def measure_narrow(built, spec, narrow_bundle, tmp_path):
     def run(keep=0.99, rpc=None):
-        settings = BenchmarkConfig(against=["tvm_untuned"], warmup=1, repeat=2)
+        settings = BenchmarkConfig(against=["tvm_untuned"], warmup=1, repeat=2, serving_seconds=0)
         stage.benchmark(
             *(built.export, narrow_bundle, narrow_bundle, built.target, settings, rpc, tmp_path),
             precision="bfloat16",

@@ -178,7 +178,7 @@ def test_graphs_pass_through_the_workflow(log, tmp_path):
         "models": [f"fuser_log:{log}"],
         "lock_dir": str(tmp_path),
         "tuning": {"trials": 0},
-        "benchmark": {"against": ["eager"], "warmup": 1, "repeat": 6},
+        "benchmark": {"against": ["eager"], "warmup": 1, "repeat": 6, "serving_seconds": 0},
     }
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     done = tunemill("run", "--directory", tmp_path)

@@ -6,7 +6,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from tunemill.benchmark.measurement import MEASUREMENT_FILE
+from tunemill.benchmark.measurement import MEASUREMENT_FILE, Serving
 from tunemill.report import page, plots
 from tunemill.report.findings import read_findings, total
 from tunemill.report.tables import SCHEMAS, read_table
@@ -81,8 +81,27 @@ def test_the_tables_agree_with_each_other(results, capsys):
     assert tables["trials"].status.tolist() == ["ok", "crash"]
     assert str(tables["trials"].measured_at.dtype) == "datetime64[us, UTC]"
     assert len(pd.read_csv(results.report / "results.csv")) == len(rows)
-    assert json.loads((results.report / "manifest.json").read_text())["version"] == 3
+    assert json.loads((results.report / "manifest.json").read_text())["version"] == 4
     assert "1 of 3 passed" in capsys.readouterr().out
+
+
+def test_serving_figures_reach_every_form_of_the_report(results, capsys):
+    serving = Serving(
+        callers=4, calls=900, calls_per_second=450, p99_ms=12.5, start_ms=321, process_mb=87.6
+    )
+    results.timed("net", facts={"items": 8}, rows={"tvm": {"serving": serving}}, tvm=5, eager=20)
+    results.write()
+
+    tuned, eager = pd.read_parquet(results.report / "results.parquet").to_dict("records")
+    columns = ["callers", "served_calls", "served_items_per_second", "served_p99_ms"]
+    columns += ["start_ms", "process_mb"]
+    assert [tuned[column] for column in columns] == [4, 900, 3600, 12.5, 321, 87.6]
+    assert all(pd.isna(eager[column]) for column in columns)
+    samples = pd.read_parquet(results.report / "samples.parquet").groupby("runner").time_ms
+    assert eager["p99_ms"] == pytest.approx(samples.quantile(0.99)["eager"])
+    texts = [(results.report / name).read_text() for name in ("index.html", "summary.md")]
+    for text in (*texts, capsys.readouterr().out):
+        assert all(figure in text for figure in ("Serving", "3,600", "12.5", "321", "87.6"))
 
 
 def test_the_csv_keeps_whole_numbers_whole_beside_empty_cells(results):

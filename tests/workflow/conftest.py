@@ -106,7 +106,7 @@ class Project:
             lock_dir=".",
             models=[self.model("Small")],
             tuning={"trials_per_task": 3},
-            benchmark={"against": ["eager"], "warmup": 1, "repeat": 6},
+            benchmark={"against": ["eager"], "warmup": 1, "repeat": 6, "serving_seconds": 0},
         )
 
     @staticmethod

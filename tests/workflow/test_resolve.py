@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 
 from tunemill.config.target import TargetConfig
@@ -14,7 +16,7 @@ def resolve(target, **settings):
 
 def test_host_is_this_processor_and_runs_here(host_target):
     assert host_target.tvm["mcpu"] != "generic"
-    assert host_target.threads == machine.physical_cores()
+    assert host_target.threads == machine.host_cores()
     assert host_target.features
     assert why_not_here(host_target) is None
 
@@ -25,6 +27,17 @@ def test_instructions_that_a_virtual_machine_hides_are_not_used(host_target, mon
         "tunemill.targets.resolve.host_features", lambda: {*host_target.features} - {hidden}
     )
     assert hidden not in resolve("host").features
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the masked model is an x86 one")
+@pytest.mark.parametrize("model", ["haswell", "skylake-avx512"])
+def test_a_masked_processor_model_gets_the_instructions_that_are_there(model, monkeypatch):
+    real = resolve(f"llvm -mtriple=x86_64-linux-gnu -mcpu={model}")
+    monkeypatch.setattr("tvm.target.codegen.llvm_get_system_cpu", lambda: "nocona")
+    monkeypatch.setattr("tunemill.targets.resolve.host_features", lambda: {*real.features})
+    masked = resolve("host")
+    assert (masked.features, masked.cpu.vector_bytes) == (real.features, real.cpu.vector_bytes)
+    assert "avx" not in resolve("llvm -mcpu=nocona").features  # a named model is taken as it is
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,20 @@ class Ratio(Value):
     p_value: float | None
 
 
+class Serving(Value):
+    """Of a new process that imports only the runner's runtime, and serves several callers."""
+
+    callers: int
+    calls: int
+    """How many were timed."""
+    calls_per_second: float
+    p99_ms: float
+    start_ms: float
+    """From before the imports to the first answer."""
+    process_mb: float
+    """The peak of its resident memory."""
+
+
 class RunnerResult(Value):
     runner: str
     status: Status
@@ -42,6 +56,7 @@ class RunnerResult(Value):
     size_mb: float | None = None
     memory_mb: float | None = None
     load_ms: float | None = None
+    serving: Serving | None = None
     blocks: tuple[tuple[float, ...], ...] = ()
     """Every timed call in ms. Equal positions in two runners' lists are from the same round."""
     speedup: Ratio | None = None
@@ -90,7 +105,7 @@ def _with_precision(fields: dict[str, Any]) -> dict[str, Any]:
 
 class Measurement(Record):
     FORMAT = "tunemill-measurement"
-    VERSION = 3
+    VERSION = 4
     UPGRADES = MappingProxyType({1: _with_estimated_share, 2: _with_precision})
 
     shape: str

@@ -11,25 +11,29 @@ from typing import Any
 from tunemill.benchmark.runners.base import RunnerSpec
 from tunemill.benchmark.session import RunnerSession, as_model_error
 from tunemill.errors import AccuracyWarning, ModelError
-from tunemill.support.machine import thread_environment
+from tunemill.support.machine import child_environment
 from tunemill.support.processes import Worker, WorkerError, serve
 
 
-class RunnerProcess(Worker):
+class PythonProcess(Worker):
     """A new Python process, which is frozen between requests: idle thread pools spin, and would
     slow the runner whose turn it is. Every fault, a crash or a hang too, is a `ModelError`."""
 
-    def __init__(self, spec: RunnerSpec) -> None:
+    def __init__(
+        self, module: str, first_message: Any, threads: int, cpus: set[int] | None = None
+    ) -> None:
         def start_python(connection: Connection) -> None:
+            if cpus:
+                os.sched_setaffinity(0, cpus)
             pipe = connection.fileno()
             os.set_inheritable(pipe, True)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             # -P: a file in the working folder must not hide a library. -u: a kill loses no output.
-            command = [sys.executable, "-P", "-u", "-m", __name__, str(pipe)]
-            os.execve(sys.executable, command, os.environ | thread_environment(spec.target.threads))
+            command = [sys.executable, "-P", "-u", "-m", module, str(pipe)]
+            os.execve(sys.executable, command, child_environment(threads))
 
         super().__init__(start_python)
-        self.connection.send(spec)
+        self.connection.send(first_message)
 
     def send(self, timeout: float | None, method: str, *arguments: Any) -> None:
         self._signal(signal.SIGCONT)
@@ -49,6 +53,11 @@ class RunnerProcess(Worker):
     def _signal(self, number: int) -> None:
         if self.process.pid and self.process.is_alive():
             os.kill(self.process.pid, number)
+
+
+class RunnerProcess(PythonProcess):
+    def __init__(self, spec: RunnerSpec) -> None:
+        super().__init__(__name__, spec, spec.target.threads)
 
 
 class InProcess:

@@ -16,7 +16,9 @@ from tunemill.benchmark.kernels.in_model import Profiler, tvm_share
 from tunemill.benchmark.measurement import KernelTime, RunnerResult
 from tunemill.benchmark.precision import own_precision
 from tunemill.benchmark.runners import reduced_settings_of, settings_of
-from tunemill.benchmark.runners.base import Engine, RunnerSpec, SavedEngine, Settings
+from tunemill.benchmark.runners.base import MEGABYTE, Engine, RunnerSpec, SavedEngine, Settings
+from tunemill.benchmark.serving.answers import checked_cases, relative_error
+from tunemill.benchmark.serving.deployment import Deployment
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.config.quality import Precision
 from tunemill.errors import ModelError, Status, TunemillError
@@ -37,7 +39,6 @@ _LONG_CALL_MS = 500
 _REWARM_MS = 5
 # The peak is measured several times in a benchmark, so each measurement can be short.
 _PEAK_CALLS = 8
-_MEGABYTE = 1e6
 
 
 @dataclass(eq=False)
@@ -110,6 +111,12 @@ class RunnerSession:
 
     def block(self, count: int) -> list[float]:
         return self._settings[0].block(count)
+
+    def deploy(self, callers: int) -> tuple[Deployment, list[float]]:
+        """The chosen setting for a server, and its errors on the cases that the server will get."""
+        engine, cases = self._settings[0].engine, checked_cases(self.spec.exported, callers)
+        errors = [relative_error(engine.run(case.inputs), case) for case in cases]
+        return engine.deploy(self.spec), errors
 
     # The requests below are only for a session that runs a bundle.
 
@@ -190,8 +197,8 @@ class RunnerSession:
             runner=spec.runner,
             setting=name,
             precision=engine.precision or own_precision(spec.exported.info.signature),
-            size_mb=engine.size_bytes and engine.size_bytes / _MEGABYTE,
-            memory_mb=memory and memory / _MEGABYTE,
+            size_mb=engine.size_bytes and engine.size_bytes / MEGABYTE,
+            memory_mb=memory and memory / MEGABYTE,
             **vars(verdict),
         )
         print(f"{spec.runner}, {name}: {verdict.reason or verdict.status}", flush=True)

@@ -13,6 +13,7 @@ from tunemill.benchmark.measurement import MEASUREMENT_FILE, Measurement
 from tunemill.benchmark.precision import bundle_layers
 from tunemill.benchmark.process import InProcess, RunnerProcess
 from tunemill.benchmark.runners.base import RunnerSpec
+from tunemill.benchmark.serving.measure import ServingBenchmark
 from tunemill.benchmark.session import RunnerSession
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
@@ -20,6 +21,7 @@ from tunemill.config.benchmark import BenchmarkConfig, is_peer
 from tunemill.config.quality import Precision, QualityConfig
 from tunemill.config.target import RpcConfig
 from tunemill.export.exported import Exported
+from tunemill.support import machine
 from tunemill.support.machine_lock import busy_machine, quiet_machine
 from tunemill.support.quick_import import import_tvm_without_torch
 from tunemill.support.text import one_line
@@ -118,6 +120,11 @@ def _time_here(group: RunnerGroup, specs: list[RunnerSpec], out: Path) -> dict[s
         for spec in specs:
             group.withdraw(spec.runner, "skipped", f"target {target.name} {obstacle}")
         return {}
+    if shortage := machine.thread_shortage(target.threads):
+        # As many as tuning had, and as `tunemill.load` takes here.
+        group.notes.append(f"Target {target.name} {shortage}.")
+        target = target.model_copy(update={"threads": machine.usable_cpus()})
+        specs = [spec.changed(target=target) for spec in specs]
     turns = itertools.count()
 
     def sample_kernels(runner: str, count: int) -> None:
@@ -129,11 +136,15 @@ def _time_here(group: RunnerGroup, specs: list[RunnerSpec], out: Path) -> dict[s
         for spec in specs:
             group.workers[spec.runner] = RunnerProcess(spec)
         group.check(out)
-        with quiet_machine(), closing(group):
-            group.time(sample_kernels)
-            figures = _bundle_figures(group)
-            peaks = group.optional_figure("peak", "peaks") or {}
-            return figures | {"peak_gflops": peaks.pop("float32", None), "reduced_peaks": peaks}
+        serving = ServingBenchmark(group, specs[0])
+        with quiet_machine():
+            with closing(group):
+                group.time(sample_kernels)
+                figures = _bundle_figures(group) | {"threads": target.threads}
+                peaks = group.optional_figure("peak", "peaks") or {}
+                serving.deploy()
+            serving.measure()
+    return figures | {"peak_gflops": peaks.pop("float32", None), "reduced_peaks": peaks}
 
 
 def _time_remotely(

@@ -16,6 +16,7 @@ from tunemill.cli.overhead import overhead
 from tunemill.cli.run import RunCommand, run
 from tunemill.cli.subgraphs import SubgraphsCommand, subgraphs
 from tunemill.errors import TunemillError
+from tunemill.support.machine import ignore_openmp_placement
 from tunemill.support.machine_lock import use_lock_folder
 from tunemill.support.quick_import import collect_garbage_less_often
 from tunemill.support.text import one_line
@@ -66,6 +67,7 @@ def _options(
 
 def main() -> None:
     collect_garbage_less_often()
+    ignore_openmp_placement()
     try:
         app(prog_name="tunemill")
     except (TunemillError, OSError) as error:

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 
 from tunemill.cli.tables import JsonOption, print_rows
@@ -22,7 +23,8 @@ from tunemill.models.sources import SUITES
 from tunemill.paths import CONFIG_FILE
 from tunemill.pipeline.run import Run
 from tunemill.pipeline.stages.resolve import Resolve
-from tunemill.support import machine
+from tunemill.pipeline.supervisor import GIBIBYTE
+from tunemill.support import cgroups, machine
 from tunemill.support.packages import EXTRAS, how_to_install, installed_version
 from tunemill.support.quick_import import import_tvm_without_torch
 from tunemill.support.text import one_line
@@ -57,7 +59,8 @@ def doctor(
     check("python", platform.python_version)
     for name in (*_PINNED, *EXTRAS):
         check(name, _version, name)
-    check("cores", lambda: f"{machine.physical_cores()} of {machine.processor_name()}")
+    check("cores", _cores)
+    check("memory", _memory)
     check("config", read_config)
     if config and config.mode == "eval":
         for target in config.targets:
@@ -86,6 +89,21 @@ def _version(name: str) -> str:
     if version is None or not wanted.specifier.contains(version):
         raise TunemillError(f"{version or 'nothing'} is installed; pip install '{wanted}'")
     return version
+
+
+def _cores() -> str:
+    facts = [f"{machine.physical_cores()} of {machine.processor_name()}"]
+    if (quota := cgroups.cpu_quota()) is not None:
+        facts.append(f"the cgroup allows {quota:g} CPU(s)")
+    if machine.host_cores() < machine.physical_cores():
+        facts.append(f"`host` takes the {machine.host_cores()} performance cores of one socket")
+    return "; ".join(facts)
+
+
+def _memory() -> str:
+    total, limit = psutil.virtual_memory().total, cgroups.memory_limit()
+    allowed = f"; the cgroup allows {limit / GIBIBYTE:.1f} GiB" if limit and limit < total else ""
+    return f"{total / GIBIBYTE:.1f} GiB{allowed}"
 
 
 def _models(config: Config) -> str:
@@ -121,6 +139,8 @@ def _target(config: TargetConfig, tunes: bool) -> str:
     if obstacle and tunes:
         raise TunemillError(f"it {obstacle}; give it an `rpc` device, or set tuning.trials to 0")
     limit = f"; it can only be built here, as it {obstacle}" if obstacle else ""
+    if not (obstacle or config.rpc) and (shortage := machine.thread_shortage(target.threads)):
+        limit = f"; it {shortage}"
     return f"{target.tvm['kind']}, {model}, {target.threads} threads{limit}"
 
 

@@ -15,6 +15,7 @@ from tunemill.cli.tables import print_rows
 from tunemill.config.load import read_settings
 from tunemill.errors import TunemillError
 from tunemill.paths import CONFIG_FILE, PROFILES, SNAKEFILE, Layout
+from tunemill.support.machine import usable_cpus
 from tunemill.support.records import digest, write_atomically
 
 _SETS_CORES = r"(--cores|--jobs)(=.*)?|-[a-zA-Z]*[cj](\d*|all)"
@@ -75,7 +76,7 @@ def run(
         is_packaged = not Path(profile).exists() and (PROFILES / profile).is_dir()
         command.append(f"--profile={PROFILES / profile if is_packaged else profile}")
     elif not any(re.fullmatch(_SETS_CORES, word) for word in passed):
-        command.append(f"--cores={len(os.sched_getaffinity(0))}")
+        command.append(f"--cores={usable_cpus()}")
     if not as_json:
         os.execv(sys.executable, command)
     settings |= dict(word.split("=", 1) for word in passed if word.startswith("results="))

@@ -53,10 +53,18 @@ class BenchmarkConfig(Section):
     """Time spent on timing one model, all runners together, unless `repeat` is set."""
     blocks: int = Field(default=24, ge=2, le=1000)
     """How many turns each runner gets, at most. Blocks are the independent samples."""
+    serving_seconds: float = Field(default=2, ge=0, le=3600)
+    """How long each runner then serves several callers, in a new process whose start-up time and
+    memory are measured too. 0 leaves these figures out."""
+    callers: int | None = Field(default=None, ge=1, le=1024)
+    """Threads that call a runner at once, and share the target's threads. Default: the largest
+    count from 2 to 8 that divides those evenly; without one, a caller a thread, and at least 2."""
     metric: Literal["auto", "allclose", "cosine"] = "auto"
     """The rule by which outputs are compared with PyTorch's."""
     executor: Literal["bytecode", "compiled"] = "bytecode"
-    """Whether the Relax VM interprets the calls between kernels or runs them as native code."""
+    """Whether the Relax VM interprets the calls between kernels or runs them as native code. It
+    affects only a bundle's library for that VM, `tvm0.so`, which GPU bundles and the recipe for TVM
+    and NumPy alone use. A CPU bundle is called and timed through its native library."""
     runner_minutes: float = Field(default=10, gt=0, le=1440)
     """How long a runner may take over one step, such as compiling, before it is a `timeout`."""
 

@@ -28,7 +28,8 @@ class LimitsConfig(Section):
     benchmark_minutes: float = Field(default=60, gt=0)
     """Checking and timing it, with all peers."""
     memory_gb: float | None = Field(default=None, gt=0)
-    """Memory of a stage's processes together, in GiB. Default: 90% of the machine's."""
+    """Memory of a stage's processes together, in GiB. Default: 90% of the machine's. Where the
+    job's cgroup allows no more than that, the limit is 90% of the cgroup's."""
 
     def minutes(self, stage: str) -> float | None:
         limited_as = "compile" if stage == "untuned" else stage

@@ -43,8 +43,9 @@ class TargetConfig(Section):
     """`host` (the machine that times), a TVM tag, a mapping, or a string such as
     `llvm -mcpu=haswell -num-cores 6`."""
     threads: int | None = Field(default=None, ge=1, le=MAX_THREADS)
-    """Threads for every runner. Default: the physical cores that the job may use, at most the
-    target's `num-cores`; with `rpc`, its `num-cores`."""
+    """Threads for every runner. Default: the performance cores of one socket, or the target's
+    `num-cores`, at most the physical cores that the job may use; with `rpc`, its `num-cores`. With
+    more than this machine has, the bundle is built for them all and timed with those it has."""
     rpc: RpcConfig | None = None
     """Tune and benchmark on a remote device."""
 

@@ -4,14 +4,11 @@ import inspect
 import io
 import pickle
 import re
-import sys
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.autograd import profiler
 from torch.fx import GraphModule
@@ -19,7 +16,7 @@ from torch.fx import GraphModule
 from tunemill.bundle.manifest import MODEL_FILE
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
-from tunemill.export.snapshot import is_users_file
+from tunemill.export.pickling import Pickler, users_code_by_value
 from tunemill.runtime.dynamo import SplitModel
 from tunemill.support.records import write_atomically
 from tunemill.support.text import one_line
@@ -109,27 +106,11 @@ def _snapshot(arg: Any) -> Any:
     return arg.detach().clone() if isinstance(arg, torch.Tensor) else arg
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """TorchScript refuses to be pickled, and has a format of its own."""
-        if not isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            return super().reducer_override(value)
-        archive = io.BytesIO()
-        torch.jit.save(value, archive)
-        archive.seek(0)
-        return torch.jit.load, (archive,)
-
-
 def _pickled(model: torch.nn.Module) -> bytes:
-    """Code that is not installed, such as the user's own file, goes into the pickle itself."""
-    with ExitStack() as stack:
-        for name, module in list(sys.modules.items()):
-            if _is_users_module(name, module):
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+    with users_code_by_value():
         try:
             stream = io.BytesIO()
-            _Pickler(stream).dump(model)
+            Pickler(stream).dump(model)
             return stream.getvalue()
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             reason = (
@@ -137,10 +118,3 @@ def _pickled(model: torch.nn.Module) -> bytes:
                 f"{one_line(str(error))}"
             )
             raise ModelError("fail_import", reason) from error
-
-
-def _is_users_module(name: str, module: Any) -> bool:
-    attributes = getattr(module, "__dict__", {})
-    file = str(attributes.get("__file__"))
-    is_source = attributes.get("__name__") == name and file.endswith(".py")
-    return is_source and name.partition(".")[0] != "torch" and is_users_file(file)

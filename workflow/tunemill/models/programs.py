@@ -43,10 +43,15 @@ def load_program(file: Path) -> "ExportedProgram":
         return torch.export.load(stream)
 
 
+def custom_operators(file: Path) -> list[tuple[str, ...]]:
+    """The namespace and the name of each."""
+    named = {tuple(map(bytes.decode, each)) for each in _OPERATOR.findall(_description(file))}
+    return sorted(each for each in named if each[0] not in ("aten", "torchvision"))
+
+
 def undefined_operators(file: Path) -> list[str]:
     """The program's custom operators that are not registered in this process."""
-    named = {tuple(map(bytes.decode, each)) for each in _OPERATOR.findall(_description(file))}
-    custom = sorted(each for each in named if each[0] not in ("aten", "torchvision"))
+    custom = custom_operators(file)
     if not custom:
         return []
     import torch

@@ -20,6 +20,7 @@ from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE
 from tunemill.pipeline.run import COLLECTORS, Run, digest
 from tunemill.pipeline.scope import narrow
 from tunemill.pipeline.stages import job_of
+from tunemill.support import machine
 from tunemill.support.text import one_line
 
 STATE = Path(".snakemake")
@@ -155,7 +156,7 @@ class Launch:
     def one_core(self) -> int:
         """The share of `--cores` that stands for a real core, so that each job gets one."""
         cores = self._workflow.resource_settings.cores or 1
-        return 1 if self._on_cluster else math.ceil(cores / len(os.sched_getaffinity(0)))
+        return 1 if self._on_cluster else math.ceil(cores / machine.usable_cpus())
 
     def timing_threads(self, wildcards: Any) -> int:
         """All of `--cores`, so that no job starts beside it. On a cluster, the target's."""

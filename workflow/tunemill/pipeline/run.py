@@ -62,7 +62,7 @@ class Run(Record):
     """Jobs read this and not the config, so that an edit cannot reach a run that is under way."""
 
     FORMAT = "tunemill-run"
-    VERSION = 4
+    VERSION = 5
 
     config: Config
     models: dict[str, Model]

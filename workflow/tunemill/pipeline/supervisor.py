@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from tunemill.errors import ModelError, NetworkError, Status, TunemillError, causes
+from tunemill.support import cgroups
 from tunemill.support.machine_lock import seconds_waited
 from tunemill.support.processes import Worker, WorkerError, adopt_orphans
 from tunemill.support.text import one_line
@@ -24,6 +25,8 @@ GIBIBYTE = 2**30
 
 # Time and memory are checked this rarely so that the checks do not disturb a measurement.
 _POLL_SECONDS = 0.5
+# The rest is a margin in which to stop the work, before Linux kills a process of its own choice.
+_MEMORY_SHARE = 0.9
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STOP_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -46,6 +49,12 @@ class Ending:
     peak_bytes: int
 
 
+@dataclass(frozen=True)
+class _MemoryLimit:
+    bytes: float
+    fix: str = "see `limits` in the config"
+
+
 def supervise(
     work: Callable[[], None],
     log: Path,
@@ -55,7 +64,7 @@ def supervise(
 ) -> Ending:
     """The child is a fork, so call this before importing torch or TVM. No process outlives it."""
     adopt_orphans()
-    max_bytes = memory_gb * GIBIBYTE if memory_gb else 0.9 * psutil.virtual_memory().total
+    allowed = _memory_limit(memory_gb)
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text("")
     bystanders, started, peak_bytes = _descendants(), _working_time(), 0
@@ -66,7 +75,7 @@ def supervise(
                 if echo:
                     print(written.read(), end="", flush=True)
                 peak_bytes = max(peak_bytes, sum(map(_own_bytes, _descendants() - bystanders)))
-                if fault := _overrun(_working_time() - started, minutes, peak_bytes, max_bytes):
+                if fault := _overrun(_working_time() - started, minutes, peak_bytes, allowed):
                     break
             else:
                 fault = _answer(child)
@@ -82,13 +91,24 @@ def _working_time() -> float:
     return time.monotonic() - seconds_waited()
 
 
-def _overrun(seconds: float, minutes: float | None, used: int, max_bytes: float) -> Fault | None:
+def _memory_limit(memory_gb: float | None) -> _MemoryLimit:
+    asked = memory_gb * GIBIBYTE if memory_gb else psutil.virtual_memory().total
+    if (granted := cgroups.memory_limit()) is None or asked < granted:
+        return _MemoryLimit(asked if memory_gb else _MEMORY_SHARE * asked)
+    return _MemoryLimit(
+        _MEMORY_SHARE * granted,
+        f"the job's cgroup has {granted / GIBIBYTE:.1f} GiB, so raise Slurm's mem_mb or Docker's "
+        "--memory, and pass --retry-failed",
+    )
+
+
+def _overrun(seconds: float, minutes: float | None, used: int, limit: _MemoryLimit) -> Fault | None:
     if minutes is not None and seconds > minutes * 60:
         return Fault(f"still running after {minutes:g} min; see `limits` in the config", "timeout")
-    if used > max_bytes:
+    if used > limit.bytes:
         return Fault(
             f"used {used / GIBIBYTE:.1f} GiB of memory, over the limit of "
-            f"{max_bytes / GIBIBYTE:.1f} GiB; see `limits` in the config"
+            f"{limit.bytes / GIBIBYTE:.1f} GiB; {limit.fix}"
         )
     return None
 

@@ -138,6 +138,17 @@ class Finding:
         return items * 1000 / self.medians[runner] if items and runner in self.medians else None
 
     @property
+    def served(self) -> list[RunnerResult]:
+        return [row for row in self.rows if row.serving]
+
+    def served_items_per_second(self, row: RunnerResult) -> float | None:
+        items = self.measurement.items if self.measurement else None
+        return items * row.serving.calls_per_second if items and row.serving else None
+
+    def percentile_ms(self, row: RunnerResult, percent: int) -> float | None:
+        return float(np.percentile(np.concatenate(row.blocks), percent)) if row.blocks else None
+
+    @property
     def answers(self) -> str:
         if self.passed and self.is_reduced:
             return "keep the quality"

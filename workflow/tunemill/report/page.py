@@ -39,6 +39,7 @@ def render_page(
         totals=totals,
         notes=notes,
         findings=findings,
+        served=[(finding, row) for finding in findings for row in finding.served],
         tuning=tuning,
         overview=plots.overview([finding for finding in findings if not finding.mostly_pytorch]),
         plots=[plots.details(f, tuning.curve(f)) if id(f) in plotted else {} for f in findings],

@@ -24,7 +24,7 @@ def write_report(run: ReportInputs, out: Path) -> None:
     page = render_page(run, findings, totals, TuningCost(run), notes)
     write_atomically(out / "index.html", page)
 
-    for title, rows in summary.precision_tables(findings).items():
+    for title, rows in summary.detail_tables(findings).items():
         print_table(rows, title)
         print()
     print_table(summary.summary_rows(findings))

@@ -16,7 +16,7 @@ from tunemill.support.text import one_line, some_of
 # GitHub refuses a comment of more than 65,536 characters.
 _TABLE_CHARACTERS = 40_000
 _FAILURE_CHARACTERS = 15_000
-_PRECISION_CHARACTERS = 8_000
+_DETAIL_CHARACTERS = 8_000
 _NOTES_SHOWN = 10
 _REFUSALS_SHOWN = 3
 _LAYERS_SHOWN = 3
@@ -96,9 +96,28 @@ def type_rows(findings: list[Finding]) -> list[dict[str, str]]:
     ]
 
 
-def precision_tables(findings: list[Finding]) -> dict[str, list[dict[str, str]]]:
+def serving_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    return [
+        {
+            "model": finding.label,
+            "runner": row.runner,
+            "callers": str(serving.callers),
+            "items/s": formats.number(finding.served_items_per_second(row)),
+            "p99 ms": formats.number(serving.p99_ms),
+            "start ms": formats.number(serving.start_ms),
+            "size MB": formats.number(row.size_mb),
+            "process MB": formats.number(serving.process_mb),
+        }
+        for finding in findings
+        for row in finding.rows
+        if (serving := row.serving)
+    ]
+
+
+def detail_tables(findings: list[Finding]) -> dict[str, list[dict[str, str]]]:
     """By title, those that have rows."""
     tables = {
+        "Serving": serving_rows(findings),
         "Speed against quality": quality_rows(findings),
         "Multiplications by type": type_rows(findings),
         "Layer types": layer_rows(findings),
@@ -193,10 +212,10 @@ def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
         lines += [f"> {_escape(note)}", ""]
     if len(notes) > _NOTES_SHOWN:
         lines += [f"> {len(notes) - _NOTES_SHOWN} more notes are in index.html.", ""]
-    by_precision = []
-    for title, rows in precision_tables(findings).items():
-        by_precision += [f"## {title}", "", *_table(rows, _PRECISION_CHARACTERS), ""]
-    characters = _TABLE_CHARACTERS - sum(len(line) + 1 for line in by_precision)
+    details = []
+    for title, rows in detail_tables(findings).items():
+        details += [f"## {title}", "", *_table(rows, _DETAIL_CHARACTERS), ""]
+    characters = _TABLE_CHARACTERS - sum(len(line) + 1 for line in details)
     if len(findings) > _OPEN_ROWS:
         slowest = sorted(findings, key=lambda f: f.vs_best_peer.value if f.vs_best_peer else inf)
         table = _table(summary_rows(slowest), characters)
@@ -205,7 +224,7 @@ def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
     else:
         table = _table(summary_rows(findings), characters)
     lines += [*table, "", "Ratios above 1 favour the tuned model; ranges are 95% intervals.", ""]
-    lines += by_precision
+    lines += details
     failures = [
         {
             "model": finding.label,

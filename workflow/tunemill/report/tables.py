@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -52,6 +51,13 @@ SCHEMAS = {
             "size_mb": _REAL,
             "memory_mb": _REAL,
             "load_ms": _REAL,
+            "p99_ms": _REAL,
+            "callers": _WHOLE,
+            "served_calls": _WHOLE,
+            "served_items_per_second": _REAL,
+            "served_p99_ms": _REAL,
+            "start_ms": _REAL,
+            "process_mb": _REAL,
         }
     ),
     "samples": pa.schema(_PLACE | {"runner": _TEXT, "block": _WHOLE, "time_ms": _REAL}),
@@ -88,6 +94,8 @@ _LATER_COLUMNS = (
     *("tvm_share", "revision"),
     *("precision", "quality", "relative_error"),
     *("items_per_second", "size_mb", "memory_mb", "load_ms"),
+    *("p99_ms", "callers", "served_calls", "served_items_per_second", "served_p99_ms"),
+    *("start_ms", "process_mb"),
 )
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
@@ -98,7 +106,7 @@ class TablesManifest(Record):
     """The version is in its own file, as a table loses its metadata when a user saves it again."""
 
     FORMAT = "tunemill-report"
-    VERSION = 3
+    VERSION = 4
 
     tables: tuple[str, ...] = tuple(SCHEMAS)
     processors: dict[str, str] = Field(default_factory=dict)
@@ -178,8 +186,14 @@ def _result_row(finding: Finding, result: RunnerResult, results: Path) -> Row:
     row = _place(finding) | dict(result)
     if result.blocks:
         row["median_ms"] = finding.medians[result.runner]
-        row["p90_ms"] = np.percentile(np.concatenate(result.blocks), 90)
+        row["p90_ms"] = finding.percentile_ms(result, 90)
+        row["p99_ms"] = finding.percentile_ms(result, 99)
         row["items_per_second"] = finding.items_per_second(result.runner)
+    if serving := result.serving:
+        row["callers"], row["served_calls"] = serving.callers, serving.calls
+        row["served_items_per_second"] = finding.served_items_per_second(result)
+        row["served_p99_ms"] = serving.p99_ms
+        row["start_ms"], row["process_mb"] = serving.start_ms, serving.process_mb
     if speedup := result.speedup:
         row["speedup"], row["p_value"] = speedup.value, speedup.p_value
         row["speedup_low"], row["speedup_high"] = speedup.low, speedup.high

@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 
+from tunemill.support.machine import usable_cpus
 from tunemill.targets.target import Target
 
 _SHARE_THE_CPUS = -3
@@ -19,7 +20,7 @@ _pool = _Pool()
 
 def default_threads(target: Target) -> int:
     """Workers spin while they wait, so more workers than CPUs would be very slow."""
-    return min(target.threads, len(os.sched_getaffinity(0)))
+    return min(target.threads, usable_cpus())
 
 
 def use_threads(threads: int) -> None:

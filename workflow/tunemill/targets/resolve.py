@@ -1,9 +1,9 @@
 """The resolve stage: it completes a target from the config, so that TVM can build for it."""
 
 import json
-import os
 import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tvm.target import codegen
 from tunemill.config.base import suggest
 from tunemill.config.target import HOST, TargetConfig, typed_option
 from tunemill.errors import TunemillError
-from tunemill.support import machine
+from tunemill.support import machine, topology
 from tunemill.support.text import one_line
 from tunemill.targets.instructions import INSTRUCTION_SETS, architecture, host_features
 from tunemill.targets.target import TYPICAL_CACHES, Cache, Cpu, Target
@@ -24,6 +24,8 @@ _ARCHITECTURES = r"x86_64|aarch64|arm|armv[678][al]?|riscv64"
 # The widest vectors first: the feature that brings them, their bytes, and how many registers.
 _VECTOR_UNITS = (("avx512f", 64, 32), ("avx", 32, 16), ("neon", 16, 32))
 _NARROWEST_VECTORS = (16, 16)
+# LLVM's model for any x86 processor with AVX2.
+_PLAIN_AVX2_MODEL = "x86-64-v3"
 _CPUS = Path("/sys/devices/system/cpu")
 
 
@@ -36,7 +38,7 @@ def resolve_target(config: TargetConfig) -> Target:
 
 
 def threads_for(config: TargetConfig) -> int:
-    cores = _described(config).get("num-cores", machine.physical_cores())
+    cores = _described(config).get("num-cores", machine.host_cores())
     if not isinstance(cores, int) or cores < 1:
         raise TunemillError(f"num-cores is {cores!r}; give a positive whole number")
     return config.threads or (cores if config.rpc else min(cores, machine.physical_cores()))
@@ -57,6 +59,7 @@ def _described(config: TargetConfig) -> dict[str, Any]:
 def _resolve(config: TargetConfig) -> Target:
     given, threads = _described(config), threads_for(config)
     local = config.rpc is None or config.description().get("kind") == HOST
+    is_here = _is_this_processor(given, local)
     if given["kind"] == "llvm":
         description = host = _complete_cpu(given | {"num-cores": threads}, local)
     else:
@@ -67,7 +70,7 @@ def _resolve(config: TargetConfig) -> Target:
         name=config.name,
         tvm=description,
         threads=threads,
-        cpu=_cpu(host, threads, local) if given["kind"] == "llvm" else None,
+        cpu=_cpu(host, threads, is_here) if given["kind"] == "llvm" else None,
         features=_features(host),
         processor=_processor(config, description),
         tvm_version=tvm.__version__,
@@ -91,7 +94,7 @@ def _expand_tag(given: dict[str, Any]) -> dict[str, Any]:
 
 def _complete_cpu(given: dict[str, Any], local: bool) -> dict[str, Any]:
     """Fill in the triple and the processor: a plain `llvm` would be built for SSE2 alone."""
-    triple = str(given.get("mtriple") or f"{platform.machine()}-linux-gnu")
+    triple = _triple(given)
     if not re.fullmatch(_ARCHITECTURES, architecture(triple)):
         # TVM 0.27 crashes when asked about a triple that LLVM does not know.
         raise TunemillError(
@@ -102,16 +105,42 @@ def _complete_cpu(given: dict[str, Any], local: bool) -> dict[str, Any]:
     if isinstance(given.get("mattr"), str):
         completed["mattr"] = given["mattr"].split(",")
     completed.pop("host", None)
-    is_native = local and architecture(triple) == platform.machine()
-    if is_native and given.get("mcpu", "native") == "native":
-        completed["mcpu"] = codegen.llvm_get_system_cpu()
-        # LLVM knows the processor's model, but a virtual machine may switch parts of it off.
-        hidden = sorted(set(_features(_exported(completed))) - host_features())
-        if hidden:
-            completed["mattr"] = [*(f"-{name}" for name in hidden), *completed.get("mattr", [])]
+    if _is_this_processor(given, local) and given.get("mcpu", "native") == "native":
+        mcpu, corrections = _this_processor(triple)
+        completed["mcpu"] = mcpu
+        if corrections:
+            completed["mattr"] = [*corrections, *completed.get("mattr", [])]
     elif "mcpu" in given:
         _check_mcpu(str(given["mcpu"]), triple)
     return _exported(completed)
+
+
+def _triple(given: dict[str, Any]) -> str:
+    return str(given.get("mtriple") or f"{platform.machine()}-linux-gnu")
+
+
+def _is_this_processor(given: dict[str, Any], local: bool) -> bool:
+    is_native = local and architecture(_triple(given)) == platform.machine()
+    return is_native and given.get("mcpu", "native") in ("native", codegen.llvm_get_system_cpu())
+
+
+def _this_processor(triple: str) -> tuple[str, list[str]]:
+    """LLVM's model of it, and the `mattr` that gives that model the instructions that are here.
+
+    A virtual machine may switch parts of a model off, or report an older model than it runs on.
+    """
+
+    def features(mcpu: str, mattr: Sequence[str] = ()) -> set[str]:
+        described = {"kind": "llvm", "mtriple": triple, "mcpu": mcpu, "mattr": list(mattr)}
+        return set(_features(described))
+
+    mcpu, present = codegen.llvm_get_system_cpu(), host_features()
+    if "avx2" in present - features(mcpu):
+        # An old model would also bring its own tuning, such as splitting unaligned vector loads.
+        mcpu = _PLAIN_AVX2_MODEL
+    added = [f"+{name}" for name in sorted(present - features(mcpu))]
+    # Removals come last, as one set may bring others with it.
+    return mcpu, [*added, *(f"-{name}" for name in sorted(features(mcpu, added) - present))]
 
 
 def _check_mcpu(mcpu: str, triple: str) -> None:
@@ -151,11 +180,10 @@ def _features(description: dict[str, Any]) -> tuple[str, ...]:
     return tuple(feature for feature in _llvm_features(description) if feature in known)
 
 
-def _cpu(description: dict[str, Any], threads: int, local: bool) -> Cpu:
+def _cpu(description: dict[str, Any], threads: int, is_here: bool) -> Cpu:
     features = _features(description)
     units = (unit[1:] for unit in _VECTOR_UNITS if unit[0] in features)
     vector_bytes, vector_registers = next(units, _NARROWEST_VECTORS)
-    is_here = local and description.get("mcpu") == codegen.llvm_get_system_cpu()
     return Cpu(
         vector_bytes=vector_bytes,
         vector_registers=vector_registers,
@@ -177,7 +205,7 @@ def _processor(config: TargetConfig, description: dict[str, Any]) -> str:
 
 def host_caches() -> tuple[Cache, ...]:
     """This machine's, or the typical ones if Linux gives under two levels, as on some VMs."""
-    cpu = _CPUS / f"cpu{min(os.sched_getaffinity(0))}"
+    cpu = _CPUS / f"cpu{topology.like_cores()[0][0]}"
     caches = []
     for size in sorted(cpu.glob("cache/index*/size")):
         kibibytes = int(size.read_text().strip().removesuffix("K"))

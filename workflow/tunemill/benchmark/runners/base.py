@@ -12,15 +12,18 @@ from typing import Any, Self
 import numpy as np
 
 from tunemill.benchmark.memory import resident_bytes
+from tunemill.benchmark.serving.deployment import Deployment
 from tunemill.config.benchmark import InductorOption
 from tunemill.config.quality import Precision, QualityConfig
 from tunemill.errors import ModelError
 from tunemill.examples.store import Examples
-from tunemill.export.exported import Exported
+from tunemill.export.exported import PROGRAM_FILE, Exported
+from tunemill.models.programs import custom_operators
 from tunemill.runtime.weights import arena
 from tunemill.support.records import Value
 from tunemill.targets.target import Target
 
+MEGABYTE = 1e6
 _MOST_CALIBRATION_CALLS = 300
 """NNCF's default."""
 
@@ -78,6 +81,13 @@ class RunnerSpec(Value):
         return [each.inputs for each in self.fitted_examples.calibration[:_MOST_CALIBRATION_CALLS]]
 
     @property
+    def operators_from(self) -> Path | None:
+        """The export, if the model's own code must run to define its custom operators."""
+        export = self.whole_export or self.export
+        has_program = Exported(export).info.refusal is None
+        return export if has_program and custom_operators(export / PROGRAM_FILE) else None
+
+    @property
     def bundle_folder(self) -> Path:
         assert self.bundle is not None, f"{self.runner} runs no bundle"
         return self.bundle
@@ -100,6 +110,10 @@ class Engine(ABC):
     def run(self, inputs: Sequence[np.ndarray]) -> Sequence[Any]:
         """The outputs, as flat arrays or tensors in host memory."""
         return self.bind(inputs)()
+
+    def deploy(self, spec: RunnerSpec) -> Deployment:
+        """How a new process loads it. Files for that go into `spec.scratch`."""
+        raise ModelError("skipped", "it cannot be loaded in another process")
 
     def time(self, call: Callable[[], Any], count: int) -> list[float]:
         """The milliseconds that each of `count` calls took."""

@@ -7,6 +7,7 @@ from typing import Any
 import tunemill
 from tunemill.benchmark.precision import reduced_precision
 from tunemill.benchmark.runners.base import RunnerSpec, SavedEngine, Settings, private_copies
+from tunemill.benchmark.serving.deployment import Deployment
 from tunemill.errors import ModelError
 from tunemill.export.exported import Exported
 
@@ -26,6 +27,10 @@ class BundleEngine(SavedEngine):
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.model.run(private_copies(inputs))
+
+    def deploy(self, spec: RunnerSpec) -> Deployment:
+        options = {"folder": spec.bundle_folder}
+        return Deployment("bundle", options, operators_from=spec.operators_from)
 
 
 def settings(spec: RunnerSpec) -> Settings:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,10 @@ import torch
 
 from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings, private_copies
 from tunemill.benchmark.runners.torch_bfloat16 import CONVERSIONS, InBfloat16, has_bfloat16
+from tunemill.benchmark.serving.deployment import Deployment
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError
+from tunemill.export import pickling
 from tunemill.runtime.tensors import to_torch
 
 Mode = Callable[[], AbstractContextManager[Any]]
@@ -24,9 +26,12 @@ class TorchEngine(Engine):
     function: Callable[..., Any]
     on_gpu: bool
     mode: Mode = torch.inference_mode
+    inductor_options: Sequence[str] | None = None
+    """If Inductor compiled `function`."""
 
     def describe(self, module: torch.nn.Module) -> None:
         """Take the size and the precision from the module that `function` runs."""
+        self.module = module
         self.size_bytes = sum(each.nbytes for each in (*module.parameters(), *module.buffers()))
         self.precision = "bfloat16" if isinstance(module, InBfloat16) else None
 
@@ -51,6 +56,29 @@ class TorchEngine(Engine):
     def time(self, call: Callable[[], Any], count: int) -> list[float]:
         with self.mode():
             return super().time(call, count)
+
+    def deploy(self, spec: RunnerSpec) -> Deployment:
+        """The whole module is saved, so that a server need not build it with random weights."""
+        flat, bfloat16 = self.module, None
+        if isinstance(flat, InBfloat16):
+            flat, bfloat16 = flat.flat, flat.METHOD
+        file, operators_from = spec.scratch / f"{spec.runner}.pt", spec.operators_from
+        # A server that runs the user's code for its operators has the classes too.
+        with nullcontext() if operators_from else pickling.users_code_by_value():
+            torch.save((flat.model, flat.arguments), file, pickle_module=pickling)
+        options = {
+            "file": file,
+            "mode": self.mode.__name__,
+            "bfloat16": bfloat16,
+            "inductor_options": self.inductor_options,
+        }
+        return Deployment(
+            "pytorch",
+            options,
+            has_cache=self.inductor_options is not None,
+            nested_outputs=True,
+            operators_from=operators_from,
+        )
 
 
 class BareEngine(TorchEngine):

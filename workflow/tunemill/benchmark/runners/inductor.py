@@ -4,24 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, load_module
 from tunemill.benchmark.runners.torch_bfloat16 import CONVERSIONS, has_bfloat16
-
-
-def compiled(module: torch.nn.Module, on_gpu: bool, options: Sequence[str] = ()) -> Any:
-    """`options` are flags of Inductor's config to turn on."""
-    from torch._inductor import config
-
-    # Freezing makes the weights constants, which lets Inductor fold norms and prepack them.
-    # Dynamo reads the flag too, so it cannot be given through `options`.
-    config.freezing = True
-    # A pool of compile workers would outlive the compilation and wake while others are timed.
-    config.compile_threads = 1
-    flags = dict.fromkeys([*options, *["triton.cudagraphs"] * on_gpu], True)
-    return torch.compile(module, dynamic=False, options=flags)
+from tunemill.benchmark.serving.runtimes.pytorch import compiled
 
 
 def _option_sets(spec: RunnerSpec) -> dict[str, Sequence[str]]:
@@ -33,7 +19,8 @@ def _engine(
     spec: RunnerSpec, options: Sequence[str], convert: Callable[..., Any] | None = None
 ) -> Engine:
     module = convert(load_module(spec), spec) if convert else load_module(spec)
-    engine = TorchEngine(compiled(module, spec.on_gpu, options), spec.on_gpu)
+    function = compiled(module, spec.on_gpu, options)
+    engine = TorchEngine(function, spec.on_gpu, inductor_options=options)
     engine.describe(module)
     return engine
 

@@ -1,7 +1,6 @@
 """ONNX Runtime with every graph optimization, and with its fused attention if that helps."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +15,8 @@ from tunemill.benchmark.runners.base import (
     require,
 )
 from tunemill.benchmark.runners.onnx_file import has_attention, input_name, onnx_file
+from tunemill.benchmark.serving.deployment import Deployment
+from tunemill.benchmark.serving.runtimes.onnx_runtime import switch_off_telemetry
 from tunemill.errors import ModelError
 
 _CUDA = "CUDAExecutionProvider"
@@ -27,8 +28,7 @@ _PERCENTILE_CALLS = 32
 
 
 def import_onnxruntime() -> ModuleType:
-    # ONNX Runtime 1.32 reports its use over the network unless this is set before it loads.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    switch_off_telemetry()
     return require("onnxruntime", "onnxruntime")
 
 
@@ -43,6 +43,7 @@ class SessionEngine(SavedEngine):
         self._new_session = functools.partial(
             onnxruntime.InferenceSession, path, options, providers=[provider]
         )
+        self._path = path
         super().__init__([path, path.with_name(f"{path.name}.data")])
         if spec.on_gpu and _CUDA not in self.model.get_providers():
             raise ModelError("skipped", "ONNX Runtime could not start its CUDA provider")
@@ -56,6 +57,14 @@ class SessionEngine(SavedEngine):
         feed = {name: array for name, array in arrays.items() if name in used}
         names = [tensor.name for tensor in self.model.get_outputs()]
         return functools.partial(self.model.run, names, feed)
+
+    def deploy(self, spec: RunnerSpec) -> Deployment:
+        options = {
+            "file": self._path,
+            "optimized": spec.scratch / f"{spec.runner} optimized.onnx",
+            "names": list(map(input_name, range(len(spec.inputs)))),
+        }
+        return Deployment("onnx_runtime", options, has_cache=True)
 
 
 def settings(spec: RunnerSpec) -> Settings:

@@ -3,12 +3,9 @@
 import functools
 import logging
 import os
-import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from tunemill.benchmark.runners.base import (
     RunnerSpec,
@@ -18,12 +15,13 @@ from tunemill.benchmark.runners.base import (
     require,
 )
 from tunemill.benchmark.runners.onnx_file import input_name, onnx_file
+from tunemill.benchmark.serving.deployment import Deployment
+from tunemill.benchmark.serving.runtimes.open_vino import switch_off_telemetry
 from tunemill.errors import ModelError
 
 
 def import_openvino() -> ModuleType:
-    # OpenVINO 2026 reports its import over the network; without this package it uses a stub.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    switch_off_telemetry()
     return require("openvino", "openvino")
 
 
@@ -40,11 +38,12 @@ class RequestEngine(SavedEngine):
         """Without a `hint`, floating-point layers take the default: bfloat16 where there is any."""
         self._xml = spec.scratch / f"{spec.runner} {name}.xml"
         import_openvino().save_model(model, self._xml, compress_to_fp16=False)
+        self._precision_hint = {"INFERENCE_PRECISION_HINT": hint} if hint else {}
         self._properties = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": spec.target.threads,
             "NUM_STREAMS": 1,
-        } | ({"INFERENCE_PRECISION_HINT": hint} if hint else {})
+        } | self._precision_hint
         super().__init__([self._xml, self._xml.with_suffix(".bin")])
         if hint is None and any(map(_is_int8_weight, model.get_ops())):
             self.precision = "int8"
@@ -64,6 +63,11 @@ class RequestEngine(SavedEngine):
         call()
         return [tensor.data.copy() for tensor in self.model.output_tensors]
 
+    def deploy(self, spec: RunnerSpec) -> Deployment:
+        positions = _used(self.model.model_inputs, range(len(spec.inputs)))
+        options = {"file": self._xml, "precision": self._precision_hint, "positions": positions}
+        return Deployment("open_vino", options, has_cache=True)
+
     def _compiled_types(self) -> set[str]:
         nodes = self.model.get_compiled_model().get_runtime_model().get_ops()
         return {node.get_rt_info()["runtimePrecision"].astype(str) for node in nodes}
@@ -74,12 +78,12 @@ def _is_int8_weight(node: Any) -> bool:
     return is_constant and node.get_element_type().get_type_name() in ("i8", "u8")
 
 
-def _used(ports: Sequence[Any], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _used(ports: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
     """The ONNX reader drops inputs that nothing uses."""
-    if len(ports) == len(arrays):
-        return list(arrays)
+    if len(ports) == len(inputs):
+        return list(inputs)
     names = set().union(*(port.get_names() for port in ports))
-    return [array for at, array in enumerate(arrays) if input_name(at) in names]
+    return [each for at, each in enumerate(inputs) if input_name(at) in names]
 
 
 def _from_pytorch(spec: RunnerSpec) -> Any:

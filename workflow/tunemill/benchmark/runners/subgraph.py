@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import tunemill
-from tunemill.benchmark.runners import inductor
 from tunemill.benchmark.runners.base import RunnerSpec, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, torch_copies
+from tunemill.benchmark.serving.runtimes.pytorch import compiled
 from tunemill.models.sources.fuser_log import graph_of
 from tunemill.models.sources.script_graph import ScriptGraph
 
@@ -41,7 +41,7 @@ def _function(graph: ScriptGraph, spec: RunnerSpec) -> Callable[..., Any]:
     if runner == "tvm":
         return tunemill.load(spec.bundle_folder, threads=spec.target.threads)
     if runner == "inductor":
-        return inductor.compiled(graph.module(), on_gpu=False)
+        return compiled(graph.module(), on_gpu=False)
     if runner == "interpreter":
         torch._C._set_graph_executor_optimize(False)
     else:

@@ -22,6 +22,8 @@ def has_bfloat16(spec: RunnerSpec) -> bool:
 class InBfloat16(nn.Module):
     """Casts the module that it is given."""
 
+    METHOD = "cast"
+
     def __init__(self, flat: nn.Module, spec: RunnerSpec) -> None:
         super().__init__()
         self.flat = self.convert(flat)
@@ -39,6 +41,8 @@ class InBfloat16(nn.Module):
 
 class Autocast(InBfloat16):
     """Only products and convolutions are in bfloat16."""
+
+    METHOD = "autocast"
 
     def __init__(self, flat: nn.Module, spec: RunnerSpec) -> None:
         super().__init__(flat, spec)

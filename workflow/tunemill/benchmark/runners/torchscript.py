@@ -4,8 +4,9 @@ import warnings
 
 import torch
 
-from tunemill.benchmark.runners.base import Engine, RunnerSpec, Settings
+from tunemill.benchmark.runners.base import RunnerSpec, Settings
 from tunemill.benchmark.runners.eager import TorchEngine, load_module
+from tunemill.benchmark.serving.deployment import Deployment
 from tunemill.errors import ModelError
 
 # A user who asks for this runner knows that TorchScript is deprecated.
@@ -24,14 +25,23 @@ def trace(spec: RunnerSpec) -> torch.nn.Module:
         return torch.jit.trace(module, inputs, check_trace=False)
 
 
-def settings(spec: RunnerSpec) -> Settings:
-    def engine(optimizer: str) -> Engine:
+class ScriptEngine(TorchEngine):
+    def __init__(self, spec: RunnerSpec, optimizer: str) -> None:
+        self._optimizer = optimizer
         traced = trace(spec)
-        optimized = TorchEngine(getattr(torch.jit, optimizer)(traced), spec.on_gpu)
-        optimized.describe(traced)
-        return optimized
+        super().__init__(getattr(torch.jit, optimizer)(traced), spec.on_gpu)
+        self.describe(traced)
 
+    def deploy(self, spec: RunnerSpec) -> Deployment:
+        """What `optimize_for_inference` makes cannot be saved, so the server optimizes."""
+        file = spec.scratch / f"{spec.runner}.pt"
+        torch.jit.save(self.module, file)
+        options = {"file": file, "mode": self.mode.__name__, "script_optimizer": self._optimizer}
+        return Deployment("pytorch", options, operators_from=spec.operators_from)
+
+
+def settings(spec: RunnerSpec) -> Settings:
     return {
-        "frozen": lambda: engine("freeze"),
-        "optimized for inference": lambda: engine("optimize_for_inference"),
+        "frozen": lambda: ScriptEngine(spec, "freeze"),
+        "optimized for inference": lambda: ScriptEngine(spec, "optimize_for_inference"),
     }

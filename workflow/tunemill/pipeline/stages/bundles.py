@@ -88,6 +88,7 @@ class Benchmark(Job):
 
     STAGE = "benchmark"
     ARGUMENTS = ("model", "target")
+    VERSION = 2
     FAILS_AS = "fail_run"
     COLLECTED_BY = ("report",)
 
@@ -124,7 +125,8 @@ class Benchmark(Job):
     def work(self, out: Path) -> None:
         target, bundles = self.resolved_target(), self._bundles()
         model = self.run.models[self.model]
-        machine.set_threads(target.threads)
+        machine.keep_to_like_cores(target.threads)
+        machine.set_threads(min(target.threads, machine.usable_cpus()))
         from tunemill.benchmark.stage import benchmark
 
         out.mkdir()

@@ -16,6 +16,7 @@ class Resolve(Job):
 
     STAGE = "resolve"
     ARGUMENTS = ("target",)
+    VERSION = 2
 
     def settings(self) -> Any:
         """The tracker's address changes no result, so it is left out."""

@@ -15,6 +15,7 @@ from tunemill.pipeline.stages.models import Extract
 from tunemill.support import machine
 from tunemill.support.machine_lock import busy_machine, quiet_machine
 from tunemill.support.quick_import import import_tvm_without_torch
+from tunemill.support.text import warn
 from tunemill.targets.instructions import why_not_here
 from tunemill.targets.target import Target
 from tunemill.tune.plan import Batch, Plan, make_plan
@@ -108,7 +109,11 @@ class Tune(Job):
                 f"target {self.target} was resolved on {target.processor}, and this job runs on "
                 f"{machine.processor_name()}; tune on like nodes, or pass --forcerun resolve"
             )
-        machine.set_threads(target.threads)
+        if rpc is None:
+            if shortage := machine.thread_shortage(target.threads):
+                warn(f"target {self.target} {shortage}")
+            machine.keep_to_like_cores(target.threads)
+        machine.set_threads(min(target.threads, machine.usable_cpus()))
         machine.keep_blas_serial()
         times_here = rpc is None or rpc.is_loopback
         with quiet_machine() if times_here else busy_machine():

@@ -1,0 +1,1 @@
+"""How each runtime loads a deployed model for several callers."""
