@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test collect lint format slow bench quality serving dynamic kernels growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
+.PHONY: run setup test collect lint format slow bench quality serving dynamic kernels balance growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -54,6 +54,9 @@ dynamic: $(INSTALLED)  ## A dynamic bundle against static ones and ONNX Runtime
 
 kernels: $(INSTALLED)  ## Single kernels against the FMA peak, and the cost of a launch
 	$(BIN)/python -P benchmarks/kernels.py $(ARGS)
+
+balance: $(INSTALLED)  ## How evenly the six models' work falls to 16 and 64 threads, by counting
+	$(BIN)/python -P benchmarks/balance.py $(ARGS)
 
 growth: $(INSTALLED)  ## How the time to compile grows with the graph
 	$(BIN)/python -P benchmarks/growth.py

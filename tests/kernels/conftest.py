@@ -40,7 +40,7 @@ def build(tmp_path_factory, host_target):
     """Compile an imported model whole, and return the loaded bundle and its kernels.
 
     A seed draws the processor. `random_schedules` then draws each variant and each knob too.
-    `method` limits the variants to those of one method.
+    `method` limits the variants to those of one method. `threads` are both built for and run on.
     """
 
     def run(
@@ -52,15 +52,16 @@ def build(tmp_path_factory, host_target):
         may_fall_back=False,
         out=None,
         features=(),
+        threads=None,
         calibrate=lambda target: None,
     ):
         target, bundle = host_target, out or tmp_path_factory.mktemp("bundle")
         draw = random.Random(seed)
         if seed is not None:
             width, registers = CPUS[seed % len(CPUS)]
-            threads = draw.choice([2, 3])
+            count = threads or draw.choice([2, 3])
             cpu = Cpu(
-                vector_bytes=width, vector_registers=registers, threads=threads, features=features
+                vector_bytes=width, vector_registers=registers, threads=count, features=features
             )
             target = host_target.model_copy(update={"cpu": cpu})
 
@@ -77,7 +78,8 @@ def build(tmp_path_factory, host_target):
             stage.extract_and_compile(
                 imported, target, None, space, bundle, calibration=calibrate(target)
             )
-        loaded, kernels = tunemill.load(bundle), KernelList.read(bundle / KERNELS_FILE).kernels
+        loaded = tunemill.load(bundle, threads)
+        kernels = KernelList.read(bundle / KERNELS_FILE).kernels
         assert loaded.manifest.fallback_ops == 0, loaded.manifest
         assert may_fall_back or not [kernel.fallback for kernel in kernels if kernel.fallback]
         return loaded, kernels

@@ -55,7 +55,7 @@ class DesignSpace:
             count, decision = len(values), decisions.get(name, 0)
             sample = sch.sample_categorical(list(range(count)), [1 / count] * count, decision)
             choice[name] = values[int(sch.get(sample))]
-        nest = Nest(sch, self.implementation.cpu)
+        nest = Nest(sch, self.implementation.cpu, choice.get("threads"))
         self.implementation.schedule(nest, choice)
         nest.finish()
 

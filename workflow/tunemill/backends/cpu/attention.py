@@ -11,14 +11,18 @@ Queries are the vector axis, so the softmax over keys needs no sum across a vect
 
 import math
 
+import numpy as np
 from tvm import te, tirx
 
 from tunemill.arithmetic import narrow, rough
 from tunemill.arithmetic.formula import Capture
-from tunemill.backends.cpu import tiles, words
+from tunemill.backends.cpu import jobs, tiles, words
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, power_of_two_below, unique
+from tunemill.backends.cpu.nest import Nest, ceil_div, power_of_two_below, unique
 from tunemill.kernels.attention import Attention
+
+_SOFTMAX_CYCLES = 12
+"""For one vector of scores."""
 
 
 class CpuAttention(CpuImplementation):
@@ -64,11 +68,31 @@ class CpuAttention(CpuImplementation):
             most = min(widest, ceil_div(size, self.cpu.lanes))
             return unique(*(min(count, most) * self.cpu.lanes for count in vectors))
 
+        blocks = widths(queries, 4, 2, 3)
+        if self.is_parallel:
+            blocks = tiles.shared_widths(blocks, self._busiest_cycles, self.cpu)
         return {
-            "block": widths(queries, 4, 2, 3),
+            "block": blocks,
             "key_tile": (0, 1, 2),
             "breadth": widths(breadth, 4 if widest == 4 else 2, 2, 3),
-        }
+        } | self.thread_knob(self.is_parallel)
+
+    @property
+    def is_parallel(self) -> bool:
+        return jobs.is_worth_threads(self.kernel.flops / 8, self.cpu)
+
+    def _busiest_cycles(self, block: int) -> float:
+        (heads, queries, breadth), cpu = self.kernel.shape, self.cpu
+        _, keys, depth = self.kernel.operands[1].shape
+        height = tiles.row_choices(keys, queries, block, cpu)[0]
+
+        def cycles(size: int) -> float:
+            scores = depth * tiles.tile_cycles(keys, size, height, block, cpu)
+            mixing = keys * size * ceil_div(breadth, cpu.lanes) / 2
+            return scores + mixing + _SOFTMAX_CYCLES * keys * ceil_div(size, cpu.lanes)
+
+        work = [cycles(int(size)) for size in jobs.pieces(queries, block)]
+        return jobs.busiest(np.tile(work, heads), cpu.threads)
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         _, queries, breadth = self.kernel.shape
@@ -81,7 +105,7 @@ class CpuAttention(CpuImplementation):
         tile, row = nest.split(query, height)
         panel, column = nest.split(e, width)
         nest.sch.reorder(panel, tile, row, column)
-        job = nest.parallel(g, outer, enabled=self.kernel.flops > 8 * PARALLEL_WORK)
+        job = nest.parallel(g, outer, enabled=self.is_parallel)
         nest.unroll(row)
         nest.vectorize(column, unroll=True)
         nest.accumulate("mix", tile, unroll=4)

@@ -12,6 +12,7 @@ from tunemill.backends.cpu.passes.addressing import divide_once_per_tile
 from tunemill.backends.cpu.passes.branches import branch_once_per_vector
 from tunemill.backends.cpu.passes.prefetch import insert_prefetches
 from tunemill.backends.cpu.passes.tails import separate_tails, shorten_vectors
+from tunemill.backends.cpu.passes.threads import limit_threads
 from tunemill.backends.cpu.passes.words import emit_instructions, recognize_instructions
 from tunemill.support.rewriting import body_pass, find, on_the_stack
 from tunemill.targets.target import Target
@@ -79,6 +80,7 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         body_pass(fill_bfloat16_serially),
         tirx.transform.VectorizeLoop(),
         body_pass(keep_tiles_on_the_stack),
+        body_pass(limit_threads),
         emit_arithmetic(),
         emit_instructions(),
     ]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from tvm import te, tirx
 
-from tunemill.backends.cpu import tiles, words
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div
+from tunemill.backends.cpu import jobs, tiles, words
+from tunemill.backends.cpu.nest import Nest, ceil_div
 from tunemill.backends.cpu.product import CpuProduct
 from tunemill.kernels.access import unravel
 from tunemill.kernels.convolution import Convolution
@@ -30,6 +30,9 @@ class DirectConvolution(CpuProduct):
         return self.kernel.sliding.output[1]
 
     def cycles(self) -> float:
+        if jobs.splits_finely(self.cpu):
+            launches = 2 * jobs.launch_cycles(self.cpu.threads)
+            return self.splits(self.variant.panel)[0].cycles + launches
         _, rows, depth, columns = self.sizes
         return tiles.streamed_cycles(rows, depth, columns, self.variant.panel, self.cpu)
 
@@ -59,10 +62,10 @@ class DirectConvolution(CpuProduct):
         return [image, weight, *(tensor for tensor, _ in zeros), *rest]
 
     def schedule_left(self, nest: Nest) -> None:
-        large = self.kernel.operands[0].size > PARALLEL_WORK
+        large = jobs.is_worth_threads(self.kernel.operands[0].size, self.cpu)
         if self.kernel.channels_last:
-            n, h, _, c = nest.loops("padded")
-            nest.parallel(n, h, enabled=large)
+            n, h, w, c = nest.loops("padded")
+            nest.parallel(n, h, enabled=large, finer=[w])
             if words.as_words(self.kernel.operands[0], 3) and self.per_group % self.word == 0:
                 nest.vectorize(c)
         else:

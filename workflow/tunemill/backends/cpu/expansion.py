@@ -8,17 +8,21 @@ Neighbouring strips both compute the lines between them.
 """
 
 from functools import partial
+from math import prod
 
 import numpy as np
 from tvm import te, tirx
 
-from tunemill.backends.cpu import tiles, words
+from tunemill.backends.cpu import jobs, tiles, words
 from tunemill.backends.cpu.implementation import Choice, Knobs
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, unique
+from tunemill.backends.cpu.nest import Nest, ceil_div, unique
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
 from tunemill.backends.cpu.window import CpuWindow
 from tunemill.kernels.expansion import Expansion
 from tunemill.kernels.variant import Variant
+
+_EPILOGUE_CYCLES = 3
+"""For one vector."""
 
 
 class CpuExpansion(CpuWindow):
@@ -32,6 +36,7 @@ class CpuExpansion(CpuWindow):
 
     def variants(self) -> tuple[Variant, ...]:
         widths = tiles.width_choices(self.kernel.image[1], self.kernel.shape[3], self.cpu)
+        widths = tiles.shared_widths(widths, lambda width: self._strips(width)[0][0], self.cpu)
         return tuple(Variant(panel=width) for width in widths)
 
     def pack(self, index: int, array: np.ndarray) -> np.ndarray:
@@ -79,10 +84,39 @@ class CpuExpansion(CpuWindow):
             return rounds * min(read, height) * (1 + 0.1 * evicted)
 
         strips = sorted(unique(*(ceil_div(lines, count) for count in range(1, 33))), key=cost)
-        return super().knobs() | {
+        if jobs.splits_finely(self.cpu):
+            strips = [strip for _, strip in self._strips(width)]
+        return {
+            **self.line_knobs(),
             "rows": tiles.row_choices(breadth, channels, width, self.cpu)[:3],
             "strip": tuple(strips[:4]),
+            **self.thread_knob(self.is_parallel),
         }
+
+    @property
+    def is_parallel(self) -> bool:
+        return jobs.is_worth_threads(self.kernel.flops / 8, self.cpu)
+
+    def _strips(self, width: int) -> list[tuple[float, int]]:
+        """For many threads: the busiest one's cycles and a strip's lines, the cheapest first."""
+        (batch, lines, pixels, channels), (height, breadth) = self.kernel.shape, self.kernel.image
+        sliding, cpu, (depth,) = self.kernel.sliding, self.cpu, self.left.depths
+        tile = tiles.row_choices(breadth, channels, width, cpu)[0]
+        vectors = ceil_div(jobs.pieces(channels, width), cpu.lanes)
+        steps = tiles.step_cycles(jobs.pieces(breadth, tile)[:, None], vectors).sum(axis=0)
+        expanding = depth * steps + _EPILOGUE_CYCLES * breadth * vectors
+        sliding_over = (prod(sliding.kernel) / 2 + _EPILOGUE_CYCLES) * pixels * vectors
+        found = []
+        for strip in unique(*(ceil_div(lines, count) for count in range(1, lines + 1))):
+            first, own = np.arange(0, lines, strip), jobs.pieces(lines, strip)
+            top = sliding.tap(0, first, 0) - sliding.before[0]
+            end = sliding.tap(0, first + own - 1, sliding.kernel[0] - 1) + 1 - sliding.before[0]
+            read = np.clip(end, 0, height) - np.clip(top, 0, height)
+            work = np.outer(read, expanding) + np.outer(own, sliding_over)
+            evicted = 4 * read.max() * breadth * width / (cpu.l2_bytes // 4)
+            cycles = jobs.busiest(np.tile(work, (batch, 1)), cpu.threads)
+            found.append((cycles * (1 + 0.1 * evicted), strip))
+        return sorted(found)
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         sliding, width = self.kernel.sliding, self.variant.panel
@@ -90,8 +124,8 @@ class CpuExpansion(CpuWindow):
         strip, line = nest.split(h, choice["strip"])
         panel, column = nest.split(c, min(width, self.kernel.shape[3]))
         nest.sch.reorder(strip, panel, line, w, column)
-        job = nest.parallel(n, strip, panel, enabled=self.kernel.flops > 8 * PARALLEL_WORK)
-        self.schedule_line(nest, w, column, choice)
+        job = nest.parallel(n, strip, panel, enabled=self.is_parallel)
+        self.schedule_tile(nest, self.tile_line(nest, w, column, choice)[-1])
 
         if sliding.tap(0, 0, sliding.kernel[0] - 1) + 1 >= sliding.stride[0]:
             (_, line, w, column), _ = nest.place("expanded", job)
@@ -101,7 +135,7 @@ class CpuExpansion(CpuWindow):
             n, line, w, c = nest.loops("expanded")
             panel, column = nest.split(c, min(width, self.kernel.shape[3]))
             nest.sch.reorder(panel, line, w, column)
-            nest.parallel(n, panel, enabled=self.kernel.flops > 8 * PARALLEL_WORK)
+            nest.parallel(n, panel, enabled=self.is_parallel)
         tile, row = nest.split(w, min(choice["rows"], nest.extent(w)))
         if not self.kernel.expansion.costly:
             nest.unroll(row)

@@ -7,6 +7,7 @@ from tvm import s_tir, te, tirx
 
 from tunemill.arithmetic.formula import expand_with_lets
 from tunemill.arithmetic.narrow import BFLOAT16
+from tunemill.backends.cpu import jobs
 from tunemill.backends.cpu.build import OWN_KERNEL
 from tunemill.backends.cpu.instructions import dot_instructions
 from tunemill.backends.cpu.nest import Nest, schedule_blocks
@@ -52,6 +53,13 @@ class CpuImplementation(Implementation):
 
     def knobs(self) -> Knobs:
         return {}
+
+    def thread_knob(self, is_parallel: bool = True) -> Knobs:
+        """For `knobs` to include. The `Nest` applies it to each parallel loop."""
+        if not is_parallel or not jobs.splits_finely(self.cpu):
+            return {}
+        elements = max(self.kernel.flops, self.kernel.bytes) / 8
+        return {"threads": jobs.thread_counts(elements, self.cpu)}
 
     @abstractmethod
     def schedule(self, nest: Nest, choice: Choice) -> None: ...

@@ -1,23 +1,26 @@
 """The scheduling steps that the kernel families share."""
 
 import math
+from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
+from tunemill.backends.cpu import jobs
+from tunemill.backends.cpu.passes.threads import THREADS
 from tunemill.targets.target import Cpu
 
-PARALLEL_WORK = 16_384
-"""Below about this many elements, waking the thread pool costs more than it saves."""
+Count = TypeVar("Count", int, np.ndarray)
 
 
 def unique(*values: Any) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(values))
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Count, b: int) -> Count:
     return -(-a // b)
 
 
@@ -29,8 +32,9 @@ def power_of_two_below(limit: int) -> int:
 class Nest:
     """A loop nest that is being scheduled for one processor."""
 
-    def __init__(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
+    def __init__(self, sch: s_tir.Schedule, cpu: Cpu, threads: int | None = None) -> None:
         self.sch = sch
+        self.threads = threads or cpu.threads
         self.cpu = cpu
         self.lanes = cpu.lanes
         self._reductions: list[tuple[SBlockRV, LoopRV]] = []
@@ -51,10 +55,19 @@ class Nest:
     def fuse(self, *loops: LoopRV) -> LoopRV:
         return self.sch.fuse(*loops) if len(loops) > 1 else loops[0]
 
-    def parallel(self, *loops: LoopRV, enabled: bool = True) -> LoopRV:
+    def parallel(
+        self, *loops: LoopRV, enabled: bool = True, finer: Sequence[LoopRV] = ()
+    ) -> LoopRV:
+        """The `finer` loops, which come next, are fused too as far as the balance gains."""
+        enabled = enabled and self.threads > 1
+        if enabled and finer and jobs.splits_finely(self.cpu):
+            extents = [self.extent(loop) for loop in (*loops, *finer)]
+            loops = (*loops, *finer)[: jobs.axis_counts(extents, len(loops), self.threads)[0]]
         fused = self.fuse(*loops)
-        if enabled and self.cpu.threads > 1 and self.extent(fused) > 1:
+        if enabled and self.extent(fused) > 1:
             self.sch.parallel(fused)
+            if self.threads < min(self.cpu.threads, self.extent(fused)):
+                self.sch.annotate(fused, THREADS, self.threads)
         return fused
 
     def unroll(self, *loops: LoopRV) -> None:
@@ -136,11 +149,14 @@ def _schedule_block(nest: Nest, block: SBlockRV) -> None:
     if not spatial or len(outer) + len(reduction) != len(loops):
         return
     unit = [loop for loop in outer if nest.extent(loop) == 1]
-    large = prod(map(nest.extent, loops)) > PARALLEL_WORK
+    large = jobs.is_worth_threads(prod(map(nest.extent, loops)), nest.cpu)
     last = spatial.pop()
     vector, lane = nest.split(last, min(nest.lanes, nest.extent(last)))
     nest.sch.reorder(*unit, *spatial, vector, *reduction, lane)
-    nest.parallel(*spatial, *[vector] * (len(spatial) < 2 or bool(reduction)), enabled=large)
+    if len(spatial) < 2 or reduction:
+        nest.parallel(*spatial, vector, enabled=large)
+    else:
+        nest.parallel(*spatial, enabled=large, finer=[vector])
     nest.sch.vectorize(lane)
     if reduction:
         nest.initialize_before(block, reduction[0])

@@ -1,6 +1,6 @@
 """Elementwise kernels, concatenation and padding.
 
-parallel for the outer axes:
+parallel for the outer axes, and for runs of the last one if they are too few:
     the last axis, in vectors
 """
 
@@ -8,12 +8,16 @@ import math
 
 from tvm import te, tirx
 
+from tunemill.backends.cpu import jobs
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest
+from tunemill.backends.cpu.nest import Nest
 from tunemill.kernels.pointwise import Pointwise
 
 _LONGEST_RUN = 4096
 """A longer last axis is shared between threads."""
+_RUNS = (1024, 512, 256, 128, 64)
+_FEWEST_SHARED = 2048
+"""Tuning does not even try threads for fewer elements."""
 
 
 class CpuPointwise(CpuImplementation):
@@ -56,16 +60,31 @@ class CpuPointwise(CpuImplementation):
         return tirx.if_then_else(tirx.all(*reached(0), *inside), search(0, 1), fill)
 
     def knobs(self) -> Knobs:
-        size = math.prod(self.kernel.shape)
-        if size < PARALLEL_WORK // 8:
+        size, cpu = math.prod(self.kernel.shape), self.cpu
+        if size < _FEWEST_SHARED:
             return {}
-        return {"parallel": (True, False) if size > PARALLEL_WORK else (False, True)}
+        large = jobs.is_worth_threads(size, cpu)
+        knobs: Knobs = {"parallel": (large, not large)}
+        if large and jobs.splits_finely(cpu):
+            length = self.kernel.shape[-1]
+            runs = [self._run or length, *(run for run in _RUNS if run < (self._run or length))]
+            knobs["run"] = jobs.balanced_first(
+                runs, lambda run: jobs.busiest_piece(size // length, length, run, cpu.threads)
+            )[:3]
+        return knobs | self.thread_knob(large)
+
+    @property
+    def _run(self) -> int:
+        """The elements of the last axis in a job, for few threads. 0 leaves that axis whole."""
+        *outer, length = self.kernel.shape
+        return min(length, _RUNS[0]) if not outer or length > _LONGEST_RUN else 0
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         kernel = self.kernel
         *outer, last = nest.loops("out")
-        if not outer or kernel.shape[-1] > _LONGEST_RUN:
-            run, last = nest.split(last, min(kernel.shape[-1], _LONGEST_RUN // 4))
+        length = choice.get("run", self._run)
+        if not outer or 0 < length < kernel.shape[-1]:
+            run, last = nest.split(last, length)
             outer.append(run)
         nest.parallel(*outer, enabled=choice.get("parallel", False))
         # A vector must not straddle two parts.

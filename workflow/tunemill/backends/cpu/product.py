@@ -7,7 +7,8 @@ parallel for each group, block of rows, panel of weights:
         out[rows][width] = epilogue(acc)
 
 With `slice`, a loop over parts of k goes outside the tiles, so that a deep panel is used a piece
-at a time from the first-level cache.
+at a time from the first-level cache. With `by_panel`, the loop over panels goes outside the blocks,
+so that a thread's jobs share their weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,12 +19,13 @@ import numpy as np
 from tvm import te, tirx
 
 from tunemill.arithmetic.narrow import per_word
-from tunemill.backends.cpu import tiles, words
+from tunemill.backends.cpu import jobs, splits, tiles, words
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div, unique
+from tunemill.backends.cpu.nest import Nest, ceil_div, unique
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
 from tunemill.kernels.product import Product
 from tunemill.kernels.variant import Variant
+from tunemill.targets.target import Cpu
 
 _FEW_TILES = 3
 _SHALLOW = 64
@@ -65,7 +67,33 @@ class CpuProduct(CpuImplementation):
 
     def variants(self) -> tuple[Variant, ...]:
         _, rows, _, columns = self.sizes
-        return tuple(Variant(panel=width) for width in tiles.width_choices(rows, columns, self.cpu))
+        widths = tiles.width_choices(rows, columns, self.cpu)
+        widths = tiles.shared_widths(widths, lambda each: self.splits(each)[0].cycles, self.cpu)
+        return tuple(Variant(panel=width) for width in widths)
+
+    @property
+    def is_parallel(self) -> bool:
+        return jobs.is_worth_threads(self.kernel.flops / 8, self.cpu)
+
+    @property
+    def left_bytes(self) -> int:
+        _, rows, depth, _ = self.sizes
+        return 4 * min(rows * depth, ceil_div(self.kernel.operands[0].size, self.word))
+
+    @property
+    def _tile_cpu(self) -> Cpu:
+        """Where the epilogue is much of the work, its constants need registers too."""
+        if self.word == 1 or self.sizes[2] > _SHALLOW:
+            return self.cpu
+        return self.cpu.model_copy(update={"vector_registers": self.cpu.vector_registers * 3 // 4})
+
+    def splits(self, width: int) -> tuple[splits.Split, ...]:
+        """The ways to share it among many threads, the cheapest first."""
+        _, rows, depth, columns = self.sizes
+        cached = self.cpu.l2_bytes // (16 if self.left_bytes > 4 * depth * columns else 2)
+        most_rows = ceil_div(rows, ceil_div(self.left_bytes, cached))
+        cpu = self._tile_cpu.model_copy(update={} if self.is_parallel else {"threads": 1})
+        return splits.ranked(self.sizes, width, most_rows, cpu)
 
     def cycles(self) -> float:
         _, rows, depth, columns = self.sizes
@@ -138,14 +166,12 @@ class CpuProduct(CpuImplementation):
         groups, rows, depth, columns = self.sizes
         cpu, width = self.cpu, self.variant.panel
         heights = tiles.row_choices(rows, columns, width, cpu)
-        if self.word > 1 and depth <= _SHALLOW:
-            # The epilogue is much of the work, and its constants need registers too.
-            fewer = cpu.model_copy(update={"vector_registers": cpu.vector_registers * 3 // 4})
-            lower = tiles.row_choices(rows, columns, width, fewer)
+        if self._tile_cpu is not cpu:
+            lower = tiles.row_choices(rows, columns, width, self._tile_cpu)
             lower = tuple(sorted(lower, key=lambda height: self.line % height > 0))
             heights = unique(*lower[:3], *heights[:3])
         count = ceil_div(rows, heights[0])
-        left_bytes = 4 * min(rows * depth, ceil_div(self.kernel.operands[0].size, self.word))
+        left_bytes = self.left_bytes
         cached = cpu.l2_bytes // 2  # how much of the left side should stay in a core's cache
         # Threads split whichever side is larger, so that each streams only its part of it.
         by_rows = (
@@ -158,6 +184,10 @@ class CpuProduct(CpuImplementation):
             "rows": heights,
             "blocks": unique(*(number if number < count else rows for number in blocks)),
         }
+        prefetches = not by_rows
+        if self.is_parallel and jobs.splits_finely(cpu):
+            knobs, prefetches = self._for_many_threads(knobs)
+            count, by_rows = self.splits(width)[0].tiles, left_bytes > 4 * depth * columns
         # With few tiles, an unrolled step would issue more prefetches than a core keeps in flight.
         streams = self.kernel.operands[1].constant and not by_rows and count <= _FEW_TILES
         unrolled = (1, 4, 8) if streams else (4, 8, 1)
@@ -168,8 +198,24 @@ class CpuProduct(CpuImplementation):
             deep = 4 * depth * width > cached // 2
             knobs["slice"] = (steps, 0) if deep else (0, steps)
         if self.kernel.operands[1].constant:
-            knobs["prefetch"] = (False, True) if by_rows else (True, False)
-        return knobs
+            knobs["prefetch"] = (prefetches, not prefetches)
+        return knobs | self.thread_knob(self.is_parallel)
+
+    def _for_many_threads(self, knobs: Knobs) -> tuple[Knobs, bool]:
+        """The knobs with the best splits' values first, and whether the default prefetches."""
+        groups, rows, depth, columns = self.sizes
+        ranked = self.splits(self.variant.panel)[:3]
+        counts = [ceil_div(rows, split.height * split.tiles) for split in ranked]
+        best, panels = ranked[0], ceil_div(columns, self.variant.panel)
+        blocks = (n if split.tiles > 1 else rows for n, split in zip(counts, ranked, strict=True))
+        knobs = {
+            "rows": unique(*(split.height for split in ranked), *knobs["rows"]),
+            "blocks": unique(*blocks, *knobs["blocks"]),
+            "by_panel": unique(best.by_panel, panels > 1 and not best.by_panel),
+        }
+        # A block of several tiles fetches the next panel, which must be the same thread's next job.
+        goes_on = not best.by_panel and groups * counts[0] * panels > self.cpu.threads
+        return knobs, self.left_bytes <= 4 * depth * columns and (goes_on or best.tiles == 1)
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         _, rows, depth, columns = self.sizes
@@ -179,8 +225,9 @@ class CpuProduct(CpuImplementation):
         per_block = ceil_div(ceil_div(rows, choice["rows"]), choice["blocks"])
         block, tile, row = nest.split(i, per_block, choice["rows"])
         panel, column = nest.split(j, min(width, columns))
-        nest.sch.reorder(g, block, panel, tile, row, column)
-        job = nest.parallel(g, block, panel, enabled=self.kernel.flops > 8 * PARALLEL_WORK)
+        shared = (g, panel, block) if choice.get("by_panel") else (g, block, panel)
+        nest.sch.reorder(*shared, tile, row, column)
+        job = nest.parallel(*shared, enabled=self.is_parallel)
         nest.vectorize(column, unroll=True)
         if not self.kernel.epilogue.costly and not choice["slice"]:
             nest.unroll(row)
@@ -199,9 +246,15 @@ class CpuProduct(CpuImplementation):
             prefetch_weights(nest, tile, k, (steps or depth) * width)
         if not self.kernel.operands[1].constant:
             *outer, lane = nest.loops("panels")
-            nest.parallel(*outer, enabled=depth * columns > PARALLEL_WORK)
+            nest.parallel(*outer, enabled=jobs.is_worth_threads(self._gathered, self.cpu))
             nest.vectorize(lane)
         self.schedule_left(nest)
+
+    @property
+    def _gathered(self) -> int:
+        """The words of the right side. Few threads do not share small groups, however many."""
+        groups, _, depth, columns = self.sizes
+        return depth * columns * (groups if jobs.splits_finely(self.cpu) else 1)
 
     def schedule_left(self, nest: Nest) -> None:
         words.LeftSide(self.kernel.operands[0]).schedule(nest)

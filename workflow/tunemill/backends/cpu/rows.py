@@ -18,8 +18,9 @@ from math import prod
 from tvm import te, tirx
 
 from tunemill.arithmetic.formula import cast
+from tunemill.backends.cpu import jobs
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, unique
+from tunemill.backends.cpu.nest import Nest, unique
 from tunemill.kernels.rows import KEEP, Rows
 
 # TVM's maximum may drop a NaN. That is harmless here, as softmax's sum still includes it.
@@ -118,13 +119,14 @@ class CpuRows(CpuImplementation):
         return functools.reduce(narrow, narrower, partial)
 
     def knobs(self) -> Knobs:
-        large = prod(self.kernel.shape) > PARALLEL_WORK
-        return {
-            "width": unique(
-                *(min(vectors * self.cpu.lanes, self.kernel.shape[2]) for vectors in (4, 2, 1))
-            ),
-            "parallel": (large, not large),
-        }
+        (outer, _, inner), cpu = self.kernel.shape, self.cpu
+        large = jobs.is_worth_threads(prod(self.kernel.shape), cpu)
+        widths = unique(*(min(vectors * cpu.lanes, inner) for vectors in (4, 2, 1)))
+        if large and jobs.splits_finely(cpu):
+            widths = jobs.balanced_first(
+                widths, lambda width: jobs.busiest_piece(outer, inner, width, cpu.threads)
+            )
+        return {"width": widths, "parallel": (large, not large)} | self.thread_knob(large)
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         across = self.kernel.shape[2] == 1

@@ -6,6 +6,8 @@ parallel for each output row:
             strip[pixels + kw - 1][channels] = one padded input row       # in registers
             acc[pixels][channels] += strip[pixels + kw] * weight[kh][kw]  # kw unrolled
         out[pixels][channels] = epilogue(acc)
+
+With `job_axes`, the parallel loop also takes in one or both of the loops over tiles.
 """
 
 import math
@@ -17,8 +19,9 @@ from tvm.s_tir.schedule import LoopRV
 
 from tunemill.arithmetic.formula import Capture
 from tunemill.arithmetic.narrow import per_word, to_float32
+from tunemill.backends.cpu import jobs
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div
+from tunemill.backends.cpu.nest import Nest, ceil_div
 from tunemill.importer.legalize import extreme_reducer
 from tunemill.kernels.sliding import Reader
 from tunemill.kernels.window import Window
@@ -77,7 +80,20 @@ class CpuWindow(CpuImplementation):
         out = te.compute(shape, lambda *at: epilogue.evaluate(operands, at, acc(*at)), "out")
         return [*operands, out]
 
+    @property
+    def is_parallel(self) -> bool:
+        return jobs.is_worth_threads(self.kernel.flops / 4, self.cpu)
+
     def knobs(self) -> Knobs:
+        knobs = self.line_knobs()
+        if self.is_parallel and jobs.splits_finely(self.cpu):
+            batch, lines, width, channels = self.kernel.shape
+            vectors = ceil_div(channels, self.cpu.lanes * per_word(self.dtype))
+            extents = batch, lines, ceil_div(width, knobs["pixels"][0]), vectors
+            knobs["job_axes"] = jobs.axis_counts(extents, 2, self.cpu.threads)
+        return knobs | self.thread_knob(self.is_parallel)
+
+    def line_knobs(self) -> Knobs:
         _, _, width, channels = self.kernel.shape
         most = min(self.cpu.vector_registers // 2, width)
         # Tiles that divide the row come first, and of those the ones nearest to a quarter of
@@ -94,10 +110,12 @@ class CpuWindow(CpuImplementation):
 
     def schedule(self, nest: Nest, choice: Choice) -> None:
         n, h, w, c = nest.loops("out")
-        nest.parallel(n, h, enabled=self.kernel.flops > 4 * PARALLEL_WORK)
-        self.schedule_line(nest, w, c, choice)
+        loops, axes = [n, h, *self.tile_line(nest, w, c, choice)], choice.get("job_axes", 2)
+        job = nest.parallel(*loops[:axes], enabled=self.is_parallel)
+        self.schedule_tile(nest, [job, *loops[axes:]][-1])
 
-    def schedule_line(self, nest: Nest, w: LoopRV, c: LoopRV, choice: Choice) -> None:
+    def tile_line(self, nest: Nest, w: LoopRV, c: LoopRV, choice: Choice) -> tuple[LoopRV, LoopRV]:
+        """Returns the loops over a line's tiles, the outer one first."""
         sch, lanes = nest.sch, nest.lanes * per_word(self.dtype)
         tile, pixel = nest.split(w, choice["pixels"])
         vector, lane = nest.split(c, min(lanes, nest.extent(c)))
@@ -106,10 +124,13 @@ class CpuWindow(CpuImplementation):
         sch.vectorize(lane)
         if not self.kernel.epilogue.costly:
             nest.unroll(pixel)
-        kh, kw = nest.accumulate("acc", outer[-1], width=lanes)
+        return outer
+
+    def schedule_tile(self, nest: Nest, tile: LoopRV) -> None:
+        kh, kw = nest.accumulate("acc", tile, width=nest.lanes * per_word(self.dtype))
         narrow = self.kernel.sliding.kernel[1] <= _WIDEST_UNROLLED
         if narrow:
             nest.unroll(kw)
         (*strip, lane), _ = nest.place("padded", kh if narrow else kw)
         nest.unroll(*strip)
-        sch.vectorize(lane)
+        nest.sch.vectorize(lane)

@@ -5,21 +5,25 @@ parallel for each block of tiles, or each panel of weights when there is one blo
     for each panel, (xi, nu), tile of rows:
         mixed[xi][nu][rows][width] = sum over c of spread * weight        # in registers
     for each tile: out = epilogue(A' mixed A)
+
+With `spread_first`, a loop of its own transforms all tiles, and a job is one block and one panel.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from math import prod
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 from tvm import te, tirx
 from tvm.s_tir.schedule import LoopRV
 
-from tunemill.backends.cpu import tiles
+from tunemill.backends.cpu import jobs, splits, tiles
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
-from tunemill.backends.cpu.nest import Nest, ceil_div
+from tunemill.backends.cpu.nest import Nest, ceil_div, unique
 from tunemill.backends.cpu.nonfinite import unless_filler
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
 from tunemill.kernels.access import unravel
@@ -33,6 +37,16 @@ _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 _MOST_WIDENED_WEIGHTS = 1 << 18
 """Transformed and in float32, bfloat16 weights take up to eight times their space."""
+_TRANSFORM_CYCLES = 6
+"""For one vector at one of a tile's positions."""
+
+
+class _Tiling(NamedTuple):
+    cycles: float
+    height: int
+    block: int
+    spread_first: bool = True
+    by_panel: bool = False
 
 
 @cache
@@ -85,12 +99,16 @@ class WinogradConvolution(CpuImplementation):
         return plain and dense and fills_vectors
 
     def variants(self) -> tuple[Variant, ...]:
-        counts = {size: replace(self, variant=Variant(winograd=size)).count for size in _POINTS}
         return tuple(
-            Variant(winograd=size, panel=width)
-            for size, count in counts.items()
-            for width in tiles.width_choices(count, self.columns, self.cpu)[:2]
+            Variant(winograd=size, panel=width) for size in _POINTS for width in self._widths(size)
         )
+
+    def _widths(self, size: int) -> tuple[int, ...]:
+        def with_width(width: int) -> Self:
+            return replace(self, variant=Variant(winograd=size, panel=width))
+
+        widths = tiles.width_choices(with_width(0).count, self.columns, self.cpu)
+        return tiles.shared_widths(widths, lambda each: with_width(each).cycles(), self.cpu)[:2]
 
     @property
     def span(self) -> int:
@@ -115,10 +133,39 @@ class WinogradConvolution(CpuImplementation):
         return prod(self.grid)
 
     def cycles(self) -> float:
+        if jobs.splits_finely(self.cpu):
+            return self._tilings()[0].cycles
         depth, width = self.span**2 * self.channels, self.variant.panel
         products = tiles.streamed_cycles(self.count, depth, self.columns, width, self.cpu)
         vectors = self.span**2 * self.count * (self.channels + self.columns) / self.cpu.lanes
-        return products + 6 * vectors
+        return products + _TRANSFORM_CYCLES * vectors
+
+    def _tilings(self) -> list[_Tiling]:
+        """For many threads, the cheapest first."""
+        cpu, width, count, positions = self.cpu, self.variant.panel, self.count, self.span**2
+        depth, launch = positions * self.channels, jobs.launch_cycles(cpu.threads)
+        transform = _TRANSFORM_CYCLES * positions / cpu.lanes
+        most = max(cpu.l2_bytes // 2 // (4 * positions * (self.channels + width)), 1)
+        found = []
+        # The transforms count as further steps of the reduction, of half a cycle for each vector.
+        steps = depth + 2 * _TRANSFORM_CYCLES * positions
+        spreading = launch + transform * self.channels * count / cpu.threads
+        for split in splits.ranked((1, count, steps, self.columns), width, most, cpu):
+            block = min(split.height * split.tiles, count)
+            cycles = spreading + launch + split.cycles
+            found.append(_Tiling(cycles, split.height, block, True, split.by_panel))
+        weights = 4 * depth * self.columns
+        for height in range(1, tiles.tallest(count, self.columns, width, cpu) + 1):
+            for block in range(height, min(count - 1, max(most, height), 16 * height) + 1, height):
+                own = jobs.busiest_piece(1, count, block, cpu.threads)
+                each = steps * tiles.tile_cycles(block, self.columns, height, width, cpu) / block
+                streaming = jobs.streaming_cycles(weights, weights, count / own)
+                cycles = max(own * each, streaming) + own * transform * self.channels
+                cycles += splits.exposed_cycles(weights * ceil_div(int(own), block))
+                found.append(_Tiling(launch + cycles, height, block, False, False))
+        found = [x for x in found if x.block == count or not self._splits_badly(x.block)]
+        whole = _Tiling(math.inf, tiles.row_choices(count, self.columns, width, cpu)[0], count)
+        return sorted(found, key=lambda tiling: tiling.cycles) or [whole]
 
     def pack(self, index: int, array: np.ndarray) -> np.ndarray:
         """`[panel][(xi, nu, c)][width]`, so that each panel streams from one stretch of memory."""
@@ -247,7 +294,14 @@ class WinogradConvolution(CpuImplementation):
         blocked = sorted(pairs, key=cycles)[:6]
         whole = [(height, self.count) for height in heights[:3]]
         tilings = blocked + whole[:1] if self.count > self.columns else whole + blocked[:2]
-        return {"rows_and_block": tuple(tilings), "prefetch": (True, False)}
+        knobs: Knobs = {"rows_and_block": tuple(tilings), "prefetch": (True, False)}
+        if jobs.splits_finely(self.cpu):
+            ranked = self._tilings()
+            best, pairs = ranked[0], [(each.height, each.block) for each in ranked]
+            knobs["rows_and_block"] = unique(*unique(*pairs)[:4], *tilings[:3])
+            knobs["spread_first"] = (best.spread_first, not best.spread_first)
+            knobs["by_panel"] = (best.by_panel, not best.by_panel)
+        return knobs | self.thread_knob()
 
     def _splits_badly(self, block: int) -> bool:
         """TVM 0.27 cannot bound a block of several whole rows of tiles that crosses two images."""
@@ -265,9 +319,15 @@ class WinogradConvolution(CpuImplementation):
         sch.reorder(n, down, across, panel, vector, y, x, lane)
         height, per_block = choice["rows_and_block"]
         block, tile = nest.split(nest.fuse(n, down, across), per_block)
-        sch.reorder(block, panel, tile)
         one_block = per_block == self.count
-        nest.parallel(panel if one_block else block)
+        spread_first = one_block or choice.get("spread_first", False)
+        if spread_first and not one_block:
+            shared = (panel, block) if choice["by_panel"] else (block, panel)
+            sch.reorder(*shared, tile)
+            panel = nest.parallel(*shared)
+        else:
+            sch.reorder(block, panel, tile)
+            nest.parallel(panel if one_block else block)
         sch.vectorize(lane)
         nest.unroll(y, x)
         self._transform_at(nest, vector, "gather", "half_gather")
@@ -280,10 +340,12 @@ class WinogradConvolution(CpuImplementation):
         if choice["prefetch"]:
             prefetch_weights(nest, row_tile, c, self.channels * self.variant.panel)
 
-        xi, nu, p, c = nest.loops("spread") if one_block else nest.place("spread", block)[0]
+        xi, nu, p, c = nest.loops("spread") if spread_first else nest.place("spread", block)[0]
         vector, lane = nest.split(c, min(nest.lanes, self.channels))
         sch.reorder(p, vector, xi, nu, lane)
-        if one_block:
+        if spread_first and jobs.splits_finely(self.cpu):
+            vector = nest.parallel(p, vector)
+        elif spread_first:
             nest.parallel(p)
         nest.unroll(xi, nu)
         sch.vectorize(lane)

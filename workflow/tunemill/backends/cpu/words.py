@@ -14,7 +14,8 @@ from tvm import te, tirx
 from tunemill.arithmetic import narrow
 from tunemill.arithmetic.formula import Capture, Expr
 from tunemill.arithmetic.narrow import per_word
-from tunemill.backends.cpu.nest import PARALLEL_WORK, Nest, ceil_div
+from tunemill.backends.cpu import jobs
+from tunemill.backends.cpu.nest import Nest, ceil_div
 from tunemill.backends.cpu.nonfinite import unless_filler
 from tunemill.kernels.access import Access
 from tunemill.kernels.sliding import Reader
@@ -132,6 +133,6 @@ class LeftSide:
     def schedule(self, nest: Nest) -> None:
         if as_words(self.access, 2) is None:
             *outer, last = nest.loops("gathered")
-            nest.parallel(*outer, enabled=prod(self.access.shape) > PARALLEL_WORK)
+            nest.parallel(*outer, enabled=jobs.is_worth_threads(prod(self.access.shape), nest.cpu))
             if self._is_transposed:
                 nest.vectorize(last)
