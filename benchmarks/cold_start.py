@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import typer
-from tunemill.benchmark.serving.deployment import Concurrency
-from tunemill.benchmark.serving.runtimes import onnx_runtime
 
 from tunemill.benchmark.runners.base import MEGABYTE, RunnerSpec, size_of
 from tunemill.benchmark.runners.onnx_file import input_name, onnx_file
+from tunemill.benchmark.serving.deployment import Concurrency
+from tunemill.benchmark.serving.runtimes import onnx_runtime
 from tunemill.bundle.manifest import MANIFEST_FILE, BundleManifest
 from tunemill.cli.tables import print_rows
 from tunemill.paths import Layout
