@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 Sizes = dict[str, int]
@@ -55,7 +55,7 @@ class Dimension:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         axes = tuple(map(tuple, fields["axes"]))
-        return cls(**fields | {"samples": tuple(fields["samples"]), "axes": axes})
+        return replace(cls(**fields), samples=tuple(fields["samples"]), axes=axes)
 
     @property
     def is_leading(self) -> bool:

@@ -37,7 +37,8 @@ class Tree:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Tree":
         children = tuple(map(cls.from_json, fields.get("children", ())))
-        return cls(**fields | {"keys": tuple(fields.get("keys", ())), "children": children})
+        keys = tuple(fields.get("keys", ()))
+        return dataclasses.replace(cls(**fields), keys=keys, children=children)
 
     def child_name(self, name: str, key: str | int) -> str:
         by_attribute = self.kind in ("namedtuple", "dataclass", "model_output")

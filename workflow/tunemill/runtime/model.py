@@ -46,6 +46,7 @@ class Model(LoadedProgram):
         if obstacle:
             raise TunemillError(f"the bundle {bundle} {obstacle}; compile it for this machine")
         self.library: Library | None
+        run: FlatFunction
         self._virtual: dict[str, TvmStep] = {}
         if sha256 := self._checksums.get(MODEL_LIBRARY):
             self.library = library = Library(bundle, MODEL_LIBRARY, sha256, threads)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from math import prod
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -104,7 +104,7 @@ class WinogradConvolution(CpuImplementation):
         )
 
     def _widths(self, size: int) -> tuple[int, ...]:
-        def with_width(width: int) -> Self:
+        def with_width(width: int) -> "WinogradConvolution":
             return replace(self, variant=Variant(winograd=size, panel=width))
 
         widths = tiles.width_choices(with_width(0).count, self.columns, self.cpu)
