@@ -191,7 +191,8 @@ def test_a_record_keeps_its_number_of_threads(kernel_in, target_for):
     stored = space.trace_json(space.schedule(space.default | {"threads": 2}))
     replayed = s_tir.Schedule(space.workload.mod)
     s_tir.Trace.apply_json_to_schedule(stored, replayed)
-    loops = find(tvm.transform.Sequential(lowering_passes())(replayed.mod)["main"].body, tirx.For)
+    passes = [tirx.transform.BindTarget(tvm.target.Target(target.tvm)), *lowering_passes()]
+    loops = find(tvm.transform.Sequential(passes)(replayed.mod)["main"].body, tirx.For)
     assert [int(loop.extent) for loop in loops if loop.kind == tirx.ForKind.PARALLEL] == [2]
 
 

@@ -6,11 +6,11 @@ from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
-from pydantic import TypeAdapter
 
 from tunemill.bundle.nesting import Tree, builder, describe, flattener
 from tunemill.bundle.structure import Parameter, Signature, TensorInfo
 from tunemill.errors import TunemillError
+from tunemill.support.records import Value
 
 Pair = namedtuple("Pair", "left right")
 
@@ -39,8 +39,12 @@ def nested(rng, depth):
     return rng.choice(containers)
 
 
+class Stored(Value):
+    tree: Tree
+
+
 def rebuilt(value):
-    tree = Tree.from_json(json.loads(TypeAdapter(Tree).dump_json(describe(value, "x"))))
+    tree = Tree.from_json(json.loads(Stored(tree=describe(value, "x")).model_dump_json())["tree"])
     return builder(tree, itertools.count())(flattener(tree, "x")(value))
 
 

@@ -66,7 +66,7 @@ def _describe(found: Comparison) -> str:
         "so for a classifier set quality.metric to top1"
     )
     described = f"that is the {what} of {output.name} with PyTorch's, {where}"
-    return described + advice * output.has_few_opposites
+    return described + advice if output.has_few_opposites else described
 
 
 def _allowed_error(quality: QualityConfig) -> float:
