@@ -34,6 +34,10 @@ class Layout:
     def target(self, target: str) -> Path:
         return self.root / "targets" / f"{target}.json"
 
+    def source(self, model: str) -> Path:
+        """A live model, as `tunemill.optimize` saves it."""
+        return self.root / "sources" / model
+
     def export(self, model: str) -> Path:
         return self.root / "models" / model / "export"
 

@@ -332,18 +332,6 @@ class _CompiledSubgraph:
         return gate.compare(answers(run), answers(lambda values: self._module(*values))).reason
 
 
-class _WithoutGradient(torch.autograd.Function):
-    """Makes `backward` fail, where a detached result would leave gradients silently short."""
-
-    @staticmethod
-    def forward(context: Any, run: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
-        return tuple(run(args))
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
-        raise TunemillError("the tunemill backend is for inference; train with another backend")
-
-
 def _is_weight(arg: Any) -> bool:
     """TorchDynamo passes a module's parameters and buffers as arguments, and marks the buffers."""
     return isinstance(arg, torch.nn.Parameter) or hasattr(arg, "_dynamo_static_input_type")

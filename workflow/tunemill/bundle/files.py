@@ -9,3 +9,5 @@ STEPS_LIBRARY = "steps.so"
 """The TVM steps of any other CPU bundle."""
 C_FILES = ("model.h", "example.c")
 """They come with `MODEL_LIBRARY`, and have no checksums, as users may edit them."""
+CARRIED_FOLDER = "carried"
+"""In an export and an import: files that go into the bundle as they are, such as a tokenizer's."""

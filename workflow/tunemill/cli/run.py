@@ -1,12 +1,11 @@
 """`tunemill run`: Snakemake on the packaged workflow."""
 
-import json
 import os
-import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -14,11 +13,10 @@ from tunemill.cli.lists import ListOptionsCommand
 from tunemill.cli.tables import print_rows
 from tunemill.config.load import read_settings
 from tunemill.errors import TunemillError
-from tunemill.paths import CONFIG_FILE, PROFILES, SNAKEFILE, Layout
-from tunemill.support.machine import usable_cpus
-from tunemill.support.records import digest, write_atomically
-
-_SETS_CORES = r"(--cores|--jobs)(=.*)?|-[a-zA-Z]*[cj](\d*|all)"
+from tunemill.paths import CONFIG_FILE, Layout
+from tunemill.pipeline.command import run_snakemake, snakemake_command
+from tunemill.pipeline.progress import progress_on
+from tunemill.report.ending import print_ending, print_failures, shown
 
 
 class RunCommand(ListOptionsCommand):
@@ -51,6 +49,9 @@ def run(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print only the results' rows; the rest goes to stderr.")
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Show Snakemake's own output, in place of progress.")
+    ] = False,
 ) -> None:
     """Tune, check and time the models, and write the report.
 
@@ -69,21 +70,40 @@ def run(
         )
     settings = read_settings(*files, overrides=_overrides(model, minutes, trials, retry_failed))
 
-    command = [sys.executable, "-P", "-m", "snakemake", *passed]
-    command += [f"--snakefile={SNAKEFILE}", f"--directory={directory}"]
-    command += ["--configfile", str(_hand_over(settings, directory))]
-    if profile is not None:
-        is_packaged = not Path(profile).exists() and (PROFILES / profile).is_dir()
-        command.append(f"--profile={PROFILES / profile if is_packaged else profile}")
-    elif not any(re.fullmatch(_SETS_CORES, word) for word in passed):
-        command.append(f"--cores={usable_cpus()}")
-    if not as_json:
+    command = snakemake_command(settings, directory, passed, profile)
+    if verbose and not as_json:
         os.execv(sys.executable, command)
-    settings |= dict(word.split("=", 1) for word in passed if word.startswith("results="))
-    results = directory / Path(str(settings.get("results", "results"))).expanduser()
-    status = subprocess.run(command, stdout=sys.stderr).returncode
-    print_rows(_results(Layout(results)), as_json)
+    if verbose:
+        status = subprocess.run(command, stdout=sys.stderr).returncode
+    else:
+        status = _run_quietly(command, directory, sys.stderr if as_json else sys.stdout)
+    if as_json:
+        settings |= dict(word.split("=", 1) for word in passed if word.startswith("results="))
+        results = directory / Path(str(settings.get("results", "results"))).expanduser()
+        print_rows(_results(Layout(results)), as_json)
     raise typer.Exit(status)
+
+
+def _run_quietly(command: list[str], directory: Path, stream: TextIO) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress_on(stream) as progress:
+            ended = run_snakemake(command, directory, progress)
+    except KeyboardInterrupt:
+        raise TunemillError("stopped; run the same command again to go on") from None
+    if ended.results is None:
+        print(ended.errors, end="", file=sys.stderr, flush=True)
+        print(ended.output, end="", file=stream, flush=True)
+        return ended.status
+    if ended.ending:
+        print_ending(ended.ending, ended.results, stream)
+    elif not ended.status:
+        print(f"Done: {shown(ended.results)}", file=stream)
+    if ended.status:
+        print(f"tunemill: {ended.reason}", file=sys.stderr)
+    if ended.ending:
+        print_failures(ended.ending, ended.results, sys.stderr)
+    return ended.status
 
 
 def _results(layout: Layout) -> list[dict[str, Any]]:
@@ -102,12 +122,3 @@ def _overrides(
     tuning = {key: value for key, value in budget.items() if value is not None}
     overrides = {"models": models, "tuning": tuning, "retry_failed": retry_failed}
     return {key: value for key, value in overrides.items() if value}
-
-
-def _hand_over(settings: dict[str, Any], directory: Path) -> Path:
-    """Snakemake's own reader refuses tabs and UTF-16, so it gets a clean copy."""
-    text = json.dumps(settings, indent=1)
-    name = digest(text.encode())[:12]
-    copy = directory.absolute() / ".snakemake" / "tunemill" / name / "config.json"
-    write_atomically(copy, text)
-    return copy

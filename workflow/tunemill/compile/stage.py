@@ -12,7 +12,14 @@ import tvm
 from tvm import relax, tirx
 
 from tunemill.backends.cpu.build import pipeline_for
-from tunemill.bundle.files import C_FILES, CHECKS_FILE, MANIFEST_FILE, MODEL_LIBRARY, STEPS_LIBRARY
+from tunemill.bundle.files import (
+    C_FILES,
+    CARRIED_FOLDER,
+    CHECKS_FILE,
+    MANIFEST_FILE,
+    MODEL_LIBRARY,
+    STEPS_LIBRARY,
+)
 from tunemill.bundle.kernels import KERNELS_FILE, Argument, CompiledKernel, KernelList
 from tunemill.bundle.manifest import MODEL_FILE, BundleManifest, library_file
 from tunemill.bundle.program import PROGRAM_FILE, Program
@@ -236,6 +243,7 @@ def _describe(
 def _carry_files(program: Program, imported: Path, out: Path) -> None:
     """Those that need no compiling."""
     carried = [] if program.graph else [imported / MODEL_FILE]
+    carried += filter(Path.is_file, (imported / CARRIED_FOLDER).glob("*"))
     for step in program.steps:
         if step.kind != "tvm" and not _pools_weights(program):  # else compile has pooled them
             carried += weight_files(imported, step.name)

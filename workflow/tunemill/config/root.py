@@ -69,7 +69,12 @@ class Config(Section):
 
     @field_validator("targets")
     @classmethod
-    def _distinct_names(cls, targets: list[TargetConfig]) -> list[TargetConfig]:
+    def _one_for_each_thread_count(cls, given: list[TargetConfig]) -> list[TargetConfig]:
+        targets = [each for target in given for each in target.swept()]
+        if len(targets) > MAX_TARGETS:
+            raise ValueError(
+                f"the lists of threads make {len(targets)} targets; keep {MAX_TARGETS}"
+            )
         names = [target.name.casefold() for target in targets]
         for name in names:
             if names.count(name) > 1:
@@ -93,12 +98,12 @@ class Config(Section):
     def _reduced_needs_own_kernels(self) -> Self:
         gpu = next((target.name for target in self.targets if target.is_gpu), None)
         for index, model in enumerate(self.models):
-            asked = f"models[{index}].precision: {model.precision}"
-            if model.precision != "float32" and self.tuning.space == "stock":
+            asked = f"models[{index}].precision: {model.reduced_precision}"
+            if model.reduced_precision and self.tuning.space == "stock":
                 raise ValueError(
                     f"{asked} needs tunemill's own kernels; remove it, or `tuning.space: stock`"
                 )
-            if model.precision != "float32" and gpu:
+            if model.reduced_precision and gpu:
                 raise ValueError(
                     f"{asked} has kernels for CPUs only, and the target {gpu} is a GPU; "
                     "remove it, or give that target a config of its own"

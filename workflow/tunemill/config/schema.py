@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tunemill.config.root import Config
+from tunemill.config.sweep import Point
 
 SCHEMA_FILE = "config.schema.json"
 
@@ -14,6 +15,15 @@ def schema_text() -> str:
     model = {"anyOf": [{"type": "string"}, schema["properties"]["models"]["items"]]}
     schema["properties"]["models"]["items"] = model
     schema["$defs"]["ModelSpec"]["properties"]["quality"]["anyOf"].append({"type": "string"})
+    swept = [("TargetConfig", "threads"), *(("ModelSpec", key) for key in Point.model_fields)]
+    for name, key in swept:
+        field = schema["$defs"][name]["properties"][key]
+        one = (
+            field.pop("anyOf")
+            if "anyOf" in field
+            else [{x: field.pop(x) for x in ("type", "enum")}]
+        )
+        field["anyOf"] = [*one, {"type": "array", "items": one[0], "minItems": 1}]
     for section in (schema, *schema["$defs"].values()):
         for field in section.get("properties", {}).values():
             _allow_one_item(field)

@@ -2,11 +2,12 @@
 
 import json
 import shlex
-from typing import Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
 
-from tunemill.config.base import Name, Section
+from tunemill.config.base import Name, Section, check_name
+from tunemill.config.sweep import SWEPT
 
 HOST = "host"
 MAX_THREADS = 4096
@@ -42,10 +43,11 @@ class TargetConfig(Section):
     target: str | dict[str, Any] = HOST
     """`host` (the machine that times), a TVM tag, a mapping, or a string such as
     `llvm -mcpu=haswell -num-cores 6`."""
-    threads: int | None = Field(default=None, ge=1, le=MAX_THREADS)
+    threads: Annotated[Annotated[int, Field(ge=1, le=MAX_THREADS)] | None, SWEPT] = None
     """Threads for every runner. Default: the performance cores of one socket, or the target's
     `num-cores`, at most the physical cores that the job may use; with `rpc`, its `num-cores`. With
-    more than this machine has, the bundle is built for them all and timed with those it has."""
+    more than this machine has, the bundle is built for them all and timed with those it has.
+    A list is a [sweep](sweeps.md)."""
     rpc: RpcConfig | None = None
     """Tune and benchmark on a remote device."""
 
@@ -57,6 +59,20 @@ class TargetConfig(Section):
         elif not isinstance(given, dict) or not {"kind", "tag"} & given.keys():
             raise ValueError("write host, a TVM tag, a target string, or a mapping with `kind`")
         return given
+
+    def swept(self) -> list[Self]:
+        """A target for each of a list of `threads`, as they need trials of their own."""
+        counts: Any = self.threads
+        if not isinstance(counts, tuple):
+            return [self]
+        changes = ({"name": check_name(f"{self.name}-t{n}"), "threads": n} for n in counts)
+        return [self.model_copy(update=each) for each in changes]
+
+    @property
+    def swept_name(self) -> str | None:
+        """The name of the target that `swept` made this one from."""
+        name = self.name.removesuffix(f"-t{self.threads}")
+        return None if name == self.name else name
 
     def description(self) -> dict[str, Any]:
         """The target as a mapping. A bare word stands under `kind`, though it may be a tag."""

@@ -1,5 +1,6 @@
 """Pickles a PyTorch model for a process that does not have the user's files."""
 
+import copyreg
 import io
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from tunemill.export.snapshot import is_users_file
 
 class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """TorchScript refuses to be pickled, and has a format of its own."""
+        """TorchScript and modules with parametrizations, such as `weight_norm`, refuse pickle."""
+        if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         if not isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             return super().reducer_override(value)
         archive = io.BytesIO()

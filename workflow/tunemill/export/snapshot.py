@@ -19,6 +19,8 @@ from torch import nn
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _MISSING = object()
+INTERACTIVE_FILE = "<interactive>"
+"""In a pickled model, the file of the code that was typed into a notebook or a prompt."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,14 @@ class Snapshot:
 
     def _add_namespace(self, owner: type | types.ModuleType) -> None:
         module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
-        if not is_users_file(getattr(module, "__file__", None)):
+        # A class from a notebook or a script has no module here, but its methods name their file.
+        methods = (each for each in vars(owner).values() if isinstance(each, types.FunctionType))
+        own = (
+            [each.__code__.co_filename for each in methods if owner.__module__ == "__main__"]
+            if isinstance(owner, type)
+            else []
+        )
+        if not any(map(is_users_file, [getattr(module, "__file__", None), *own])):
             return
         for key, value in vars(owner).items():
             if callable(value) or not key.startswith("__"):
@@ -270,7 +279,7 @@ def is_users_file(file: str | None) -> bool:
     """Whether the code is neither installed nor ours."""
     path = Path(file or "")
     libraries = Path(collections.__file__).parents[1], Path(__file__).parents[1]
-    return (
+    return file == INTERACTIVE_FILE or (
         path.is_absolute()
         and not {"site-packages", "dist-packages"} & set(path.parts)
         and not any(map(path.is_relative_to, libraries))

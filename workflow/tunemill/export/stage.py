@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from tunemill.accuracy import gate
 from tunemill.accuracy.cases import Case, CaseSet
+from tunemill.bundle.files import CARRIED_FOLDER
 from tunemill.bundle.structure import Signature
 from tunemill.errors import ModelError, Status, TunemillError
 from tunemill.export import check_sizes, dynamic, hard_inputs, references, state, tracing
@@ -23,10 +24,12 @@ from tunemill.export.exported import (
     save_cases,
     save_samples,
 )
+from tunemill.export.identity import IDENTITY_FILE, Identity
 from tunemill.export.snapshot import Snapshot
 from tunemill.models.build import build, save_state
 from tunemill.models.calls import FlatModule, Tensors, signature_of, take_apart
 from tunemill.models.entry import ModelEntry
+from tunemill.models.sources import SOURCES
 from tunemill.support.text import one_line
 
 log = logging.getLogger(__name__)
@@ -43,7 +46,10 @@ def export(entry: ModelEntry, out: Path) -> None:
         loaded = build(entry)
         call = loaded.example(0)
         tensors, rebuild = take_apart(call)
+        (out / CARRIED_FOLDER).mkdir()
+        SOURCES[entry.source].save_preprocessing(entry, loaded.module, out / CARRIED_FOLDER)
     save_state(loaded.module, out / STATE_FILE)
+    Identity.of(loaded.module).write(out / CARRIED_FOLDER / IDENTITY_FILE)
 
     with faults_as("fail_export"):
         start = Snapshot(loaded.module)

@@ -1,6 +1,7 @@
 """The import stage."""
 
 import logging
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from tunemill.bundle.dimensions import describe_sizes
+from tunemill.bundle.files import CARRIED_FOLDER
 from tunemill.bundle.program import PROGRAM_FILE, Dynamic, Program
 from tunemill.bundle.routes import Routes
 from tunemill.bundle.structure import Signature
@@ -46,6 +48,8 @@ def import_model(export: Path, out: Path) -> None:
     for fallback in program.fallbacks:
         place = fallback.module or "forward"
         log.info("%s in %s stays in PyTorch: %s", fallback.operator, place, fallback.reason)
+    if (export / CARRIED_FOLDER).is_dir():
+        shutil.copytree(export / CARRIED_FOLDER, out / CARRIED_FOLDER)
     program.write(out / PROGRAM_FILE)
 
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tunemill.config.base import suggest
+from tunemill.config.base import MAX_NAME_BYTES, suggest
 from tunemill.config.model import ModelSpec
+from tunemill.config.sweep import Point
 from tunemill.errors import TunemillError
 from tunemill.models import catalogue
 from tunemill.models.entry import PRETRAINED, RANDOM, ModelEntry
@@ -36,19 +37,20 @@ def expand(
     specs: Sequence[ModelSpec], *, base: Path, torchbench_dir: Path | None = None
 ) -> list[ModelEntry]:
     """Relative paths start at `base`; those inside a list file, at that file's folder."""
-    return [entry for entry, _ in expand_with_specs(specs, base, torchbench_dir)]
+    return [entry for entry, _, _ in expand_with_specs(specs, base, torchbench_dir)]
 
 
 def expand_with_specs(
     specs: Sequence[ModelSpec], base: Path, torchbench_dir: Path | None
-) -> list[tuple[ModelEntry, ModelSpec]]:
-    """Each entry, with the item of `models:` that it came from."""
+) -> list[tuple[ModelEntry, ModelSpec, Point]]:
+    """Each entry, with the item of `models:` that it came from, at its point of any sweep."""
     folders = Folders(base.absolute(), torchbench_dir and base.absolute() / torchbench_dir)
     taken: dict[str, str] = {}
     expanded = []
     selection, size = Selection(folders), 0
     for spec in specs:
-        for entry, written in _expand_spec(spec, folders, selection):
+        first = _expand_spec(spec.at(spec.points[0]), folders, selection)
+        for entry, written, point in _at_each_point(first, spec.points):
             if (size := size + len(entry.model_dump_json())) > MAX_SETTINGS_BYTES:
                 raise TunemillError(
                     f"the models' settings add up to more than {MAX_SETTINGS_BYTES // MEBIBYTE} "
@@ -62,7 +64,7 @@ def expand_with_specs(
                     "give one of them another `name`"
                 )
             taken[key] = written
-            expanded.append((entry, spec))
+            expanded.append((entry, spec.at(point), point))
             if len(taken) > MAX_MODELS:
                 raise TunemillError(f"the config names {TOO_MANY}")
     selection.check_environment()
@@ -72,6 +74,17 @@ def expand_with_specs(
             f"and {ONLY_VARIABLE}"
         )
     return expanded
+
+
+def _at_each_point(
+    entries: Iterator[Named], points: Sequence[Point]
+) -> Iterator[tuple[ModelEntry, str, Point]]:
+    for entry, written in entries:
+        for point in points:
+            if len((name := entry.name + point.suffix).encode()) > MAX_NAME_BYTES:
+                raise TunemillError(f"the sweep's name {name} is too long; give a shorter `name`")
+            sizes = point.model_dump(exclude={"precision"}, exclude_none=True)
+            yield entry.model_copy(update=sizes | {"name": name}), written, point
 
 
 def _expand_spec(spec: ModelSpec, folders: Folders, selection: Selection) -> Iterator[Named]:
@@ -138,6 +151,11 @@ def _expand_list(
 
 def _identify(model: str, suite: str | None, folders: Folders) -> tuple[Source, str]:
     prefix, colon, ref = model.partition(":")
+    if prefix == "onnx" or (model.lower().endswith(".onnx") and prefix != "huggingface"):
+        raise TunemillError(
+            f"{one_line(model, 200)} is an ONNX model, and tunemill reads only PyTorch models; give "
+            "the one that it was exported from, as path:FILE,class:NAME or FILE.pt2"
+        )
     if colon and prefix in SOURCES:
         if not ref.strip():
             raise TunemillError(f"{model} names no model; put one after the colon")

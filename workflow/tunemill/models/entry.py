@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from tunemill.config.dynamic import DimensionSpec
-from tunemill.config.model import Dtype
+from tunemill.config.model import Dtype, Embedding
 from tunemill.support.records import Value, is_empty
 
 RANDOM = "random"
@@ -34,6 +34,7 @@ class ModelEntry(Value):
     dtype: Dtype | None = None
     config: dict[str, Any] = Field(default_factory=dict)
     architecture: str | None = None
+    embedding: Embedding | None = Field(default=None, exclude_if=is_empty)
     revision: str | None = Field(default=None, exclude_if=is_empty)
     """In an export, the commit that it was resolved to."""
     dynamic: dict[str, DimensionSpec] = Field(default_factory=dict, exclude_if=is_empty)

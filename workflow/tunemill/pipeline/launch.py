@@ -17,6 +17,7 @@ from tunemill.config.load import check_config, load_config
 from tunemill.config.root import UNSAFE_IN_PATHS, Config
 from tunemill.errors import TunemillError
 from tunemill.paths import CONFIG_FILE, DEFAULT_CONFIG, PACKAGE
+from tunemill.pipeline.command import REPORTS_TO, RUNS_IN
 from tunemill.pipeline.run import COLLECTORS, Run, digest
 from tunemill.pipeline.scope import narrow
 from tunemill.pipeline.stages import job_of
@@ -92,6 +93,7 @@ class Launch:
             if not (self._is_alone and _lock(layout.scratch.absolute() / "run.lock")):
                 raise TunemillError(f"another run is using {layout.root}; wait for it to end")
             self.configured.write(layout.run)
+            print(f"{RUNS_IN}{layout.root}", file=sys.stderr)
         asked.force_incomplete = True  # as --rerun-incomplete does
         also = (name for name in {*asked.forcerun, *asked.until} if not self._has_wildcards(name))
         return narrow(self.configured, [*asked.targets, *also] if asked.targets else [])
@@ -114,6 +116,9 @@ class Launch:
         if is_new_collector:
             self._collectors.add(stage)
         run = self.run.model_copy(update={"collectors": tuple(sorted(self._collectors))})
+        asked = self._workflow.dag_settings
+        if is_new_collector and stage == "report" and not (asked.until or asked.omit_from):
+            print(f"{REPORTS_TO}{run.layout.report}", file=sys.stderr)
         if self._is_alone and (is_new_collector or not self._stale):
             run.write(self._run_file)
         job = job_of(run, stage, **names)

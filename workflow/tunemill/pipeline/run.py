@@ -17,6 +17,7 @@ from tunemill.config.benchmark import PEER_PACKAGES
 from tunemill.config.model import ModelSpec
 from tunemill.config.quality import Precision, QualityConfig
 from tunemill.config.root import Config
+from tunemill.config.sweep import Point
 from tunemill.config.target import TargetConfig
 from tunemill.config.user_code import local_modules
 from tunemill.database.database import Database
@@ -32,7 +33,7 @@ from tunemill.support.packages import installed_version
 from tunemill.support.records import Record, Value, checksum
 
 _VERSIONED = (
-    *("apache-tvm", "torch", "nncf", *PEER_PACKAGES),
+    *("apache-tvm", "torch", "nncf", "sentence-transformers", *PEER_PACKAGES),
     *filter(None, (suite.package for suite in SUITES.values())),
 )
 
@@ -52,6 +53,12 @@ class Model(Value):
     """The files of its data, but for images, and of its own metric."""
     examples_fingerprint: str = ""
     """Such a digest of its data and its metric. Empty if the model needs no examples."""
+    point: Point = Point()
+
+    @property
+    def shared_name(self) -> str:
+        """Its name in the tables, which all points of a sweep share."""
+        return self.entry.name.removesuffix(self.point.suffix)
 
     @property
     def has_examples(self) -> bool:
@@ -62,7 +69,7 @@ class Run(Record):
     """Jobs read this and not the config, so that an edit cannot reach a run that is under way."""
 
     FORMAT = "tunemill-run"
-    VERSION = 5
+    VERSION = 6
 
     config: Config
     models: dict[str, Model]
@@ -95,7 +102,10 @@ class Run(Record):
         contents = functools.cache(_contents)  # the models of a list share their data
         return cls(
             config=config,
-            models={entry.name: _model(entry, spec, contents) for entry, spec in entries},
+            models={
+                entry.name: _model(entry, spec, contents).model_copy(update={"point": point})
+                for entry, spec, point in entries
+            },
             machine=config.machine or machine.machine_name(),
             hardware=f"{machine.physical_cores()} cores of {machine.processor_name()}",
             versions={name: installed_version(name) for name in _VERSIONED},
@@ -132,6 +142,9 @@ class Run(Record):
     @property
     def builds_untuned(self) -> bool:
         return "tvm_untuned" in self.config.benchmark.against
+
+    def expects_failure(self, model: str) -> bool:
+        return any(map(self.config.expects_failure, (model, self.models[model].shared_name)))
 
     def check_names(self, model: str | None, target: str | None) -> None:
         for kind, name, known in (("model", model, self.models), ("target", target, self.targets)):

@@ -16,7 +16,7 @@ from tunemill.benchmark import statistics
 from tunemill.benchmark.measurement import Ratio
 from tunemill.config.benchmark import is_peer
 from tunemill.errors import TunemillError
-from tunemill.report.tables import read_manifest, read_table
+from tunemill.report.tables import find_report, read_manifest, read_table
 from tunemill.support.text import one_line
 
 ChangeKind = Literal[
@@ -120,12 +120,12 @@ def compare_runs(
 
 def _read_results(folder: Path) -> dict[tuple[str, str, str], list[SavedResult]]:
     """By model, target and machine, with a result for each shape."""
-    report = folder if (folder / "results.parquet").is_file() else folder / "report"
+    report = find_report(folder)
     processors = read_manifest(report).processors
     key = ["model", "target", "machine", "shape"]
     columns = [*key, "runner", "threads", "status", "reason", "median_ms", "precision", "quality"]
-    rows = read_table(report, "results", columns).to_pandas(integer_object_nulls=True)
-    samples = read_table(report, "samples", [*key, "runner", "block", "time_ms"]).to_pandas()
+    rows = _by_point(report, "results", columns)
+    samples = _by_point(report, "samples", [*key, "runner", "block", "time_ms"])
     samples_of = dict(list(samples.dropna().groupby(key)))
     results: dict[tuple[str, str, str], list[SavedResult]] = {}
     rows = rows.fillna({"shape": "", "reason": "", "precision": "float32"})
@@ -145,6 +145,13 @@ def _read_results(folder: Path) -> dict[tuple[str, str, str], list[SavedResult]]
             )
             results.setdefault(group[:3], []).append(result)
     return results
+
+
+def _by_point(report: Path, table: str, columns: list[str]) -> pd.DataFrame:
+    """Each point of a sweep counts as a model of its own."""
+    rows = read_table(report, table, [*columns, "sweep"]).to_pandas(integer_object_nulls=True)
+    rows["model"] += (" (" + rows.pop("sweep") + ")").fillna("")
+    return rows
 
 
 def _pair_shapes(

@@ -37,6 +37,8 @@ SpeedVerdict = Literal[
 
 # With less of its time in TVM than this, a bundle's latency is mostly PyTorch's.
 LEAST_TVM_SHARE = 0.5
+# The machine counts as noisy when the middle half of a runner's blocks spans more than this.
+NOISY_SPREAD = 0.10
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Finding:
     """The model, with its shape, target and machine where the run has several."""
     measurement: Measurement | None
     rows: tuple[RunnerResult, ...]
+    sample: int = 0
+    """Which of a dynamic model's samples it is."""
 
     @property
     def tvm(self) -> RunnerResult:
@@ -94,6 +98,14 @@ class Finding:
         if ratio.high is not None and ratio.high < 1:
             return "slower"
         return "no clear difference"
+
+    @property
+    def qualified_verdict(self) -> str:
+        """It says so if the lead or the loss is within twice a noisy machine's spread."""
+        ratio = None if self.mostly_pytorch or not self.passed else self.vs_best_peer
+        if ratio and self.noise > max(NOISY_SPREAD, abs(np.log(ratio.value)) / 2):
+            return f"{self.verdict}, but too noisy to trust"
+        return self.verdict
 
     @property
     def comparison(self) -> str:
@@ -202,6 +214,8 @@ class Totals:
     against_eager: float | None
     left_out: list[Finding]
     """Not in the geometric means, as they or their peers did not pass, or PyTorch does the work."""
+    sweeps: dict[str, list[Finding]]
+    """By model. They are not in the means either, which would hide what a sweep is for."""
 
 
 def read_findings(run: ReportInputs) -> list[Finding]:
@@ -209,11 +223,12 @@ def read_findings(run: ReportInputs) -> list[Finding]:
     several_machines = len({subject.machine for subject in run.subjects}) > 1
     findings = []
     for subject in run.subjects:
-        places = [subject.target] * several_targets + [subject.machine] * several_machines
+        places = [subject.point.label] * bool(subject.point.label)
+        places += [subject.target] * several_targets + [subject.machine] * several_machines
         measurements = read_measurements(subject.benchmark) if subject.benchmark else []
-        for measurement in measurements:
+        for sample, measurement in enumerate(measurements):
             label = _label(subject, [measurement.shape] * (len(measurements) > 1) + places)
-            findings.append(Finding(subject, label, measurement, measurement.rows))
+            findings.append(Finding(subject, label, measurement, measurement.rows, sample))
         if not measurements and (failure := subject.failure):
             row = RunnerResult(runner="tvm", status=failure.status, reason=one_line(failure.reason))
             findings.append(Finding(subject, _label(subject, places), None, (row,)))
@@ -232,7 +247,12 @@ def total(findings: list[Finding]) -> Totals:
     )
     ratios = table[["peer", "eager"]].map(lambda ratio: ratio.value if ratio else np.nan)
     models = table.groupby("subject", sort=False)[["passed", "mostly_pytorch"]].all()
-    logs = np.log(ratios[~table.mostly_pytorch]).groupby(table.subject, sort=False).mean()
+    sweeps = defaultdict(list)
+    for finding in findings:
+        if finding.subject.is_swept:
+            sweeps[finding.subject.model].append(finding)
+    averaged = ~table.mostly_pytorch & ~table.subject.map(lambda subject: subject.is_swept)
+    logs = np.log(ratios[averaged]).groupby(table.subject, sort=False).mean()
     means = np.exp(logs.mean()).dropna()
     return Totals(
         models=len(models),
@@ -245,4 +265,5 @@ def total(findings: list[Finding]) -> Totals:
         left_out=[
             f for f in findings if f.mostly_pytorch or not (f.vs_best_peer and f.tvm.speedup)
         ],
+        sweeps=dict(sweeps),
     )

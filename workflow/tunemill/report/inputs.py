@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tunemill.config.sweep import Point
 from tunemill.database.history import History
 from tunemill.outcome import Failure
 
@@ -28,6 +29,16 @@ class Subject:
     tasks: tuple[str, ...] = ()
     """The ids of the model's tasks."""
     expected_to_fail: bool = False
+    is_own: bool = True
+    """False for what another machine measured."""
+    point: Point = Point()  # noqa: RUF009
+    """Its values in the model's sweep. `model` is the name that all points share."""
+    swept_target: str | None = None
+    """If the target is one of a list of `threads`, the name that they share."""
+
+    @property
+    def is_swept(self) -> bool:
+        return bool(self.point.label or self.swept_target)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ def render_page(
         served=[(finding, row) for finding in findings for row in finding.served],
         tuning=tuning,
         overview=plots.overview([finding for finding in findings if not finding.mostly_pytorch]),
+        sweeps={
+            f"{model}: latency against throughput": svg
+            for model, points in list(totals.sweeps.items())[:MOST_PLOTTED]
+            if (svg := plots.sweep([finding for finding in points if finding.passed]))
+        },
         plots=[plots.details(f, tuning.curve(f)) if id(f) in plotted else {} for f in findings],
         most_plotted=MOST_PLOTTED if len(timed) > MOST_PLOTTED else None,
         opportunities=opportunities,

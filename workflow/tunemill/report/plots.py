@@ -3,10 +3,12 @@
 import io
 import math
 import warnings
+from typing import Any
 
 import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
@@ -30,6 +32,7 @@ _RUNNER_COLOURS = {
 _MARKERS = {"int8": "o", "bfloat16": "D"}
 _VERDICT_COLOURS = {"faster": "#0072b2", "slower": "#d55e00"}
 _GREY = "#7f7f7f"
+_SWEEP_AXES = {"batch_size": "batch {}", "seq_len": "{} tokens", "threads": "{} thread(s)"}
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -68,6 +71,61 @@ def details(finding: Finding, tuning_curve: list[tuple[float, float]]) -> dict[s
     if tuning_curve:
         figures["Best time against tuning time"] = _progress(tuning_curve)
     return figures
+
+
+@matplotlib.rc_context(_STYLE)
+def sweep(findings: list[Finding]) -> str | None:
+    """A line joins the points of a runner that differ only in their batch size, or else only in
+    their length, or else only in their threads. None if nothing has a throughput."""
+    varied = next(
+        (key for key in _SWEEP_AXES if len({_place(each)[key] for each in findings}) > 1), None
+    )
+    lines: dict[tuple[Any, ...], list[tuple[float, float, Any]]] = {}
+    for finding in findings:
+        place = _place(finding)
+        position = place.pop(varied) if varied else None
+        for row in finding.rows:
+            if rate := finding.items_per_second(row.runner):
+                key = (row.runner, row.precision, *place.values())
+                lines.setdefault(key, []).append((position, rate, finding.medians[row.runner]))
+    if not lines:
+        return None
+    axes, named = _axes("items per second", 4.8, 3.8), set()
+    for (runner, precision, *_), points in lines.items():
+        positions, rates, times = zip(*sorted(points), strict=True)
+        name = f"{runtime_of(runner)}, {precision}"
+        axes.plot(
+            rates,
+            times,
+            marker=_MARKERS.get(precision, "s"),
+            markersize=4,
+            linewidth=1.6 if runner == "tvm" else 0.8,
+            color=_colour(runner),
+            label=None if name in named else name,
+        )
+        named.add(name)
+        for position, *point in zip(positions, rates, times, strict=True):
+            if runner == "tvm" and varied:
+                text = _SWEEP_AXES[varied].format(position)
+                axes.annotate(text, point, (5, -3), textcoords="offset points", fontsize=7)
+    axes.set(ylabel="ms per call", xscale="log", yscale="log")
+    axes.margins(x=0.15)
+    axes.grid(axis="y")
+    for axis in (axes.xaxis, axes.yaxis):
+        _round_ticks(axis)
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+        axis.set_minor_formatter(NullFormatter())
+    return _svg(axes, legend=True, columns=2)
+
+
+def _place(finding: Finding) -> dict[str, Any]:
+    subject, measurement = finding.subject, finding.measurement
+    return dict(subject.point) | {
+        "threads": measurement.threads if measurement else subject.threads,
+        "target": subject.swept_target or subject.target,
+        "machine": subject.machine,
+        "sample": finding.sample,
+    }
 
 
 def _against_best_peer(findings: list[Finding]) -> str:
@@ -187,12 +245,16 @@ def _intervals(axes: Axes, ratios: pd.DataFrame, colour: str, label: str, models
     low, high = (ratios[end].astype(float).fillna(ratios.value) for end in ("low", "high"))
     axes.hlines(ratios.index, low, high, color=colour, linewidth=size / 3)
     axes.plot(ratios.value, ratios.index, "o", color=colour, markersize=size, label=label)
-    # The default ticks are at powers of ten, and most speedups lie between two of those.
-    left, right = axes.get_xlim()
+    _round_ticks(axes.xaxis)
+
+
+def _round_ticks(axis: Axis) -> None:
+    """The default ticks are at powers of ten, and most values lie between two of those."""
+    left, right = axis.get_view_interval()
     decades = math.log10(right / left)
     fine = (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
     steps = fine if decades < 0.9 else (1, 2, 5) if decades < 2.5 else (1,)
-    axes.xaxis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_locator(LogLocator(subs=steps))
 
 
 def _colour(runner: str) -> str:

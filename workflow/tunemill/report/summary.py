@@ -10,7 +10,7 @@ import pandas as pd
 from tunemill.config.benchmark import is_peer
 from tunemill.extract.calibration import LayerChoice
 from tunemill.report import formats
-from tunemill.report.findings import Finding, SpeedVerdict, Totals
+from tunemill.report.findings import NOISY_SPREAD, Finding, SpeedVerdict, Totals
 from tunemill.support.text import one_line, some_of
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -20,10 +20,8 @@ _DETAIL_CHARACTERS = 8_000
 _NOTES_SHOWN = 10
 _REFUSALS_SHOWN = 3
 _LAYERS_SHOWN = 3
+_SWEEPS_SHOWN = 3
 _OPEN_ROWS = 20
-
-# The machine counts as noisy when the middle half of a runner's blocks spans more than this.
-_NOISY_SPREAD = 0.10
 
 # An underscore between letters is not emphasis, and most model names have one.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#!@]|(?<![^\W_])_|_(?![^\W_])")
@@ -39,10 +37,40 @@ def summary_rows(findings: list[Finding]) -> list[dict[str, str]]:
             "vs eager": formats.ratio(finding.tvm.speedup),
             "best peer": finding.best_peer.runner if finding.best_peer else formats.NOTHING,
             "vs best peer": formats.ratio(finding.vs_best_peer),
-            "verdict": finding.verdict,
+            "verdict": finding.qualified_verdict,
             "precision": finding.comparison or finding.tvm.precision or formats.NOTHING,
         }
         for finding in findings
+    ]
+
+
+def verdict_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    """Few enough columns for a terminal."""
+    return [
+        {
+            "model": finding.label,
+            "verdict": finding.qualified_verdict if finding.passed else finding.tvm.status,
+            "ms": formats.number(finding.medians.get("tvm")),
+            "vs best peer": formats.ratio(finding.vs_best_peer),
+            "best peer": f"{peer.runner}, {peer.precision}" if peer else formats.NOTHING,
+        }
+        for finding, peer in ((finding, finding.best_peer) for finding in findings)
+    ]
+
+
+def sweep_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    return [
+        {
+            "model": finding.label,
+            "runner": row.runner,
+            "precision": row.precision or formats.NOTHING,
+            "ms": formats.number(finding.medians[row.runner]),
+            "items/s": formats.number(finding.items_per_second(row.runner)),
+        }
+        for finding in findings
+        if finding.subject.is_swept
+        for row in (finding.tvm, finding.best_peer)
+        if row and row.blocks
     ]
 
 
@@ -117,6 +145,7 @@ def serving_rows(findings: list[Finding]) -> list[dict[str, str]]:
 def detail_tables(findings: list[Finding]) -> dict[str, list[dict[str, str]]]:
     """By title, those that have rows."""
     tables = {
+        "Sweeps": sweep_rows(findings),
         "Serving": serving_rows(findings),
         "Speed against quality": quality_rows(findings),
         "Multiplications by type": type_rows(findings),
@@ -129,18 +158,24 @@ def headline(totals: Totals) -> str:
     sentences = [f"{totals.passed} of {totals.models} passed."]
     if totals.mostly_pytorch:
         sentences.append(f"Of those, {totals.mostly_pytorch} ran mostly or wholly in PyTorch.")
+    shown: list[SpeedVerdict] = ["faster", "slower", "no clear difference"]
+    counts = [f"{n} {each}" for each in shown if (n := totals.verdicts[each])]
+    if counts and totals.verdicts.total() > 1:
+        sentences.append(f"Verdicts: {', '.join(counts)}.")
     if totals.against_best_peer:
-        if totals.verdicts.total() > 1:
-            shown: list[SpeedVerdict] = ["faster", "slower", "no clear difference"]
-            counts = (f"{n} {each}" for each in shown if (n := totals.verdicts[each]))
-            sentences.append(f"Verdicts: {', '.join(counts)}.")
         means = f"{formats.times(totals.against_best_peer)} the speed of each model's best peer"
         if totals.against_eager:
             means += f", and {formats.times(totals.against_eager)} that of eager"
-        sentences.append(f"Geometric mean: {means}.")
+        sentences.append(f"Geometric mean{', without sweeps' * bool(totals.sweeps)}: {means}.")
+    for model, points in list(totals.sweeps.items())[:_SWEEPS_SHOWN]:
+        ratios = [f.vs_best_peer.value for f in points if f.vs_best_peer and not f.mostly_pytorch]
+        if ratios:
+            span = " to ".join(dict.fromkeys(map(formats.times, (min(ratios), max(ratios)))))
+            sentences.append(f"Over its sweep, {model} has {span} the speed of its best peer.")
+    if counts:
         sentences.append(f"Compared: {'; '.join(totals.comparisons)}.")
-        if totals.left_out:
-            sentences.append(f"Left out of the mean: {_names(totals.left_out)}.")
+    if totals.against_best_peer and totals.left_out:
+        sentences.append(f"Left out of the mean: {_names(totals.left_out)}.")
     return " ".join(sentences)
 
 
@@ -158,7 +193,7 @@ def warnings(findings: list[Finding]) -> Iterator[str]:
             f"Warning: little runs in TVM for {some_of(shares)}, so the time under tvm is mostly "
             f"PyTorch's. {advice}"
         )
-    if noisy := [finding for finding in findings if finding.noise > _NOISY_SPREAD]:
+    if noisy := [finding for finding in findings if finding.noise > NOISY_SPREAD]:
         worst = formats.percent(max(finding.noise for finding in noisy))
         yield (
             f"The machine was noisy while it timed {_names(noisy)}: the middle half of the blocks "

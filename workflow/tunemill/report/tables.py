@@ -58,9 +58,12 @@ SCHEMAS = {
             "served_p99_ms": _REAL,
             "start_ms": _REAL,
             "process_mb": _REAL,
+            "sweep": _TEXT,
         }
     ),
-    "samples": pa.schema(_PLACE | {"runner": _TEXT, "block": _WHOLE, "time_ms": _REAL}),
+    "samples": pa.schema(
+        _PLACE | {"runner": _TEXT, "block": _WHOLE, "time_ms": _REAL, "sweep": _TEXT}
+    ),
     "kernels": pa.schema(
         _PLACE
         | {
@@ -75,6 +78,7 @@ SCHEMAS = {
             "share_of_peak": _REAL,
             "tuned": pa.bool_(),
             "precision": _TEXT,
+            "sweep": _TEXT,
         }
     ),
     "trials": pa.schema(
@@ -96,6 +100,7 @@ _LATER_COLUMNS = (
     *("items_per_second", "size_mb", "memory_mb", "load_ms"),
     *("p99_ms", "callers", "served_calls", "served_items_per_second", "served_p99_ms"),
     *("start_ms", "process_mb"),
+    "sweep",
 )
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
@@ -106,7 +111,7 @@ class TablesManifest(Record):
     """The version is in its own file, as a table loses its metadata when a user saves it again."""
 
     FORMAT = "tunemill-report"
-    VERSION = 4
+    VERSION = 5
 
     tables: tuple[str, ...] = tuple(SCHEMAS)
     processors: dict[str, str] = Field(default_factory=dict)
@@ -152,6 +157,11 @@ def write_tables(run: ReportInputs, findings: list[Finding], out: Path) -> None:
     TablesManifest(processors=processors).write(out / MANIFEST_FILE)
 
 
+def find_report(folder: Path) -> Path:
+    """Users name a results folder, or the folder of the tables itself."""
+    return folder if (folder / "results.parquet").is_file() else folder / "report"
+
+
 def read_manifest(report: Path) -> TablesManifest:
     """Tables that were copied without their manifest are assumed to have the current format."""
     path = report / MANIFEST_FILE
@@ -176,7 +186,8 @@ def read_table(report: Path, name: str, columns: list[str]) -> pa.Table:
 def _place(finding: Finding) -> Row:
     """The columns that say what was measured, and where."""
     subject, measurement = finding.subject, finding.measurement
-    place = {"model": subject.model, "target": subject.target, "machine": subject.machine}
+    place: Row = {"model": subject.model, "target": subject.target, "machine": subject.machine}
+    place["sweep"] = subject.point.label or None
     if measurement is None:
         return place | {"threads": subject.threads}
     return place | {"shape": measurement.shape, "threads": measurement.threads}

@@ -1,7 +1,7 @@
 """Tables on the terminal."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -15,9 +15,11 @@ from tunemill.support.text import one_line
 _UNBOUNDED = 10_000
 
 
-def print_table(rows: Sequence[Mapping[str, Any]], title: str | None = None) -> None:
-    console = Console()
-    if not console.is_terminal:
+def print_table(
+    rows: Sequence[Mapping[str, Any]], title: str | None = None, stream: TextIO | None = None
+) -> None:
+    console = Console(file=stream, force_jupyter=False)
+    if not console.file.isatty():
         console.width = _UNBOUNDED
     if title:
         console.print(Text(title, style="bold"))

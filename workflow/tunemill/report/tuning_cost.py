@@ -41,7 +41,11 @@ class Opportunity:
 class TuningCost:
     def __init__(self, run: ReportInputs) -> None:
         self._exhausted = {key for key, each in run.histories.items() if each.is_exhausted()}
-        uses = {(each.model, each.target, task) for each in run.subjects for task in each.tasks}
+        uses = {
+            (each.model + each.point.suffix, each.target, task)
+            for each in run.subjects
+            for task in each.tasks
+        }
         models = pd.DataFrame(list(uses), columns=["model", *_TASK]).groupby(_TASK).size()
         table = trials_frame(run.histories if run.uses_database else {})
         table = table.astype({"latency_us": float, "seconds": float})

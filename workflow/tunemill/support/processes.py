@@ -5,8 +5,9 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -95,11 +96,21 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def ending_with_this_process(command: Sequence[str]) -> list[str]:
+    """The command behind this module, since `preexec_fn` is not safe in a process with threads."""
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+
+
 def _start(main: Callable[[Connection], None], connection: Connection, parent: int) -> None:
+    _end_with(parent)
+    main(connection)
+
+
+def _end_with(parent: int) -> None:
     # Linux does the killing, since a frozen or hung child cannot notice that its parent has died.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() == parent:
-        main(connection)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _describe_exit(code: int) -> str:
@@ -108,3 +119,8 @@ def _describe_exit(code: int) -> str:
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
     hint = ", as when memory runs out" if -code == signal.SIGKILL else ""
     return f"crashed with {name}{hint}"
+
+
+if __name__ == "__main__":
+    _end_with(int(sys.argv[1]))
+    os.execv(sys.argv[2], sys.argv[2:])

@@ -3,6 +3,7 @@
 from tunemill.models.sources.base import Source, Suite
 from tunemill.models.sources.fuser_log import FuserLog
 from tunemill.models.sources.huggingface import HuggingFace
+from tunemill.models.sources.pickled import Pickled
 from tunemill.models.sources.saved_program import SavedProgram
 from tunemill.models.sources.timm import Timm
 from tunemill.models.sources.torchbench import TorchBench
@@ -19,6 +20,7 @@ SOURCES: dict[str, Source] = {
         UserModule(),
         SavedProgram(),
         FuserLog(),
+        Pickled(),
     )
 }
 SUITES = {prefix: source for prefix, source in SOURCES.items() if isinstance(source, Suite)}

@@ -106,6 +106,11 @@ class Source(ABC):
         """
         raise NotImplementedError
 
+    def save_preprocessing(  # noqa: B027
+        self, entry: ModelEntry, module: "nn.Module", folder: Path
+    ) -> None:
+        """Writes the files that a server needs beside the bundle, such as a tokenizer's."""
+
     @abstractmethod
     def load(self, entry: ModelEntry) -> LoadedModel:
         """Build the model. The caller seeds first, and applies checkpoints and dtypes after."""

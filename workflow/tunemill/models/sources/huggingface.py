@@ -6,13 +6,14 @@ import functools
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tunemill.bundle.nesting import OUTPUT, describe, flattener
 from tunemill.config.model import ModelSpec
-from tunemill.errors import TunemillError
+from tunemill.errors import NetworkError, TunemillError
 from tunemill.models.downloads import network_faults
 from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
@@ -39,7 +40,13 @@ HUB_WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 PREPROCESSING_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "*processor_config.json")
+EMBEDDING_FILES = ("modules.json", "*sentence*.json", "[0-9]*_*/*")
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
+_PREPROCESSORS = {
+    "pixel_values": ("AutoImageProcessor", "image processor"),
+    "input_values": ("AutoFeatureExtractor", "feature extractor"),
+    "input_features": ("AutoFeatureExtractor", "feature extractor"),
+}
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +54,9 @@ log = logging.getLogger(__name__)
 class HuggingFace(Suite):
     prefix = "huggingface"
     package = "transformers"
-    options = frozenset({"seq_len", "image_size", "config", "architecture", "revision"})
+    options = frozenset(
+        {"seq_len", "image_size", "config", "architecture", "revision", "embedding"}
+    )
     prepares = frozenset({"texts", "images"})
 
     def listing(self, folders: Folders) -> Listing:
@@ -60,6 +69,13 @@ class HuggingFace(Suite):
         return ALIASES[ref][1] if ref in ALIASES else ref
 
     def entries(self, ref: str, spec: ModelSpec, folders: Folders) -> list[ModelEntry]:
+        if spec.embedding:
+            if spec.architecture or (_is_class_name(ref) and not _is_folder(ref, folders)):
+                raise TunemillError(
+                    f"`embedding` takes the classes that the model's files name; give {ref} "
+                    "as a hub id or a folder, without `architecture`"
+                )
+            spec = spec.model_copy(update={"weights": spec.weights or PRETRAINED})
         if _is_folder(ref, folders):
             _refuse_revision(spec, f"the folder {ref}")
             return [self._folder_entry(folders.resolve(ref), spec, folders)]
@@ -83,6 +99,8 @@ class HuggingFace(Suite):
         if weights and spec.weights is None:
             spec = spec.model_copy(update={"weights": PRETRAINED})
         files = [folder / "config.json", *weights]
+        patterns = [*PREPROCESSING_FILES, *(EMBEDDING_FILES if spec.embedding else ())]
+        files += sorted({file for each in patterns for file in folder.glob(each) if file.is_file()})
         name = folder.resolve().name
         return self.entry(str(folder), spec, folders, name=name, location=folder, files=files)
 
@@ -118,14 +136,35 @@ class HuggingFace(Suite):
     def image_transform(
         self, entry: ModelEntry, module: Any, size: tuple[int, int]
     ) -> Callable[[Any], Any]:
-        processor = _preprocessor("AutoImageProcessor", "image processor", entry)
+        processor = _preprocessor(*_PREPROCESSORS["pixel_values"], entry)
         return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
+
+    def save_preprocessing(self, entry: ModelEntry, module: Any, folder: Path) -> None:
+        module.config.save_pretrained(folder)
+        if _is_class_name(entry.ref):
+            return
+        kind = module.main_input_name
+        try:
+            if kind == "input_ids":
+                self.tokenizer(entry, module).save_pretrained(folder)
+            elif kind in _PREPROCESSORS:
+                _preprocessor(*_PREPROCESSORS[kind], entry).save_pretrained(folder)
+        except NetworkError:
+            raise
+        except (TunemillError, ImportError) as error:
+            log.warning("the bundle will have no preprocessing: %s", error)
 
     def load(self, entry: ModelEntry) -> LoadedModel:
         import torch
 
         from tunemill.models.sources.huggingface_inputs import FILLS, example_maker
 
+        if entry.embedding:
+            from tunemill.models.sources.sentence_embedding import SentenceEmbedding
+
+            whole = SentenceEmbedding(entry).eval()
+            disable_caches(whole)
+            return LoadedModel(whole, example_maker(whole, entry), FILLS)
         if _is_class_name(entry.ref):
             cls = _model_class(entry.ref)
             config = _default_config(cls, entry)
@@ -223,6 +262,11 @@ def _refuse_if_read(loaded: LoadedModel, missing: list[str], entry: ModelEntry) 
             f"{entry.ref} has no weight {missing[0]} for a {type(loaded.module).__name__}; "
             "set `architecture` to the class that it was trained as, or use `weights: random`"
         )
+
+
+def is_transformers_model(module: Any) -> bool:
+    transformers = sys.modules.get("transformers.modeling_utils")
+    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
 
 
 def disable_caches(module: Any) -> None:

@@ -18,13 +18,14 @@ class Export(Job):
 
     STAGE = "export"
     ARGUMENTS = ("model",)
-    VERSION = 3
+    VERSION = 4
     FAILS_AS = "fail_export"
 
     def settings(self) -> Any:
         model = self.run.models[self.model]
         suite = SUITES.get(model.entry.source)
         packages = ["torch", suite.package] if suite and suite.package else ["torch"]
+        packages += ["sentence-transformers"] if model.entry.embedding else []
         exported = model.model_dump(mode="json", include={"entry", "fingerprint"})
         return [exported, [self.run.versions[name] for name in packages]]
 

@@ -19,7 +19,7 @@ class Report(Job):
     """Write the tables, the summary and the page."""
 
     STAGE = "report"
-    VERSION = 3
+    VERSION = 4
     ECHO = True
 
     def settings(self) -> Any:
@@ -84,8 +84,9 @@ class Report(Job):
     def _subject(self, job: Benchmark) -> inputs.Subject:
         bundle, is_own = self.layout.bundle(job.target, job.model), job.machine == self.run.machine
         failure = None if is_made(job.folder) else job.failure()
+        model = self.run.models[job.model]
         return inputs.Subject(
-            model=job.model,
+            model=model.shared_name,
             target=job.target,
             machine=job.machine,
             threads=job.resolved_target().threads if is_own else None,
@@ -95,7 +96,10 @@ class Report(Job):
             # Another machine timed a bundle of its own making, which this one may have replaced.
             bundle=bundle if is_own and is_made(bundle) else None,
             tasks=Extract(self.run, job.model, job.target).task_ids(),
-            expected_to_fail=self.run.config.expects_failure(job.model),
+            expected_to_fail=self.run.expects_failure(job.model),
+            is_own=is_own,
+            point=model.point,
+            swept_target=self.run.targets[job.target].swept_name,
         )
 
     def _histories(self, subjects: list[inputs.Subject]) -> inputs.Histories:

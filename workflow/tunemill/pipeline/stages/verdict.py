@@ -31,7 +31,8 @@ class ExitStatus(Job):
 
     def work(self) -> None:
         run = self.run
-        for pattern in run.config.unmatched_expected_failures(run.models):
+        names = {*run.models, *(model.shared_name for model in run.models.values())}
+        for pattern in run.config.unmatched_expected_failures(names):
             shown = one_line(pattern, 80)
             fix = suggest(shown, run.models, otherwise="use the names that the report gives")
             print(
@@ -42,7 +43,7 @@ class ExitStatus(Job):
         for model, target in run.pairs:
             benchmark = Benchmark(run, model, target, machine=run.machine)
             last = benchmark.outcome_file if run.evaluates else run.layout.winners(target, model)
-            if (failure := Outcome.read(last).failure) and not run.config.expects_failure(model):
+            if (failure := Outcome.read(last).failure) and not run.expects_failure(model):
                 print(f"{model} on {target} ({failure.status}: {failure.reason})")
                 failed.append((model, failure.status))
         if failed:

@@ -1,0 +1,1 @@
+"""`tunemill.optimize`, `tunemill.wrap` and `tunemill.read_results`."""
