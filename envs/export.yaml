@@ -16,6 +16,7 @@ dependencies:
       - rich==15.0.0
       - safetensors==0.8.0
       - scipy==1.17.1
+      - sentence-transformers==6.3.0
       - timm==1.0.32
       - torch==2.14.1
       - torchvision==0.29.1

@@ -15,6 +15,7 @@ PREAMBLE = "import dataclasses\nimport torch\nfrom torch import nn\n"
 
 SLOWEST_FIRST = [
     "workflow",
+    "api",
     "benchmark",
     "tune",
     "kernels",

@@ -53,3 +53,21 @@ def built(host_target, tmp_path_factory):
         return bundle, tunemill.load(bundle)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    """A sentence-transformers folder, whose tokens are the letters a to e."""
+    from sentence_transformers import SentenceTransformer
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    plain, folder = tmp_path_factory.mktemp("plain"), tmp_path_factory.mktemp("encoder")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcde"]
+    BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(plain)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 50, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    BertModel(BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(
+        plain
+    )
+    SentenceTransformer(str(plain), device="cpu").save(str(folder), create_model_card=False)
+    return folder

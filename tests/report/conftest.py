@@ -9,6 +9,7 @@ import pytest
 from tunemill.benchmark.group import RunnerGroup
 from tunemill.benchmark.measurement import MEASUREMENT_FILE, KernelTime, Measurement, RunnerResult
 from tunemill.config.benchmark import BenchmarkConfig
+from tunemill.config.sweep import Point
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.history import FinishedSearch, History, Limits, TaskInfo, Trial
 from tunemill.outcome import Failure
@@ -39,6 +40,7 @@ class Results:
         facts=None,
         rows=None,
         types=None,
+        point=None,
         **latency_ms,
     ):
         """A runner's latency may also be a status. `facts` are further fields of `Measurement`,
@@ -79,9 +81,12 @@ class Results:
             measured_at=START,
             **facts or {},
         ).write(folder / MEASUREMENT_FILE)
-        bundle = self.root / "bundles" / "host" / model
+        point = Point(**point or {})
+        bundle = self.root / "bundles" / "host" / f"{model}{point.suffix}"
         place = (model, "host", self.machine)
-        self.subjects.append(Subject(*place, benchmark=folder, bundle=bundle, tasks=tasks))
+        self.subjects.append(
+            Subject(*place, benchmark=folder, bundle=bundle, tasks=tasks, point=point)
+        )
 
     def failed(self, model, reason="it raised", expected=False):
         log = self.root / "logs" / f"{len(self.subjects)}.log"

@@ -236,7 +236,8 @@ def first_run(tmp_path_factory):
             (project.folder / "submit").write_text(SUBMIT)
             submit = "sh submit {rule} {threads} {resources.placement} {resources.queue}"
             profile = project.pinned_profile("cluster-generic")
-            project.tunemill("run", *profile, "--cluster-generic-submit-cmd", submit)
+            printed = project.tunemill("run", *profile, "--cluster-generic-submit-cmd", submit)
+            (project.folder / "printed.txt").write_text(printed)
             (shared / "done").touch()
     return project
 

@@ -1,13 +1,32 @@
 """Tune PyTorch models with TVM's MetaSchedule, check them, and compare them with their peers."""
 
+import importlib
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunemill.errors import AccuracyWarning
 
 if TYPE_CHECKING:
+    from tunemill.api.optimization import optimize as optimize
+    from tunemill.api.results import read_results as read_results
+    from tunemill.api.stand_in import wrap as wrap
     from tunemill.runtime.model import Model
+
+_IMPORTED_ON_USE = {"optimize": "optimization", "wrap": "stand_in", "read_results": "results"}
+"""They need torch or pandas, which loading a bundle must not."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _IMPORTED_ON_USE:
+        raise AttributeError(f"module 'tunemill' has no attribute {name!r}")
+    if not Path(__file__).with_name("api").is_dir():
+        raise AttributeError(f"tunemill-runtime has no {name}; install tunemill in its place")
+    return getattr(importlib.import_module(f"tunemill.api.{_IMPORTED_ON_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_IMPORTED_ON_USE]
 
 
 def load(bundle: str | Path, threads: int | None = None) -> "Model":

@@ -46,6 +46,7 @@ from tunemill.runtime.dynamo import describe_argument, run_subgraph
 from tunemill.runtime.graph import LoadedGraph
 from tunemill.runtime.program import Steps
 from tunemill.runtime.tensors import to_numpy
+from tunemill.runtime.without_gradient import run_without_gradient
 from tunemill.support.text import one_line
 from tunemill.targets.instructions import check_runs_here
 from tunemill.targets.resolve import resolve_target
@@ -263,9 +264,7 @@ class _CompiledSubgraph:
         elif known.reduced and next(known.calls) in _CHECKED_CALLS:
             with _compiling:
                 known = self._specializations[key] = self._checked(known, args)
-        if torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args):
-            return _WithoutGradient.apply(known.run, *args)
-        return known.run(args)
+        return run_without_gradient(known.run, args)
 
     def _specialize(
         self, args: Sequence[Any], earlier: tuple[Example, ...] = ()

@@ -52,6 +52,8 @@ def optimize(
     fallback: bool = False,
     tuning: Mapping[str, Any] | None = None,
     benchmark: Mapping[str, Any] | None = None,
+    lock_dir: str | Path | None = None,
+    limits: Mapping[str, Any] | None = None,
     **unknown: Any,
 ) -> nn.Module:
     """Tune the model, check its answers and time it. Returns a module that stands in for it.
@@ -85,7 +87,7 @@ def optimize(
         "tuning": _given(tuning, minutes=minutes, trials=trials),
         "benchmark": _given(benchmark, against=[against] if isinstance(against, str) else against),
         "retry_failed": True,
-    }
+    } | _given(None, limits=limits, lock_dir=lock_dir and Path(lock_dir).expanduser().absolute())
     config = check_config(settings)
     layout = Layout(config.results)
     layout.scratch.mkdir(parents=True, exist_ok=True)

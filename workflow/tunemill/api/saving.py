@@ -26,9 +26,11 @@ from pathlib import Path
 
 from tunemill.models.sources.pickled import unpickle
 
-{name} = (lambda function: lambda *args: function(*args))(
-    unpickle(Path(__file__).with_suffix(".pt"))
-)
+FUNCTION = unpickle(Path(__file__).with_suffix(".pt"))
+
+
+def {name}(*args):
+    return FUNCTION(*args)
 '''
 
 
@@ -41,7 +43,7 @@ def save(value: Any, file: Path, what: str) -> None:
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise TunemillError(
             f"{what} cannot be pickled for the workflow's jobs: {one_line(str(error), 200)}; "
-            "remove that object from it, or put it in a file and name that in a config, with `path:`"
+            "remove that object from it, or give the model to a config, as path:FILE,class:NAME"
         ) from error
 
 
@@ -56,8 +58,7 @@ def save_function(function: Callable[..., Any], folder: Path, name: str) -> Path
 def save_data(data: Any, folder: Path) -> Path:
     """Arrays by name, texts, or the inputs of one call after another."""
     if isinstance(data, Mapping):
-        arrays = {name: as_array(each) for name, each in data.items() if _is_array(each, name)}
-        np.savez(folder / "data.npz", **arrays)
+        np.savez(folder / "data.npz", **{name: _array(each, name) for name, each in data.items()})
         return folder / "data.npz"
     items = data() if callable(data) else data
     if isinstance(items, np.ndarray | torch.Tensor):
@@ -80,12 +81,11 @@ def are_texts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(x, str) for x in value)
 
 
-def _is_array(value: Any, name: str) -> bool:
+def _array(value: Any, name: str) -> Any:
     if not isinstance(value, np.ndarray | torch.Tensor):
-        raise TunemillError(
-            f"data[{name!r}] is a {type(value).__name__}; give a tensor or an array"
-        )
-    return True
+        raise TunemillError(f"data[{name!r}] is a {type(value).__name__}; give a tensor")
+    array = as_array(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array  # npz lacks it
 
 
 def _copied(item: Any) -> Any:

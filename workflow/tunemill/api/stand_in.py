@@ -209,7 +209,7 @@ def _assemble(
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     forward.__signature__ = inspect.Signature([receiver, *parameters])  # type: ignore[attr-defined]
     members = {"forward": forward, "__module__": original.__module__}
-    stand_in: StandIn = object.__new__(type(original.__name__, (StandIn, original), members))
+    stand_in: Any = object.__new__(type(original.__name__, (StandIn, original), members))
     vars(stand_in).update(vars(nn.Module().eval()) | attributes)
     # Libraries take a module's device and type from its first parameter.
     empty = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)

@@ -19,7 +19,7 @@ BATCH_SAMPLES = (1, 8)
 
 def tokenizer_for(model: nn.Module, given: Any, is_needed: bool) -> Any:
     """A copy, without the padding and truncation that its last call left set."""
-    tokenizer = given if given is not None else getattr(model, "tokenizer", None)
+    tokenizer: Any = given if given is not None else getattr(model, "tokenizer", None)
     if not hasattr(tokenizer, "save_pretrained"):
         if given is not None:
             raise TunemillError(f"`tokenizer` is a {type(given).__name__}; give a transformers one")

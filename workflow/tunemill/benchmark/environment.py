@@ -24,7 +24,7 @@ def describe(
     facts["python"] = platform.python_version()
     peers = [name for name in settings.runtimes if name in PEER_PACKAGES]
     for package in (*_ALWAYS, *peers, *["nncf"] * (precision == "int8" and "openvino" in peers)):
-        facts[package] = installed_version(package) or "not installed under this name"
+        facts[package] = installed_version(package) or "not installed"
     return facts
 
 

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from importlib import metadata
@@ -25,13 +26,18 @@ from tunemill.pipeline.run import Run
 from tunemill.pipeline.stages.resolve import Resolve
 from tunemill.pipeline.supervisor import GIBIBYTE
 from tunemill.support import cgroups, machine
-from tunemill.support.packages import EXTRAS, how_to_install, installed_version
+from tunemill.support.packages import (
+    EXTRAS,
+    TORCHVISION_MISMATCH,
+    how_to_install,
+    installed_version,
+)
 from tunemill.support.quick_import import import_tvm_without_torch
 from tunemill.support.text import one_line
 from tunemill.targets.instructions import why_not_here
 from tunemill.targets.target import Target
 
-_PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake", "onnxruntime")
+_PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake")
 
 
 def doctor(
@@ -59,6 +65,7 @@ def doctor(
     check("python", platform.python_version)
     for name in (*_PINNED, *EXTRAS):
         check(name, _version, name)
+    check("torchvision's operators", _torchvision)
     check("cores", _cores)
     check("memory", _memory)
     check("config", read_config)
@@ -91,6 +98,13 @@ def _version(name: str) -> str:
     return version
 
 
+def _torchvision() -> str:
+    command = [sys.executable, "-P", "-c", "import torchvision"]
+    if subprocess.run(command, capture_output=True).returncode:
+        raise TunemillError(TORCHVISION_MISMATCH)
+    return "they load"
+
+
 def _cores() -> str:
     facts = [f"{machine.physical_cores()} of {machine.processor_name()}"]
     if (quota := cgroups.cpu_quota()) is not None:
@@ -107,7 +121,9 @@ def _memory() -> str:
 
 
 def _models(config: Config) -> str:
-    models = Run.start(config).models
+    run = Run.start(config)
+    run.check_cost_model()
+    models = run.models
     for source in {model.entry.source for model in models.values()} & SUITES.keys():
         SUITES[source].check_installed()
     for peer in config.benchmark.runtimes:

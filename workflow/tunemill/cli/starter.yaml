@@ -22,5 +22,5 @@ tuning:
   minutes: 2 # at most, per model; raise it later and the trials so far are kept
 
 benchmark:
-  # Also inductor, torchscript and tvm_untuned. OpenVINO needs the peers extra.
+  # Also inductor, torchscript and tvm_untuned. A peer that is not installed is skipped.
   against: [eager, onnxruntime, openvino]

@@ -65,7 +65,8 @@ class ModelSpec(Section):
 
     model: str | None = Field(default=None, min_length=1, max_length=4096)
     """`torchvision:NAME`, `timm:NAME`, `huggingface:ID`, `torchbench:NAME`,
-    `path:FILE,class:NAME`, `FILE.pt2`, `list:FILE`, `fuser_log:FILE`, `pickle:FILE`, or a bare name."""
+    `path:FILE,class:NAME`, `FILE.pt2`, `list:FILE`, `fuser_log:FILE`, `pickle:FILE`, or a
+    bare name."""
     suite: str | None = None
     """`torchvision`, `timm`, `huggingface` or `torchbench`. Without `model`, every model of that
     suite. With `model`, the suite that its bare names belong to."""

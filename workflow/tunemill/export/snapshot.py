@@ -183,15 +183,7 @@ class Snapshot:
         self._pending.append((path, value, write))
 
     def _add_namespace(self, owner: type | types.ModuleType) -> None:
-        module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
-        # A class from a notebook or a script has no module here, but its methods name their file.
-        methods = (each for each in vars(owner).values() if isinstance(each, types.FunctionType))
-        own = (
-            [each.__code__.co_filename for each in methods if owner.__module__ == "__main__"]
-            if isinstance(owner, type)
-            else []
-        )
-        if not any(map(is_users_file, [getattr(module, "__file__", None), *own])):
+        if not any(map(is_users_file, _files_of(owner))):
             return
         for key, value in vars(owner).items():
             if callable(value) or not key.startswith("__"):
@@ -272,6 +264,15 @@ def _holds_model_data(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0]
     is_machinery = package == "torch" or package in sys.stdlib_module_names
     return isinstance(value, nn.Module | types.SimpleNamespace) or not is_machinery
+
+
+def _files_of(owner: type | types.ModuleType) -> list[str | None]:
+    """A class that was pickled from a notebook or a script has its file only in its methods."""
+    if isinstance(owner, type) and owner.__module__ == "__main__":
+        methods = (each for each in vars(owner).values() if isinstance(each, types.FunctionType))
+        return [each.__code__.co_filename for each in methods]
+    module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+    return [getattr(module, "__file__", None)]
 
 
 @functools.cache

@@ -153,8 +153,8 @@ def _identify(model: str, suite: str | None, folders: Folders) -> tuple[Source, 
     prefix, colon, ref = model.partition(":")
     if prefix == "onnx" or (model.lower().endswith(".onnx") and prefix != "huggingface"):
         raise TunemillError(
-            f"{one_line(model, 200)} is an ONNX model, and tunemill reads only PyTorch models; give "
-            "the one that it was exported from, as path:FILE,class:NAME or FILE.pt2"
+            f"{one_line(model, 200)} is an ONNX model, and tunemill reads only PyTorch models; "
+            "give the one that it was exported from, as path:FILE,class:NAME or FILE.pt2"
         )
     if colon and prefix in SOURCES:
         if not ref.strip():

@@ -29,7 +29,7 @@ from tunemill.models.sources import SUITES
 from tunemill.models.sources.base import Folders
 from tunemill.paths import Layout
 from tunemill.support import machine
-from tunemill.support.packages import installed_version
+from tunemill.support.packages import how_to_install, installed_version
 from tunemill.support.records import Record, Value, checksum
 
 _VERSIONED = (
@@ -142,6 +142,16 @@ class Run(Record):
     @property
     def builds_untuned(self) -> bool:
         return "tvm_untuned" in self.config.benchmark.against
+
+    def check_cost_model(self) -> None:
+        """TVM's own spaces are searched by `evolutionary`, unless a `replay-*` strategy is set."""
+        tuning = self.config.tuning
+        is_stock = tuning.space == "stock" or any(each.is_gpu for each in self.targets.values())
+        evolves = tuning.strategy == "evolutionary" or (
+            is_stock and not tuning.strategy.startswith("replay")
+        )
+        if self.tunes and tuning.trials and evolves and not installed_version("xgboost"):
+            raise TunemillError(f"evolutionary search needs XGBoost; {how_to_install('xgboost')}")
 
     def expects_failure(self, model: str) -> bool:
         return any(map(self.config.expects_failure, (model, self.models[model].shared_name)))

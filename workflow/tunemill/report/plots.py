@@ -80,7 +80,7 @@ def sweep(findings: list[Finding]) -> str | None:
     varied = next(
         (key for key in _SWEEP_AXES if len({_place(each)[key] for each in findings}) > 1), None
     )
-    lines: dict[tuple[Any, ...], list[tuple[float, float, Any]]] = {}
+    lines: dict[tuple[Any, ...], list[tuple[Any, float, float]]] = {}
     for finding in findings:
         place = _place(finding)
         position = place.pop(varied) if varied else None

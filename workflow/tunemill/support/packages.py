@@ -1,21 +1,34 @@
 """What is installed here, and which extra brings what is not."""
 
+import contextlib
 from importlib import metadata
 
 EXTRAS = {
     "transformers": "huggingface",
+    "sentence-transformers": "huggingface",
     "timm": "timm",
+    "onnxruntime": "onnxruntime",
+    "xgboost": "xgboost",
     "openvino": "peers",
     "nncf": "peers",
     "snakemake-executor-plugin-slurm": "cluster",
 }
+TORCHVISION_MISMATCH = (
+    "torchvision does not load beside this build of torch; install it again from the index that "
+    "torch came from"
+)
+_OTHER_BUILDS = {
+    "onnxruntime": ("onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-rocm"),
+    "xgboost": ("xgboost-cpu",),
+}
+"""Packages that install the same module."""
 
 
 def installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    for name in (package, *_OTHER_BUILDS.get(package, ())):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
 
 
 def how_to_install(package: str) -> str:

@@ -31,8 +31,8 @@ class ExitStatus(Job):
 
     def work(self) -> None:
         run = self.run
-        names = {*run.models, *(model.shared_name for model in run.models.values())}
-        for pattern in run.config.unmatched_expected_failures(names):
+        known = {*run.models, *(model.shared_name for model in run.models.values())}
+        for pattern in run.config.unmatched_expected_failures(known):
             shown = one_line(pattern, 80)
             fix = suggest(shown, run.models, otherwise="use the names that the report gives")
             print(
