@@ -97,7 +97,7 @@ save(model, pathlib.Path(sys.argv[1]), "")
         (torch.ones(4), {"name": "../up"}, "cannot be a name"),
         (torch.ones(4), {"data": 3}, "`data` is a int"),
         (torch.ones(4), {"data": "missing.npz"}, "there is no file"),
-        ({"y": torch.ones(4)}, {}, "do not fit forward"),
+        ((), {}, "do not fit forward"),
         (["a sentence"], {}, "need a tokenizer"),
     ],
 )

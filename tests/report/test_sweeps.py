@@ -51,6 +51,6 @@ def test_a_verdict_says_when_noise_could_explain_it(results):
     results.timed("steady", tvm=10, eager=11)
     ending = Ending.read(results.write() / "report" / ENDING_FILE)
     close, far, steady = (row["verdict"] for row in ending.verdicts)
-    assert close.endswith("too noisy to trust") and far == steady == "faster"
+    assert "too noisy" in close and far == steady == "faster"
     for name in ("index.html", "summary.md"):
         assert (results.report / name).read_text().count(close) == 1

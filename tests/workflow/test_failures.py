@@ -47,6 +47,9 @@ def test_a_second_run_repeats_the_verdict_and_no_work_and_json_gives_only_the_ro
     done = subprocess.run(command, cwd=failed.folder, capture_output=True)
     assert (done.returncode, json.loads(done.stdout)) == (1, failed.table("results"))
     assert failed.job_dates() == before
+    *_, reason, log = done.stderr.decode().splitlines()
+    assert reason.startswith("crashes: fail_export: ") and "SIGABRT" in reason
+    assert log == "Log: my résults/logs/export/crashes.log"
 
 
 def test_retry_takes_up_only_what_failed(failed):

@@ -3,8 +3,10 @@
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -48,7 +50,35 @@ def test_the_examples_that_read_results_work(project):
         *blocks("bundles.md", "python")[:2],
         *blocks("database.md", "python"),
         blocks("importer.md", "python")[0],
-        *blocks("../README.md", "python"),
     ]
     for script in scripts:
         subprocess.run([sys.executable, "-c", script], cwd=project.folder, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["../README.md", "python.md"])
+def test_the_examples_from_python_work(page, tmp_path):
+    subprocess.run(
+        [sys.executable, "-c", "".join(blocks(page, "python"))], cwd=tmp_path, check=True
+    )
+    assert list(tmp_path.glob("results/bundles/host/*/libmodel.so"))
+
+
+@pytest.mark.slow
+def test_the_tutorial_works(tmp_path):
+    for block in blocks("tutorial.md", "python") + blocks("tutorial.md", "yaml"):
+        (tmp_path / block.split()[1]).write_text(block)
+    folder = Path(sys.executable).parent
+    for program, *arguments in commands("tutorial.md"):
+        subprocess.run([folder / program, *arguments], cwd=tmp_path, check=True)
+    serve, ask = (shlex.split(x)[1:] for x in blocks("tutorial.md", "console")[0].splitlines())
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serve[serve.index("--bind") + 1] = f"fd://{listener.fileno()}"
+        command = [folder / serve[0], *serve[1:]]
+        with subprocess.Popen(command, cwd=tmp_path, pass_fds=[listener.fileno()]) as server:
+            try:
+                address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+                answer = urllib.request.urlopen(address, ask[2].encode(), timeout=60).read()
+            finally:
+                server.terminate()
+    assert re.search(b"exception|error", answer, re.IGNORECASE)

@@ -107,6 +107,7 @@ class _Reader:
         self._layout: Layout | None = None
         self._reports = self._in_table = False
         self._failed_rules: set[str] = set()
+        self._failed_jobs: list[set[str]] = []
         self._error = ""
 
     def read(self, line: str) -> None:
@@ -127,7 +128,12 @@ class _Reader:
 
     def _show(self, text: str) -> None:
         if started := re.match(r"Job (\d+): (.*)", text):
-            self._progress.start(started[1], started[2])
+            # The later jobs of a model that failed only pass its failure on.
+            if not any(names <= set(started[2].split()) for names in self._failed_jobs):
+                self._progress.start(started[1], started[2])
+        elif failed := re.match(r"(\w+) ([^:]+): (fail_\w+|timeout): ", text):
+            self._failed_jobs.append(set(failed[2].split()))
+            self._progress.say(f"{failed[2].split()[-1]}: {failed[3]} in {failed[1]}")
         elif finished := re.match(r"Finished jobid: (\d+)", text):
             self._progress.finish(finished[1])
         elif self._in_table and (row := re.fullmatch(r"(\w+) +(\d+)", text)):

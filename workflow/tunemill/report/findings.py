@@ -104,7 +104,8 @@ class Finding:
         """It says so if the lead or the loss is within twice a noisy machine's spread."""
         ratio = None if self.mostly_pytorch or not self.passed else self.vs_best_peer
         if ratio and self.noise > max(NOISY_SPREAD, abs(np.log(ratio.value)) / 2):
-            return f"{self.verdict}, but too noisy to trust"
+            is_clear = self.verdict != "no clear difference"
+            return f"{self.verdict}, but too noisy to trust" if is_clear else "too noisy to tell"
         return self.verdict
 
     @property

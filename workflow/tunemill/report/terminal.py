@@ -1,5 +1,6 @@
 """Tables on the terminal."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
@@ -18,8 +19,9 @@ _UNBOUNDED = 10_000
 def print_table(
     rows: Sequence[Mapping[str, Any]], title: str | None = None, stream: TextIO | None = None
 ) -> None:
-    console = Console(file=stream, force_jupyter=False)
-    if not console.file.isatty():
+    is_terminal = (stream or sys.stdout).isatty()
+    console = Console(file=stream, force_jupyter=False, force_terminal=is_terminal)
+    if not is_terminal:
         console.width = _UNBOUNDED
     if title:
         console.print(Text(title, style="bold"))
