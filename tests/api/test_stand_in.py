@@ -108,6 +108,16 @@ def test_what_it_cannot_do_raises(bundle):
         parent.state_dict()
     with pytest.raises(TunemillError, match="cannot move"):
         parent.half()
+    with pytest.raises(TunemillError, match="cannot change"):
+        stand_in.layer = nn.Identity()
+    with pytest.raises(TunemillError, match="cannot change"):
+        parent.load_state_dict({}, strict=False)
+
+
+def test_the_bundle_answers_for_a_model_that_was_compiled_in_place(bundle):
+    (model := Ranker()).compile(backend="eager")
+    (stand_in := tunemill.wrap(bundle, model))(X)
+    assert stand_in.bundle_calls == 1
 
 
 def test_a_bundle_stands_in_for_no_other_model(bundle):
@@ -115,6 +125,9 @@ def test_a_bundle_stands_in_for_no_other_model(bundle):
         tunemill.wrap(bundle, Ranker(seed=1))
     with pytest.raises(TunemillError, match="made from a Ranker, and this is a Linear"):
         tunemill.wrap(bundle, nn.Linear(16, 8))
+    (adapted := Ranker()).adapter = nn.Linear(16, 8)
+    with pytest.raises(TunemillError, match="without adapter"):
+        tunemill.wrap(bundle, adapted)
     with torch.device("meta"):
         weightless = Ranker()
     assert tunemill.wrap(bundle, weightless).best(X) == Ranker().eval().best(X)

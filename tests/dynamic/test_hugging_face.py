@@ -93,6 +93,9 @@ def test_the_stand_in_follows_the_conventions_of_transformers(stages, tiny_encod
     for other in ({"output_hidden_states": True}, {"position_ids": tokens}, {"use_cache": True}):
         with pytest.raises(TunemillError, match=f"built without {next(iter(other))}"):
             stand_in(tokens, **other)
+    original.config.output_hidden_states = True
+    with pytest.raises(TunemillError, match="built without output_hidden_states"):
+        stand_in(tokens)
 
 
 @pytest.mark.parametrize("embedding", [True, "unnormalized"])

@@ -25,6 +25,7 @@ import tunemill
 from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.errors import TunemillError
 from tunemill.importer.stage import import_module
+from tunemill.runtime.native import NativeStep
 
 ROOT = Path(__file__).parents[2]
 PREAMBLE = """
@@ -112,6 +113,51 @@ def test_beside_torch_its_threads_are_used_even_across_forks(folder):
         text=True,
     )
     run(folder, script, OMP_PROC_BIND="close", OMP_PLACES="threads", EXPECTED=expected)
+
+
+def test_workers_keep_to_the_cpus_that_a_forked_child_is_pinned_to(folder):
+    script = """
+    call(model := tunemill.load("bundle", threads=2))
+
+    def pinned():
+        os.sched_setaffinity(0, one := {min(os.sched_getaffinity(0))})
+        call(model)
+        masks = [os.sched_getaffinity(int(each)) for each in os.listdir("/proc/self/task")]
+        assert masks == [one, one]
+
+    in_child(pinned)
+    """
+    run(folder, script)
+
+
+def test_with_omp_proc_bind_other_callers_are_not_kept_to_the_first_cpu(folder):
+    script = """
+    everywhere = os.sched_getaffinity(0)
+    torch_operation()
+    model, seen, tokens = tunemill.load("bundle", threads=1), [], np.load("tokens.npy")
+
+    def serve():
+        while everywhere not in seen:
+            model(tokens)
+        seen.append(os.sched_getaffinity(0))
+
+    (request := threading.Thread(target=serve)).start()
+    while everywhere not in seen:
+        time.sleep(0.001)
+        seen.append(os.sched_getaffinity(request.native_id))
+    request.join()
+    assert len(seen[-1]) == 1
+    """
+    run(folder, script, OMP_PROC_BIND="close", OMP_PLACES="threads")
+
+
+def test_a_failed_open_does_not_reach_another_models_library(folder, varying):
+    script = """
+    import ctypes
+    first = ctypes.CDLL(os.environ["OTHER"] + "/libmodel.so", ctypes.RTLD_GLOBAL)
+    assert not ctypes.CDLL("bundle/libmodel.so").tunemill_open(b"nowhere", 0)
+    """
+    run(folder, script, OTHER=str(varying.bundle))
 
 
 def test_copying_another_bundle_over_a_loaded_one_changes_nothing(folder, varying):
@@ -256,3 +302,8 @@ def test_a_bundle_with_pytorch_steps_runs_its_kernels_natively_too(build, tmp_pa
     assert model.manifest.fallback_ops and not (bundle / "libmodel.so").exists()
     assert model.library and not model.machines
     torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), module(x))
+    with torch.autocast("cpu"):
+        answer = model(x)
+    torch.testing.assert_close(answer, module(x))
+    with pytest.raises(TunemillError, match="takes float32, and PyTorch gave it"):
+        NativeStep(model.library, "tvm0").run([x.bfloat16()], True)

@@ -30,7 +30,9 @@ def test_lists_give_a_job_for_each_combination_and_survive_the_runs_file(tmp_pat
     }
     assert {each.shared_name for each in run.models.values()} == {"resnet18"}
     assert all(map(run.expects_failure, run.models))
-    targets = [(each.name, each.threads, each.swept_name) for each in run.targets.values()]
+    targets = [
+        (each.name, each.threads, run.config.swept_name(each)) for each in run.targets.values()
+    ]
     assert targets == [("host-t1", 1, "host"), ("host-t2", 2, "host")]
     run.write(tmp_path / "run.json")
     assert Run.read(tmp_path / "run.json") == run

@@ -70,6 +70,7 @@ def optimize(
     model = unwrapped(model)
     module = compiled_part(model)
     inputs = [inputs] if isinstance(inputs, str) else inputs
+    data = saving.first_items(data)
     needs_tokenizer = saving.are_texts(inputs) or saving.are_texts(data) or _is_text_file(data)
     tokenizer = texts.tokenizer_for(model, tokenizer, needs_tokenizer)
     if saving.are_texts(inputs):

@@ -1,6 +1,7 @@
 """Turns live objects into the files that a config can name."""
 
 import functools
+import itertools
 import pickle
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -55,24 +56,28 @@ def save_function(function: Callable[..., Any], folder: Path, name: str) -> Path
     return file
 
 
-def save_data(data: Any, folder: Path) -> Path:
-    """Arrays by name, texts, or the inputs of one call after another."""
-    if isinstance(data, Mapping):
-        np.savez(folder / "data.npz", **{name: _array(each, name) for name, each in data.items()})
-        return folder / "data.npz"
+def first_items(data: Any) -> Any:
+    """A list of calls' inputs or of texts. None, a path and arrays by name stay as they are."""
+    if data is None or isinstance(data, str | Path | Mapping):
+        return data
     items = data() if callable(data) else data
-    if isinstance(items, np.ndarray | torch.Tensor):
-        items = (items[at : at + 1] for at in range(len(items)))
+    if isinstance(array := items, np.ndarray | torch.Tensor):
+        items = (array[at : at + 1] for at in range(len(array)))
     if not isinstance(items, Iterable):
         raise TunemillError(
             f"`data` is a {type(items).__name__}; give a path, texts, arrays by name, or the "
             "inputs of one call after another"
         )
-    # A view would bring all of its base's memory along.
-    kept = [_copied(item) for item, _ in zip(items, range(MAX_EXAMPLES), strict=False)]
-    if not are_texts(kept):
-        return save_function(functools.partial(iter, kept), folder, "data")
-    lines = (" ".join(text.splitlines()) for text in kept)
+    return list(map(_copied, itertools.islice(items, MAX_EXAMPLES)))
+
+
+def save_data(data: Mapping[str, Any] | list[Any], folder: Path) -> Path:
+    if isinstance(data, Mapping):
+        np.savez(folder / "data.npz", **{name: _array(each, name) for name, each in data.items()})
+        return folder / "data.npz"
+    if not are_texts(data):
+        return save_function(functools.partial(iter, data), folder, "data")
+    lines = (" ".join(text.splitlines()) for text in data)
     (folder / "data.txt").write_text("\n".join(lines), encoding="utf-8", errors="replace")
     return folder / "data.txt"
 
@@ -89,6 +94,7 @@ def _array(value: Any, name: str) -> Any:
 
 
 def _copied(item: Any) -> Any:
+    """The pickle of a view would hold all of its base's memory."""
     item = dict(item) if isinstance(item, Mapping) else item
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), item)
 

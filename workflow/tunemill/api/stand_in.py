@@ -13,15 +13,16 @@ from torch.utils._pytree import tree_leaves
 
 import tunemill
 from tunemill.api.results import rows_of
+from tunemill.bundle.structure import Signature
 from tunemill.errors import TunemillError
 from tunemill.export.identity import IDENTITY_FILE, Identity
 from tunemill.models.sources.huggingface import is_transformers_model
+from tunemill.models.sources.sentence_embedding import SentenceEmbedding
 from tunemill.runtime.model import Model
 from tunemill.runtime.without_gradient import run_without_gradient
 
-_FROM_CONFIG = ("return_dict", "output_attentions", "output_hidden_states")
-"""transformers takes these from the model's config, unless a call gives them."""
-_MODULES_OWN = frozenset(vars(nn.Module()))
+_MODULES_OWN = frozenset([*vars(nn.Module()), "_compiled_call_impl", "forward"])
+"""Hooks, and all else that would run the original's code."""
 
 
 def wrap(
@@ -36,7 +37,13 @@ def wrap(
     bundle, compiled = Path(bundle).expanduser().absolute(), compiled_part(model)
     loaded = tunemill.load(bundle, threads)
     record = bundle / IDENTITY_FILE
-    if record.exists() and (difference := Identity.read(record).difference(compiled)):
+    identity = Identity.read(record) if record.exists() else None
+    if identity and identity.class_name == SentenceEmbedding.__name__:
+        raise TunemillError(
+            f"the bundle {bundle} includes the pooling, so it stands in for no transformer; "
+            "call it through tunemill.load, or make one without `embedding`"
+        )
+    if identity and (difference := identity.difference(compiled)):
         raise TunemillError(
             f"the bundle {bundle} {difference}; wrap the model that it was made from, or make one "
             "from this model with tunemill.optimize (a config's default is `weights: random`)"
@@ -68,7 +75,7 @@ def stand_in_for(model: nn.Module, loaded: Model, fallback: bool) -> nn.Module:
     attributes = {
         name: value
         for name, value in vars(compiled).items()
-        if name not in {*_MODULES_OWN, "forward"} and not _holds_weights(value)
+        if name not in _MODULES_OWN and not _holds_weights(value)
     }
     dtypes = (each.dtype for each in compiled.parameters() if each.is_floating_point())
     typical = {"device": torch.device("cpu"), "dtype": next(dtypes, torch.float32)}
@@ -123,34 +130,33 @@ class StandIn(nn.Module):
     def _from_bundle(self, declared: inspect.Signature, args: Any, kwargs: dict[str, Any]) -> Any:
         signature = self._loaded.signature
         built_for = {each.name for each in signature.parameters}
-        positional = (x.name for x in declared.parameters.values() if x.kind < x.VAR_POSITIONAL)
-        # Arguments past the bundle's own are judged by name, as they may be at their defaults.
-        named = dict(itertools.islice(zip(positional, args, strict=False), len(built_for), None))
-        given, args = named | kwargs, args[: len(args) - len(named)]
-        as_tuple = False
-        if is_transformers_model(self) and "return_dict" not in built_for:
-            as_tuple = given.pop("return_dict", None) is False
-        for name in given.keys() - built_for:
-            if not self._is_default(declared, name, given.pop(name)):
-                raise TunemillError(
-                    f"the bundle was built without {name}; leave it at its default, or give it in "
-                    "the example inputs"
-                )
-        inputs = signature.bind(args, given)
-        result = signature.result(run_without_gradient(self._loaded.run, inputs))
-        return result.to_tuple() if as_tuple and hasattr(result, "to_tuple") else result
-
-    def _is_default(self, declared: inspect.Signature, name: str, value: Any) -> bool:
-        defaults = [declared.parameters[name].default] if name in declared.parameters else []
+        names = [x.name for x in declared.parameters.values() if x.kind < x.VAR_POSITIONAL]
+        if twice := kwargs.keys() & names[: len(args)]:
+            raise TypeError(f"forward() got multiple values for argument {twice.pop()!r}")
+        # The bundle numbers what `forward` takes as `*args`.
+        names += [f"input{index}" for index in range(len(names), len(args))]
+        given, as_tuple = dict(zip(names, args, strict=False)) | kwargs, False
         if is_transformers_model(self):
-            defaults += [None] if name in _FROM_CONFIG or not defaults else []
-            defaults += [getattr(self.config, name, None)] if name in _FROM_CONFIG else []
-            defaults += [None, False] if name == "use_cache" else []
-        is_plain = isinstance(value, bool | int | float | str)
-        return any(
-            value is each or (is_plain and type(value) is type(each) and value == each)
-            for each in defaults
+            as_tuple = _take_output_options(given, self.config, signature)
+        for name in given.keys() - built_for:
+            if not _is_default(given.pop(name), declared.parameters.get(name)):
+                raise _built_without(name)
+        inputs = signature.bind((), given)
+        result = signature.result(run_without_gradient(self._loaded.run, inputs))
+        return result.to_tuple() if as_tuple else result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module | nn.Parameter):
+            self._refuse_change()
+        super().__setattr__(name, value)
+
+    def _refuse_change(self, *_: Any, **__: Any) -> None:
+        raise TunemillError(
+            "a stand-in's layers and weights are in its bundle, and cannot change; change the "
+            "original, and optimize it again"
         )
+
+    add_module = register_parameter = _load_from_state_dict = _refuse_change
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -198,6 +204,45 @@ class StandIn(nn.Module):
         return _assemble, (original, declared, self.no_weights.dtype, attributes)
 
 
+def _is_default(value: Any, parameter: inspect.Parameter | None) -> bool:
+    """Of the names that `**kwargs` takes, only None counts as left out."""
+    default = parameter.default if parameter else None
+    is_plain = isinstance(value, bool | int | float | str) and isinstance(
+        default, bool | int | float | str
+    )
+    return value is default or (is_plain and value == default)
+
+
+def _built_without(name: str) -> TunemillError:
+    return TunemillError(
+        f"the bundle was built without {name}; leave it at its default, or give it in the example "
+        "inputs"
+    )
+
+
+def _take_output_options(given: dict[str, Any], config: Any, signature: Signature) -> bool:
+    """Removes transformers' options from a call, and checks them against what the bundle returns.
+    The config gives those that the call does not. Returns whether to make the result a tuple."""
+    built_for, returns = {each.name for each in signature.parameters}, signature.returns
+
+    def option(name: str) -> Any:
+        value = given.pop(name, None)
+        return getattr(config, name, None) if value is None else value
+
+    if "use_cache" not in built_for and given.pop("use_cache", None):
+        raise _built_without("use_cache")
+    if returns.kind != "model_output":
+        return False
+    present = [
+        str(key) for key, x in zip(returns.keys, returns.children, strict=True) if x.children
+    ]
+    for part in ("attentions", "hidden_states"):
+        has = any(key.endswith(part) for key in present)
+        if (name := f"output_{part}") not in built_for and option(name) and not has:
+            raise _built_without(name)
+    return "return_dict" not in built_for and option("return_dict") is False
+
+
 def _assemble(
     original: type, declared: inspect.Signature, dtype: torch.dtype, attributes: dict[str, Any]
 ) -> StandIn:
@@ -223,8 +268,6 @@ def _holds_weights(value: Any) -> bool:
 
 
 def _for_inference(model: nn.Module) -> nn.Module:
-    """The model in evaluation mode. It is not changed, and its weights are not copied."""
-    if not any(part.training for part in model.modules()):
-        return model
+    """A copy in evaluation mode, which shares the model's weights."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}).eval()

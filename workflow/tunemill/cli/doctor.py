@@ -126,7 +126,7 @@ def _models(config: Config) -> str:
     models = run.models
     for source in {model.entry.source for model in models.values()} & SUITES.keys():
         SUITES[source].check_installed()
-    for peer in config.benchmark.runtimes:
+    for peer in config.benchmark.runtimes if "against" in config.benchmark.model_fields_set else ():
         if peer in PEER_PACKAGES and installed_version(peer) is None:
             raise TunemillError(f"the peer {peer} would be skipped; {how_to_install(peer)}")
     quantizes = any(model.precision == "int8" for model in models.values())

@@ -12,6 +12,7 @@ import tvm
 from tvm import relax, tirx
 
 from tunemill.backends.cpu.build import pipeline_for
+from tunemill.backends.cpu.passes.threads import thread_limit
 from tunemill.bundle.files import (
     C_FILES,
     CARRIED_FOLDER,
@@ -156,7 +157,8 @@ class _Compiler:
         kernels = [_describe(segment.name, each, graph, refused) for each in chosen.values()]
         loops = (loop for each in chosen.values() for loop in find(each.function.body, tirx.For))
         is_parallel = any(loop.kind == tirx.ForKind.PARALLEL for loop in loops)
-        return CompiledSegment(segment.name, graph, kernels, numbers, code, is_parallel)
+        limits = {each.symbol: thread_limit(each.function.body) for each in chosen.values()}
+        return CompiledSegment(segment.name, graph, kernels, numbers, code, is_parallel, limits)
 
     def _export(
         self, module: tvm.IRModule, scheduled: tvm.IRModule, executor: str, file: Path | None

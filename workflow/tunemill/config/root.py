@@ -110,6 +110,15 @@ class Config(Section):
                 )
         return self
 
+    def swept_name(self, target: TargetConfig) -> str | None:
+        """The name that it shares with other targets of a list of `threads`."""
+
+        def shared(each: TargetConfig) -> tuple[Any, ...]:
+            return each.name.removesuffix(f"-t{each.threads}"), each.target, each.rpc
+
+        is_swept = sum(shared(each) == shared(target) for each in self.targets) > 1
+        return shared(target)[0] if is_swept else None
+
     def expects_failure(self, model: str) -> bool:
         return any(_matches(model, pattern) for pattern in self.expected_failures)
 

@@ -68,12 +68,6 @@ class TargetConfig(Section):
         changes = ({"name": check_name(f"{self.name}-t{n}"), "threads": n} for n in counts)
         return [self.model_copy(update=each) for each in changes]
 
-    @property
-    def swept_name(self) -> str | None:
-        """The name of the target that `swept` made this one from."""
-        name = self.name.removesuffix(f"-t{self.threads}")
-        return None if name == self.name else name
-
     def description(self) -> dict[str, Any]:
         """The target as a mapping. A bare word stands under `kind`, though it may be a tag."""
         return parse_target(self.target) if isinstance(self.target, str) else dict(self.target)

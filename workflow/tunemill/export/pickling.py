@@ -17,7 +17,7 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """TorchScript and modules with parametrizations, such as `weight_norm`, refuse pickle."""
         if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
-            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+            return copyreg.__newobj__, (type(value),), torch.nn.Module.__getstate__(value)  # type: ignore[attr-defined]
         if not isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             return super().reducer_override(value)
         archive = io.BytesIO()

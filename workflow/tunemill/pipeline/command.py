@@ -83,10 +83,9 @@ def run_snakemake(command: Sequence[str], directory: Path, progress: Progress) -
         try:
             for line in stack.enter_context(process.stderr):
                 reader.read(line)
-        except KeyboardInterrupt:
+        except BaseException:
             process.terminate()  # a Ctrl-C has reached the jobs too
-            for line in process.stderr:
-                reader.read(line)
+            process.stderr.read()
             raise
         finally:
             status = process.wait()
@@ -109,6 +108,7 @@ class _Reader:
         self._failed_rules: set[str] = set()
         self._failed_jobs: list[set[str]] = []
         self._error = ""
+        self._verdicts_lines: list[str] = []
 
     def read(self, line: str) -> None:
         text = re.sub(r"\x1b\[[\d;]*m", "", line).rstrip("\n")
@@ -139,6 +139,8 @@ class _Reader:
         elif self._in_table and (row := re.fullmatch(r"(\w+) +(\d+)", text)):
             self._in_table = row[1] != "total"
             self._progress.expect(row[1], int(row[2]))
+        elif re.match(r"\S+ on \S+ \(\w+: |Log: ", text):
+            self._verdicts_lines.append(text)
         elif text.startswith(_WARNS):
             self._progress.say(text)
         self._in_table |= text == "Job stats:"
@@ -151,5 +153,6 @@ class _Reader:
         if self._reports and (status == 0 or self._failed_rules == {"verdict"}):
             ending = Ending.read(layout.report / ENDING_FILE)
         cause = self._error or "Snakemake stopped with an error"
-        reason = cause if ending else f"{cause}\nLog: {shown(layout.log('snakemake'))}"
+        details = self._verdicts_lines or [f"Log: {shown(layout.log('snakemake'))}"]
+        reason = cause if ending else "\n".join([cause, *details])
         return Ended(status, layout.root, ending, reason, "", "")

@@ -90,6 +90,8 @@ class Launch:
             return self.configured
         if workflow.executor_plugin is not None and not workflow.dryrun:
             layout = self.configured.layout
+            if not self._uses_conda:
+                self.configured.check_cost_model()
             if not (self._is_alone and _lock(layout.scratch.absolute() / "run.lock")):
                 raise TunemillError(f"another run is using {layout.root}; wait for it to end")
             self.configured.write(layout.run)
@@ -146,8 +148,7 @@ class Launch:
     def command(self, wildcards: Any, input: Any) -> str:
         """`tunemill`, without an activated environment. Snakemake does not track a parameter that
         takes `input`, so moving the project or its environment makes no job stale."""
-        methods = {method.name for method in self._workflow.deployment_settings.deployment_method}
-        if "CONDA" not in methods:
+        if not self._uses_conda:
             return f"{shlex.quote(sys.executable)} -P -m tunemill"
         # The environments hold dependencies only. This folder adds the package and nothing else.
         link = STATE / "tunemill" / "path" / "tunemill"
@@ -168,6 +169,11 @@ class Launch:
         if self._on_cluster:
             return self.configured.targets[wildcards.target].threads or _CLUSTER_TIMING_THREADS
         return int(self._workflow.resource_settings.cores or 1)
+
+    @property
+    def _uses_conda(self) -> bool:
+        methods = self._workflow.deployment_settings.deployment_method
+        return "CONDA" in {method.name for method in methods}
 
     @property
     def _on_cluster(self) -> bool:

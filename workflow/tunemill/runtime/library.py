@@ -16,6 +16,7 @@ from tunemill.bundle.integrity import damaged_file
 from tunemill.errors import TunemillError
 
 ALIGNMENT = 64
+_MFD_CLOEXEC = 1
 
 
 class TensorInfo(ctypes.Structure):
@@ -117,7 +118,14 @@ class Library:
 
 def _load(code: bytes) -> ctypes.CDLL:
     """From a copy in memory, which nobody can overwrite while it runs."""
-    with os.fdopen(os.memfd_create("tunemill"), "wb") as file:
+    # Many builds of Python, such as uv's and conda's, have no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tunemill", _MFD_CLOEXEC)
+    if descriptor < 0:
+        cause = os.strerror(ctypes.get_errno())
+        raise TunemillError(
+            f"loading a bundle needs memfd_create ({cause}); allow that system call"
+        )
+    with os.fdopen(descriptor, "wb") as file:
         file.write(code)
         file.flush()
         # dlopen returns an earlier library for a path that it has seen, so each is spelled anew.

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tunemill.errors import TunemillError
 from tunemill.runtime.library import ALIGNMENT, Input, Library, Output
-from tunemill.runtime.tensors import Array, numpy_dtype, to_numpy, to_torch
+from tunemill.runtime.tensors import Array, dtype_name, numpy_dtype, to_numpy, to_torch
 
 _CHEAPER_TO_COPY = 8192
 """Up to this many bytes, copying an array takes less time than asking NumPy for its address."""
@@ -27,7 +28,8 @@ class NativeFunction:
         model = library.c.tunemill_step(library.model, step.encode()) if step else library.model
         if not model:
             raise library.error()
-        self._new_frame = functools.partial(_Frame, library, c_void_p(model))
+        self._model = c_void_p(model)
+        self._new_frame = functools.partial(_Frame, library, self._model)
         self._idle_frames: Callable[..., list[_Frame]]
         self._idle_frames = functools.lru_cache(_REMEMBERED_SHAPES)(lambda *shapes: [])
 
@@ -40,6 +42,24 @@ class NativeFunction:
         outputs = frame.call(inputs, as_torch)
         idle.append(frame)
         return list(map(to_torch, outputs)) if as_torch else outputs
+
+
+class NativeStep(NativeFunction):
+    """Its inputs may come from PyTorch, whose global settings can change their dtypes."""
+
+    def __init__(self, library: Library, step: str) -> None:
+        super().__init__(library, step)
+        signature = library.c.tunemill_describe(self._model).contents
+        self._dtypes = [each.dtype.decode() for each in signature.inputs[: signature.input_count]]
+
+    def run(self, inputs: Sequence[Array], as_torch: bool) -> list[Array]:
+        for value, wanted in zip(inputs, self._dtypes, strict=True):
+            if dtype_name(value.dtype) != wanted:
+                raise TunemillError(
+                    f"a compiled step takes {wanted}, and PyTorch gave it {value.dtype}; "
+                    "call the bundle with the default dtype that it was exported under"
+                )
+        return super().run(inputs, as_torch)
 
 
 class _Frame:
@@ -89,8 +109,8 @@ class _Frame:
         return [each.copy() if each.nbytes <= _CHEAPER_TO_COPY else each for each in results]
 
 
-def _staging(argument: Any, shape: Shape, dtype_name: str) -> Staged:
-    dtype = numpy_dtype(dtype_name)
+def _staging(argument: Any, shape: Shape, name: str) -> Staged:
+    dtype = numpy_dtype(name)
     if math.prod(shape) * dtype.itemsize > _CHEAPER_TO_COPY:
         return None
     return _point_at_new(argument, shape, dtype), argument.data

@@ -15,7 +15,7 @@ from tunemill.errors import TunemillError
 from tunemill.runtime.dispatch import Dispatcher
 from tunemill.runtime.graph import Instrument, LoadedGraph
 from tunemill.runtime.library import Library
-from tunemill.runtime.native import NativeFunction
+from tunemill.runtime.native import NativeStep
 from tunemill.runtime.tensors import FlatFunction
 from tunemill.runtime.threads import default_threads
 from tunemill.runtime.weights import read_weights
@@ -62,7 +62,7 @@ class Steps:
 
     def _step(self, name: str) -> FlatFunction:
         if self.library:
-            return NativeFunction(self.library, name).run
+            return NativeStep(self.library, name).run
         check_tvm_version(self._bundle, self._manifest)
         from tunemill.runtime.tvm_step import TvmStep
 

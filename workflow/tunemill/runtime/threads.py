@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 
+from tunemill.errors import TunemillError
 from tunemill.support.machine import usable_cpus
 from tunemill.targets.target import Target
 
@@ -13,9 +14,12 @@ _SHARE_THE_CPUS = -3
 
 class _Pool(threading.local):
     threads = 0
+    has_workers = False
+    is_lost = False
 
 
 _pool = _Pool()
+os.register_at_fork(after_in_child=lambda: setattr(_pool, "is_lost", _pool.has_workers))
 
 
 def default_threads(target: Target) -> int:
@@ -25,6 +29,11 @@ def default_threads(target: Target) -> int:
 
 def use_threads(threads: int) -> None:
     """For kernels launched from the calling thread, whatever the environment's variables say."""
+    if _pool.is_lost and threads > 1:
+        raise TunemillError(
+            "this bundle runs on TVM's threads, which were lost in a fork; compile it again, or "
+            "make the first call after the fork"
+        )
     if _pool.threads == threads:
         return
     allowed = sorted(os.sched_getaffinity(0))
@@ -34,4 +43,4 @@ def use_threads(threads: int) -> None:
 
     configure = tvm_ffi.get_global_func("runtime.config_threadpool")
     configure(_SHARE_THE_CPUS, threads, [str(cpu) for cpu in cpus])
-    _pool.threads = threads
+    _pool.threads, _pool.has_workers = threads, True

@@ -30,7 +30,7 @@ class TorchStep:
         self._main = self._function(TorchCode.read(code_file(folder, name)).main)
 
     def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return self._main(*inputs)
 
     def _function(self, function: Function) -> Callable[..., Any]:

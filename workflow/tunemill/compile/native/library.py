@@ -54,7 +54,7 @@ def write_library(
         objects = [
             _kernel_object(each, compiler, folder) for each in segments.values() if each.code
         ]
-        options = f"-Wl,--version-script=exports,-z,defs,-z,noexecstack,-soname,{name}"
+        options = f"-Wl,--version-script=exports,-Bsymbolic,-z,defs,-z,noexecstack,-soname,{name}"
         inputs = [f"-I{SOURCES}", "tables.c", "runtime.o", *objects, "-lm", "-ldl"]
         _run(folder, compiler, *FLAGS, "-shared", options, *inputs, "-o", name)
         shutil.move(folder / name, bundle / name)

@@ -26,6 +26,8 @@ class CompiledSegment:
     code: bytes
     """The kernels' object file."""
     is_parallel: bool
+    thread_limits: Mapping[str, int]
+    """By kernel name. 0 stands for all threads."""
 
 
 class Base(NamedTuple):
@@ -55,6 +57,8 @@ class Plan:
     outputs: list[Tensor] = field(default_factory=list)
     """Both give the place in the arena for a caller's data that cannot be used where it is."""
     calls: list[tuple[CompiledKernel, list[Tensor]]] = field(default_factory=list)
+    thread_limits: list[int] = field(default_factory=list)
+    """One for each call."""
     guards: list[tuple[Guard, Tensor]] = field(default_factory=list)
     copies: list[tuple[Tensor, int]] = field(default_factory=list)
     """The outputs, by number, that no kernel writes in place."""
@@ -108,6 +112,7 @@ def _add_calls(
             for index, (buffer, argument) in enumerate(zip(buffers, kernel.arguments, strict=True))
         ]
         plan.calls.append((kernel, arguments))
+        plan.thread_limits.append(segment.thread_limits[kernel.name])
     plan.is_parallel |= segment.is_parallel
     return [
         weights[segment.weights.outputs[view]]
@@ -154,6 +159,7 @@ def _with_addresses(plan: Plan, results: Sequence[Tensor]) -> Plan:
         inputs=list(map(in_arena, plan.inputs)),
         outputs=list(map(in_arena, outputs)),
         calls=[(kernel, list(map(final, arguments))) for kernel, arguments in plan.calls],
+        thread_limits=plan.thread_limits,
         guards=[(guard, final(tensor)) for guard, tensor in plan.guards],
         copies=[(final(tensor), number) for tensor, number in copies],
         arena_bytes=arena_bytes,

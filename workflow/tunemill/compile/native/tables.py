@@ -145,10 +145,11 @@ class _Writer:
         calls = [
             struct(
                 self._kernels[symbol_of(kernel)],
+                threads,
                 len(arguments),
                 array("Argument", (self._argument(plan, each) for each in arguments)),
             )
-            for kernel, arguments in plan.calls
+            for (kernel, arguments), threads in zip(plan.calls, plan.thread_limits, strict=True)
         ]
         copies = [struct(self._address(plan, tensor), output) for tensor, output in plan.copies]
         scalars = "\n".join(

@@ -13,7 +13,7 @@ from typing import Any
 
 from tunemill.bundle.nesting import OUTPUT, describe, flattener
 from tunemill.config.model import ModelSpec
-from tunemill.errors import NetworkError, TunemillError
+from tunemill.errors import TunemillError
 from tunemill.models.downloads import network_faults
 from tunemill.models.entry import PRETRAINED, ModelEntry
 from tunemill.models.sources.base import Folders, Listing, LoadedModel, Suite, unknown_model
@@ -140,7 +140,7 @@ class HuggingFace(Suite):
         return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
 
     def save_preprocessing(self, entry: ModelEntry, module: Any, folder: Path) -> None:
-        module.config.save_pretrained(folder)
+        save_config(module, folder)
         if _is_class_name(entry.ref):
             return
         kind = module.main_input_name
@@ -149,10 +149,8 @@ class HuggingFace(Suite):
                 self.tokenizer(entry, module).save_pretrained(folder)
             elif kind in _PREPROCESSORS:
                 _preprocessor(*_PREPROCESSORS[kind], entry).save_pretrained(folder)
-        except NetworkError:
-            raise
-        except (TunemillError, ImportError) as error:
-            log.warning("the bundle will have no preprocessing: %s", error)
+        except Exception as error:  # the model itself needs none, so it must not fail for this
+            log.warning("warning: the bundle will have no preprocessing: %s", error)
 
     def load(self, entry: ModelEntry) -> LoadedModel:
         import torch
@@ -262,6 +260,11 @@ def _refuse_if_read(loaded: LoadedModel, missing: list[str], entry: ModelEntry) 
             f"{entry.ref} has no weight {missing[0]} for a {type(loaded.module).__name__}; "
             "set `architecture` to the class that it was trained as, or use `weights: random`"
         )
+
+
+def save_config(module: Any, folder: Path) -> None:
+    """`save_pretrained` would refuse some configs that a model runs with."""
+    module.config.to_json_file(folder / "config.json")
 
 
 def is_transformers_model(module: Any) -> bool:

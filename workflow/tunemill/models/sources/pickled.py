@@ -45,7 +45,7 @@ class Pickled(Source):
     def save_preprocessing(self, entry: ModelEntry, module: Any, folder: Path) -> None:
         assert entry.location is not None
         if huggingface.is_transformers_model(module):
-            module.config.save_pretrained(folder)
+            huggingface.save_config(module, folder)
         if entry.location.with_name(TOKENIZER_FOLDER).is_dir():
             self.tokenizer(entry, module).save_pretrained(folder)
 

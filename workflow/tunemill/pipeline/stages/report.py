@@ -99,7 +99,7 @@ class Report(Job):
             expected_to_fail=self.run.expects_failure(job.model),
             is_own=is_own,
             point=model.point,
-            swept_target=self.run.targets[job.target].swept_name,
+            swept_target=self.run.config.swept_name(self.run.targets[job.target]),
         )
 
     def _histories(self, subjects: list[inputs.Subject]) -> inputs.Histories:

@@ -45,7 +45,6 @@ class MakePlan(Job):
     @busy_machine()
     def work(self, out: Path) -> None:
         run, layout = self.run, self.layout
-        run.check_cost_model()
         # Were the run killed after this job, an old merge would pass for the merge of this plan.
         Merge(run).outcome_file.unlink(missing_ok=True)
         if layout.outcomes(Tune.STAGE).exists():

@@ -45,6 +45,7 @@ class ExitStatus(Job):
             last = benchmark.outcome_file if run.evaluates else run.layout.winners(target, model)
             if (failure := Outcome.read(last).failure) and not run.expects_failure(model):
                 print(f"{model} on {target} ({failure.status}: {failure.reason})")
+                print(f"Log: {run.layout.root / failure.log}")
                 failed.append((model, failure.status))
         if failed:
             models, statuses = zip(*failed, strict=True)

@@ -10,9 +10,15 @@ and this pass gives it that many iterations. TVM's own pipeline ignores the mark
 import tvm_ffi
 from tvm import tirx
 
-from tunemill.support.rewriting import replace_variables
+from tunemill.support.rewriting import find, replace_variables
 
 THREADS = "tunemill.threads"
+
+
+def thread_limit(body: tirx.Stmt) -> int:
+    """The most threads that a scheduled kernel asks for, or 0 for all."""
+    marks = (loop.annotations for loop in find(body, tirx.For))
+    return max((int(each[THREADS]) for each in marks if THREADS in each), default=0)
 
 
 def limit_threads(body: tirx.Stmt) -> tirx.Stmt:

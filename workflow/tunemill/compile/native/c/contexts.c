@@ -7,6 +7,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#define AVERAGED_CALLS 8
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Runtime *runtimes;
 
@@ -39,17 +41,35 @@ static Context *new_context(const Runtime *runtime) {
     return NULL;
 }
 
-/* The call gets up to `threads`, but only those that the calls now running leave free. The first
- * free context is taken, so later ones are used only under load, and never start many workers. */
-Context *acquire_context(Runtime *runtime, int threads) {
+/* The default number of threads never grows, since the teams are made for it. */
+void count_cpus(Runtime *runtime) {
+    int cpus = usable_cpus(&runtime->cpus);
+    if (!runtime->has_own_count && cpus < runtime->threads) runtime->threads = cpus;
+    runtime->budget = runtime->threads > cpus ? runtime->threads : cpus;
+    runtime->was_forked = false;
+}
+
+/* An equal share among the calls that run now, or that have lately run at once if those are more.
+ * Otherwise one call would take every CPU, and leave the next a single thread. */
+static int share_of_cpus(Runtime *runtime) {
+    int running = 1;
+    for (Context *each = runtime->contexts; each; each = each->next) running += each->threads > 0;
+    runtime->callers += (running - runtime->callers) / AVERAGED_CALLS;
+    int usual = (int)(runtime->callers + 0.5);
+    int share = runtime->budget / (usual > running ? usual : running);
+    return share < 1 ? 1 : share < runtime->threads ? share : runtime->threads;
+}
+
+/* The first free context is taken, so later ones are used only under load, and start few workers. */
+Context *acquire_context(Runtime *runtime, bool is_parallel) {
     pthread_mutex_lock(&lock);
-    int spare = runtime->budget;
-    for (Context *each = runtime->contexts; each; each = each->next) spare -= each->threads;
+    if (runtime->was_forked) count_cpus(runtime); /* a server may pin its workers after the fork */
+    int threads = share_of_cpus(runtime);
     Context **link = &runtime->contexts;
     while (*link && (*link)->threads) link = &(*link)->next;
     if (!*link) *link = new_context(runtime);
     Context *context = *link;
-    if (context) context->threads = spare < 1 ? 1 : spare < threads ? spare : threads;
+    if (context) context->threads = is_parallel ? threads : 1;
     pthread_mutex_unlock(&lock);
     return context;
 }
@@ -91,7 +111,8 @@ static void in_parent(void) {
 
 /* A context that another thread was using may be in any state, so the child drops it. */
 static void in_child(void) {
-    for (Runtime *runtime = runtimes; runtime; runtime = runtime->next)
+    for (Runtime *runtime = runtimes; runtime; runtime = runtime->next) {
+        runtime->was_forked = true;
         for (Context **link = &runtime->contexts; *link;) {
             if ((*link)->threads) {
                 *link = (*link)->next;
@@ -100,6 +121,7 @@ static void in_child(void) {
                 link = &(*link)->next;
             }
         }
+    }
     pthread_mutex_unlock(&lock);
     openmp_after_fork(true);
 }

@@ -24,6 +24,7 @@ static int call_kernel(const Call *call, Context *context) {
         };
         context->arguments[at] = (Any){TENSOR_POINTER, 0, {&context->tensors[at]}};
     }
+    limit_launches(context->team, call->threads);
     Any result = {0, 0, {NULL}};
     return tables.kernels[call->kernel](NULL, context->arguments, call->argument_count, &result);
 }

@@ -159,8 +159,7 @@ int tunemill_run(tunemill_model *model, const tunemill_input *inputs, int input_
     Request request = {entry, inputs,        outputs, sizes, first_piece(entry, sizes),
                        NULL,  runtime->times};
     if (check_memory(&request, output_count)) return -1;
-    request.context =
-        acquire_context(runtime, request.first.graph->is_parallel ? runtime->threads : 1);
+    request.context = acquire_context(runtime, request.first.graph->is_parallel);
     if (!request.context) return -1;
     int status = run_in_team(request.context->team, request.context->threads, dispatch, &request);
     release_context(request.context);
@@ -195,9 +194,9 @@ tunemill_model *tunemill_open(const char *bundle, int threads) {
     }
     for (int at = 0; at < tables.entry_count; at++)
         models[at] = (tunemill_model){&tables.entries[at], runtime};
-    int cpus = usable_cpus(&runtime->cpus);
-    runtime->threads = threads ? threads : tables.threads < cpus ? tables.threads : cpus;
-    runtime->budget = runtime->threads > cpus ? runtime->threads : cpus;
+    runtime->threads = threads ? threads : tables.threads;
+    runtime->has_own_count = threads;
+    count_cpus(runtime);
     runtime->weights = weights;
     runtime->warning = accuracy_warning(bundle);
     register_runtime(runtime);

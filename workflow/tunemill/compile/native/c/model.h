@@ -63,7 +63,8 @@ const tunemill_signature *tunemill_describe(const tunemill_model *model);
 /* The most threads that a call uses. */
 int tunemill_threads(const tunemill_model *model);
 
-/* Why the bundle's answers should not be trusted, or NULL if it passed the accuracy gate. */
+/* Why the bundle's answers should not be trusted, or NULL if it passed the accuracy gate or has
+ * no checks.json. */
 const char *tunemill_warning(const tunemill_model *model);
 
 /* Writes the sizes of output number `output`, for inputs of these shapes, to `shape`, which must

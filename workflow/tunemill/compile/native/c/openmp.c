@@ -20,6 +20,7 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_found;
+static bool asks_for_binding;
 static OpenMp openmp;
 static int (*pause_all)(int);
 
@@ -35,6 +36,7 @@ static bool find_openmp(void) {
     if (!LOOK_UP(found.parallel, "GOMP_parallel")) return false;
     if (!LOOK_UP(found.thread_number, "omp_get_thread_num")) return false;
     if (!LOOK_UP(found.team_size, "omp_get_num_threads")) return false;
+    if (!LOOK_UP(found.places, "omp_get_num_places")) return false;
     if (!LOOK_UP(found_pause, "omp_pause_resource_all")) return false;
     pthread_mutex_lock(&lock);
     if (!atomic_load(&is_found)) openmp = found, pause_all = found_pause;
@@ -70,13 +72,22 @@ static bool parent_never_loaded_openmp(void) {
     return never;
 }
 
-__attribute__((constructor)) static void look_for_an_earlier_fork(void) {
+__attribute__((constructor)) static void look_at_the_process(void) {
+    asks_for_binding = getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY");
     main_thread_may_hang = find_openmp() && was_forked() && !parent_never_loaded_openmp();
 }
 
+bool is_main_thread(void) {
+    return syscall(SYS_gettid) == getpid();
+}
+
+/* A failed look-up is slow, so there is none unless the environment asks for binding. */
+bool openmp_binds_threads(void) {
+    return asks_for_binding && find_openmp() && openmp.places() > 0;
+}
+
 const OpenMp *usable_openmp(void) {
-    if (!this_thread)
-        this_thread = main_thread_may_hang && syscall(SYS_gettid) == getpid() ? MAY_HANG : SAFE;
+    if (!this_thread) this_thread = main_thread_may_hang && is_main_thread() ? MAY_HANG : SAFE;
     return this_thread == SAFE && find_openmp() ? &openmp : NULL;
 }
 

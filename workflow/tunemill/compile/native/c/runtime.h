@@ -39,10 +39,12 @@ const char *accuracy_warning(const char *bundle);
 /* openmp.c */
 typedef struct {
     void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
-    int (*thread_number)(void), (*team_size)(void);
+    int (*thread_number)(void), (*team_size)(void), (*places)(void);
 } OpenMp;
 
 const OpenMp *usable_openmp(void); /* NULL unless the calling thread can start a parallel region */
+bool is_main_thread(void);
+bool openmp_binds_threads(void);
 void add_openmp_places(cpu_set_t *cpus);
 void stop_openmp_threads(void);
 void openmp_before_fork(void);
@@ -62,6 +64,7 @@ typedef struct Team Team;
 
 Team *new_team(int threads, const cpu_set_t *cpus);
 int run_in_team(Team *team, int threads, int (*body)(void *), void *data);
+void limit_launches(Team *team, int threads); /* until it is called again; 0 for no limit */
 void forget_workers(Team *team);
 void free_team(Team *team);
 
@@ -84,6 +87,9 @@ typedef struct Context {
 typedef struct Runtime {
     struct Runtime *next;
     int threads, budget;
+    bool has_own_count; /* the caller chose `threads` */
+    bool was_forked;    /* since the CPUs were counted */
+    double callers;     /* a moving average of the calls that run at once */
     cpu_set_t cpus;
     Weights *weights;
     Context *contexts;
@@ -91,9 +97,10 @@ typedef struct Runtime {
     const char *warning;
 } Runtime;
 
+void count_cpus(Runtime *runtime);
 void register_runtime(Runtime *runtime);
 void unregister_runtime(Runtime *runtime);
-Context *acquire_context(Runtime *runtime, int threads);
+Context *acquire_context(Runtime *runtime, bool is_parallel);
 void release_context(Context *context);
 
 /* graph.c */

@@ -40,7 +40,7 @@ typedef struct {
 } Argument;
 
 typedef struct {
-    int kernel, argument_count;
+    int kernel, threads /* at most, or 0 for all */, argument_count;
     const Argument *arguments;
 } Call;
 

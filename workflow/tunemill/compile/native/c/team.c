@@ -2,7 +2,7 @@
  * tasks to the workers, which spin meanwhile. A launch thus costs about as much as a barrier.
  *
  * Worker n gets task n, so it finds its part of the previous kernel's output in its own cache. The
- * leader takes back any task that has not been started, so a worker without a CPU delays nobody.
+ * leader takes back any task that has not been started, so none waits for a worker to get a CPU.
  * The workers are OpenMP's if the process has it, and otherwise threads of our own. */
 #include "runtime.h"
 
@@ -45,10 +45,10 @@ typedef struct {
 
 struct Team {
     _Alignas(128) atomic_int launches; /* sleeping workers wait on this word */
-    int capacity, size, started;
+    int capacity, size, started, limit;
     Member *active, *own, *borrowed; /* in each, the first stands for the leader */
     _Alignas(128) int64_t sleep_after_ns;
-    cpu_set_t cpus;
+    const cpu_set_t *cpus;
 };
 
 static _Thread_local Team *led_team;
@@ -137,17 +137,18 @@ static int launch(Task task, void *closure, int requested_tasks) {
     if (!team) return task(0, &(TaskGroup){NULL, 1}, closure);
     led_team = NULL; /* a loop inside this one runs serially */
     Member *members = team->active;
-    for (int at = 0; at < team->size; at++) {
+    int size = team->limit && team->limit < team->size ? team->limit : team->size;
+    for (int at = 0; at < size; at++) {
         members[at].task = task;
         members[at].closure = closure;
-        members[at].group.size = team->size;
+        members[at].group.size = size;
     }
-    post(team, members, team->size, POSTED);
+    post(team, members, size, POSTED);
     run_task(&members[0]);
-    for (Member *member = members + 1; member < members + team->size; member++)
+    for (Member *member = members + 1; member < members + size; member++)
         if (atomic_load(&member->state) == POSTED && claim(member, IDLE)) run_task(member);
     int status = members[0].status;
-    for (Member *member = members + 1; member < members + team->size; member++) {
+    for (Member *member = members + 1; member < members + size; member++) {
         int64_t since = 0;
         for (unsigned step = 1; atomic_load(&member->state) != IDLE; step++) spin(step, &since);
         if (member->status)
@@ -155,6 +156,10 @@ static int launch(Task task, void *closure, int requested_tasks) {
     }
     led_team = team;
     return status;
+}
+
+void limit_launches(Team *team, int threads) {
+    team->limit = threads;
 }
 
 /* Kernels call through this pointer, which TVM's own runtime would set. */
@@ -199,7 +204,7 @@ static int start_workers(Team *team, int size) {
     while (team->started < size) {
         Member *member = &team->own[team->started];
         if ((error = pthread_create(&member->thread, NULL, work, member))) break;
-        pthread_setaffinity_np(member->thread, sizeof team->cpus, &team->cpus);
+        pthread_setaffinity_np(member->thread, sizeof *team->cpus, team->cpus);
         pthread_setname_np(member->thread, "tunemill");
         team->started++;
     }
@@ -208,11 +213,18 @@ static int start_workers(Team *team, int size) {
 }
 
 int run_in_team(Team *team, int threads, int (*body)(void *), void *data) {
-    Region region = {team, threads > 1 ? usable_openmp() : NULL, body, data, -1};
+    /* With OMP_PROC_BIND, every thread that starts a region is pinned to the first place. That suits
+     * the main thread's team, but would put a server's other callers all on one CPU. */
+    cpu_set_t pinned;
+    bool is_widened = openmp_binds_threads() && (threads == 1 || !is_main_thread()) &&
+                      !sched_getaffinity(0, sizeof pinned, &pinned) &&
+                      !sched_setaffinity(0, sizeof *team->cpus, team->cpus);
+    Region region = {team, threads > 1 && !is_widened ? usable_openmp() : NULL, body, data, -1};
     if (region.openmp)
         region.openmp->parallel(join_region, &region, (unsigned)threads, 0);
     else if (!start_workers(team, threads))
         lead(&region, team->own, threads);
+    if (is_widened) sched_setaffinity(0, sizeof pinned, &pinned);
     return region.status;
 }
 
@@ -227,7 +239,7 @@ Team *new_team(int threads, const cpu_set_t *cpus) {
         .own = members,
         .borrowed = members + threads,
         .sleep_after_ns = policy && !strcasecmp(policy, "passive") ? 0 : SLEEP_AFTER_NS,
-        .cpus = *cpus,
+        .cpus = cpus,
     };
     for (int at = 0; at < 2 * threads; at++)
         members[at] = (Member){.number = at % threads, .team = team};
