@@ -277,7 +277,14 @@ def markdown(findings: list[Finding], totals: Totals, notes: list[str]) -> str:
 
 
 def _names(findings: list[Finding]) -> str:
-    return some_of([finding.label for finding in findings])
+    """Several points of one sweep are counted."""
+    by_model: dict[str, list[str]] = {}
+    for finding in findings:
+        key = finding.subject.model if finding.subject.is_swept else finding.label
+        by_model.setdefault(key, []).append(finding.label)
+    return some_of(
+        [x[0] if len(x) == 1 else f"{len(x)} points of {key}" for key, x in by_model.items()]
+    )
 
 
 def _table(rows: list[dict[str, str]], characters: int) -> list[str]:

@@ -60,7 +60,7 @@ static int share_of_cpus(Runtime *runtime) {
     return share < 1 ? 1 : share < runtime->threads ? share : runtime->threads;
 }
 
-/* The first free context is taken, so later ones are used only under load, and start few workers. */
+/* The first free context is taken, so later ones run only under load, with few workers. */
 Context *acquire_context(Runtime *runtime, bool is_parallel) {
     pthread_mutex_lock(&lock);
     if (runtime->was_forked) count_cpus(runtime); /* a server may pin its workers after the fork */

@@ -73,7 +73,8 @@ static bool parent_never_loaded_openmp(void) {
 }
 
 __attribute__((constructor)) static void look_at_the_process(void) {
-    asks_for_binding = getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY");
+    asks_for_binding =
+        getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY");
     main_thread_may_hang = find_openmp() && was_forked() && !parent_never_loaded_openmp();
 }
 

@@ -19,6 +19,8 @@
 
 #define YIELD_AFTER_NS 20000
 #define SLEEP_AFTER_NS 300000
+#define SLOW_REGION_NS 1000000
+#define PAUSE_REGIONS_NS 200000000
 #define SPINS_PER_CLOCK 32
 
 /* TVM's TVMParallelGroupEnv and FTVMParallelLambda. */
@@ -45,7 +47,8 @@ typedef struct {
 
 struct Team {
     _Alignas(128) atomic_int launches; /* sleeping workers wait on this word */
-    int capacity, size, started, limit;
+    int capacity, size, started, limit, slow_regions;
+    int64_t no_regions_until;
     Member *active, *own, *borrowed; /* in each, the first stands for the leader */
     _Alignas(128) int64_t sleep_after_ns;
     const cpu_set_t *cpus;
@@ -171,6 +174,7 @@ typedef struct {
     int (*body)(void *);
     void *data;
     int status;
+    int64_t body_ns;
 } Region;
 
 static void lead(Region *region, Member *members, int size) {
@@ -190,7 +194,9 @@ static void join_region(void *data) {
         work(&members[number]);
         return;
     }
+    int64_t started = nanoseconds();
     lead(region, members, size);
+    region->body_ns = nanoseconds() - started;
     post(region->team, members, size, DISMISSED);
 }
 
@@ -212,16 +218,28 @@ static int start_workers(Team *team, int size) {
     return error ? fail("a thread could not start (%s); ask for fewer", strerror(error)) : 0;
 }
 
+/* A region starts and ends by spinning until every worker has come, which takes a time slice when
+ * other work holds the CPUs. Our own workers are not waited for, so they take over for a while. */
+static void run_in_region(Region *region, int threads) {
+    Team *team = region->team;
+    int64_t started = nanoseconds();
+    region->openmp->parallel(join_region, region, (unsigned)threads, 0);
+    int64_t now = nanoseconds(), waited = now - started - region->body_ns;
+    team->slow_regions = waited > SLOW_REGION_NS ? team->slow_regions + 1 : 0;
+    if (team->slow_regions > 1) team->no_regions_until = now + PAUSE_REGIONS_NS;
+}
+
 int run_in_team(Team *team, int threads, int (*body)(void *), void *data) {
-    /* With OMP_PROC_BIND, every thread that starts a region is pinned to the first place. That suits
-     * the main thread's team, but would put a server's other callers all on one CPU. */
+    /* With OMP_PROC_BIND, every thread that starts a region is pinned to the first place. That
+     * suits the main thread's team, but would put a server's other callers all on one CPU. */
     cpu_set_t pinned;
     bool is_widened = openmp_binds_threads() && (threads == 1 || !is_main_thread()) &&
                       !sched_getaffinity(0, sizeof pinned, &pinned) &&
                       !sched_setaffinity(0, sizeof *team->cpus, team->cpus);
-    Region region = {team, threads > 1 && !is_widened ? usable_openmp() : NULL, body, data, -1};
+    bool may_borrow = threads > 1 && !is_widened && nanoseconds() >= team->no_regions_until;
+    Region region = {team, may_borrow ? usable_openmp() : NULL, body, data, -1, 0};
     if (region.openmp)
-        region.openmp->parallel(join_region, &region, (unsigned)threads, 0);
+        run_in_region(&region, threads);
     else if (!start_workers(team, threads))
         lead(&region, team->own, threads);
     if (is_widened) sched_setaffinity(0, sizeof pinned, &pinned);
