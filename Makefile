@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SNAKEFILES := Snakefile workflow/Snakefile workflow/rules
 
-.PHONY: run setup test collect lint format slow bench quality serving dynamic kernels balance growth memory merge opinfo zoo torchbench slurm oldest-snakemake docs lock
+.PHONY: run setup test collect lint format slow bench quality serving dynamic kernels balance growth memory merge opinfo zoo torchbench slurm oldest-snakemake environments docs lock
 
 run: $(INSTALLED)  ## Tune, check and time the models in config.yaml
 	$(BIN)/snakemake --cores 8 $(ARGS)
@@ -85,6 +85,9 @@ oldest-snakemake: $(INSTALLED)  ## The workflow's tests on the oldest Snakemake 
 	$(BIN)/pip install --quiet --upgrade --constraint .venv/oldest.txt --target .venv/oldest \
 		snakemake==$$(sed -n 's/.*"snakemake>=\([0-9.]*\).*/\1/p' pyproject.toml)
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/workflow $(ARGS)
+
+environments: $(INSTALLED)  ## Install beside the oldest torch, and on the Python in NEWEST_PYTHON
+	$(BIN)/pytest -m slow tests/workflow/test_packaging.py -k install $(ARGS)
 
 docs: $(INSTALLED)  ## Write the config's reference and schema from the typed models
 	$(BIN)/python -P docs/write_config.py

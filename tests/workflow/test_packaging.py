@@ -1,9 +1,11 @@
 import ast
+import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from importlib import metadata
@@ -111,19 +113,46 @@ def test_the_tuning_environment_holds_no_torch():
     assert not any(re.match("torch|timm|transformers", pin) for pin in environment("tune"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_plain_pip_install_completes_init_and_run(source, wheel, tmp_path):
-    bin_folder = tmp_path / "venv" / "bin"
-    venv.create(bin_folder.parent, with_pip=True)
-    requirement = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
+def install_and_run(python, folder, *requirements):
+    """Installs them one after another into a new environment. Returns its torch's version."""
+    bin_folder = folder / "venv" / "bin"
+    subprocess.run([python, "-m", "venv", bin_folder.parent], check=True)
+    run = functools.partial(
+        subprocess.run, cwd=folder, env=os.environ | {"PYTHONPATH": ""}, check=True
+    )
     try:
-        subprocess.run([bin_folder / "pip", "install", "--quiet", requirement], check=True)
-        subprocess.run([bin_folder / "tunemill", "init"], cwd=tmp_path, check=True)
-        subprocess.run([bin_folder / "tunemill", "run", "--minutes=0.3"], cwd=tmp_path, check=True)
+        for requirement in requirements:
+            run([bin_folder / "pip", "install", "--quiet", "--no-compile", requirement])
+        run([bin_folder / "tunemill", "init"])
+        run([bin_folder / "tunemill", "run", "--minutes=0.2"])
+        (torch,) = bin_folder.parent.glob("lib/*/site-packages/torch-*.dist-info")
+        return metadata.PathDistribution(torch).version
     finally:
         shutil.rmtree(bin_folder.parent)  # several GB, which pytest would keep
-    assert (tmp_path / "results" / "report" / "index.html").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_leaves_another_torch_in_place_and_runs(source, wheel, tmp_path):
+    requirement = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
+    assert install_and_run(sys.executable, tmp_path, "torch==2.13.0", requirement).startswith(
+        "2.13."
+    )
+    assert (tmp_path / "results" / "bundles" / "host" / "MyModel" / "libmodel.so").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("NEWEST_PYTHON" not in os.environ, reason="needs a Python in NEWEST_PYTHON")
+def test_an_install_on_the_newest_python_runs(wheel, tmp_path):
+    install_and_run(os.environ["NEWEST_PYTHON"], tmp_path, f"{wheel}[torchvision,onnxruntime]")
+    assert "onnxruntime,pass" in (tmp_path / "results" / "report" / "results.csv").read_text()
+
+
+def test_a_plain_install_brings_nothing_that_would_replace_a_users_own():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {each.name: each for each in map(Requirement, project["dependencies"])}
+    assert not any(re.match("onnxruntime|xgboost|torchvision", name) for name in needed)
+    assert all(map(needed["torch"].specifier.contains, ("2.13.0+cpu", metadata.version("torch"))))
 
 
 SERVE = """

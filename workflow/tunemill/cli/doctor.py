@@ -28,7 +28,6 @@ from tunemill.pipeline.supervisor import GIBIBYTE
 from tunemill.support import cgroups, machine
 from tunemill.support.packages import (
     EXTRAS,
-    TORCHVISION_MISMATCH,
     how_to_install,
     installed_version,
 )
@@ -37,7 +36,7 @@ from tunemill.support.text import one_line
 from tunemill.targets.instructions import why_not_here
 from tunemill.targets.target import Target
 
-_PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "torchvision", "snakemake")
+_PINNED = ("apache-tvm", "apache-tvm-ffi", "torch", "snakemake")
 
 
 def doctor(
@@ -65,7 +64,8 @@ def doctor(
     check("python", platform.python_version)
     for name in (*_PINNED, *EXTRAS):
         check(name, _version, name)
-    check("torchvision's operators", _torchvision)
+    if installed_version("torchvision"):
+        check("torchvision's operators", _torchvision)
     check("cores", _cores)
     check("memory", _memory)
     check("config", read_config)
@@ -101,7 +101,10 @@ def _version(name: str) -> str:
 def _torchvision() -> str:
     command = [sys.executable, "-P", "-c", "import torchvision"]
     if subprocess.run(command, capture_output=True).returncode:
-        raise TunemillError(TORCHVISION_MISMATCH)
+        raise TunemillError(
+            "torchvision does not load beside this build of torch; install it again from the index "
+            "that torch came from"
+        )
     return "they load"
 
 

@@ -12,6 +12,7 @@ from tunemill.models.selection import matches
 from tunemill.models.sources import SUITES
 from tunemill.models.sources.base import Folders
 from tunemill.paths import CONFIG_FILE, PROFILES
+from tunemill.support.packages import installed_version
 from tunemill.support.records import write_atomically
 
 STARTER = Path(__file__).with_name("starter.yaml")
@@ -26,16 +27,21 @@ def init(
     """Write a starting config.yaml, and its schema for editors."""
     from tunemill.config.schema import SCHEMA_FILE, schema_text
 
-    copies = {folder / CONFIG_FILE: STARTER}
+    copies = {folder / CONFIG_FILE: STARTER.read_text()}
+    if installed_version("torchvision") is None and not (folder / CONFIG_FILE).exists():
+        first = "  - torchvision:resnet18\n  # - path:"
+        other = "  # - torchvision:resnet18 # needs the torchvision extra\n  - path:"
+        copies[folder / CONFIG_FILE] = STARTER.read_text().replace(first, other)
+        copies[folder / "model.py"] = STARTER.with_name("starter_model.txt").read_text()
     if profiles:
         for profile in sorted(PROFILES.glob("*/config.yaml")):
-            copies[folder / profile.relative_to(PROFILES.parent)] = profile
-    missing = {path: source for path, source in copies.items() if not path.exists()}
+            copies[folder / profile.relative_to(PROFILES.parent)] = profile.read_text()
+    missing = {path: text for path, text in copies.items() if not path.exists()}
     if not missing:
         raise TunemillError(f"{folder / CONFIG_FILE} exists already; edit it, or name another DIR")
     write_atomically(folder / SCHEMA_FILE, schema_text())
-    for path, source in missing.items():
-        write_atomically(path, source.read_text())
+    for path, text in missing.items():
+        write_atomically(path, text)
         print(f"Wrote {path}")
     print("Next, in that folder: tunemill run")
 

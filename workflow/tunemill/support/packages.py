@@ -7,16 +7,13 @@ EXTRAS = {
     "transformers": "huggingface",
     "sentence-transformers": "huggingface",
     "timm": "timm",
+    "torchvision": "torchvision",
     "onnxruntime": "onnxruntime",
     "xgboost": "xgboost",
     "openvino": "peers",
     "nncf": "peers",
     "snakemake-executor-plugin-slurm": "cluster",
 }
-TORCHVISION_MISMATCH = (
-    "torchvision does not load beside this build of torch; install it again from the index that "
-    "torch came from"
-)
 _OTHER_BUILDS = {
     "onnxruntime": ("onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-rocm"),
     "xgboost": ("xgboost-cpu",),

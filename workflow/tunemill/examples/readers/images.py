@@ -62,10 +62,10 @@ def _decoded(file: Path, origin: str, mode: str) -> Image.Image:
 
 def _cropped(pixels: torch.Tensor, height: int, width: int) -> torch.Tensor:
     """A detector's or segmenter's preprocessing keeps each image's own proportions."""
-    from torchvision.transforms import functional
-
     if pixels.shape[-2:] == (height, width):
         return pixels
+    from torchvision.transforms import functional
+
     scale = max(height / pixels.shape[-2], width / pixels.shape[-1])
     covering = [round(side * scale) for side in pixels.shape[-2:]]
     return functional.center_crop(functional.resize(pixels, covering), [height, width])
