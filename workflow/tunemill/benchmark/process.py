@@ -25,6 +25,8 @@ class PythonProcess(Worker):
         def start_python(connection: Connection) -> None:
             if cpus:
                 os.sched_setaffinity(0, cpus)
+            # A frozen process is hung up on when the shell that started the run exits.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
             pipe = connection.fileno()
             os.set_inheritable(pipe, True)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from math import inf
 
-import pandas as pd
-
 from tunemill.config.benchmark import is_peer
 from tunemill.extract.calibration import LayerChoice
 from tunemill.report import formats
@@ -199,11 +197,14 @@ def warnings(findings: list[Finding]) -> Iterator[str]:
             f"The machine was noisy while it timed {_names(noisy)}: the middle half of the blocks "
             f"spans up to {worst}. Stop other work, or raise benchmark.seconds."
         )
-    rows = [(f, row.runner, row.status) for f in findings if f.vs_best_peer for row in f.rows]
-    runners = pd.DataFrame(rows, columns=["finding", "runner", "status"])
-    for (runner, status), affected in runners.groupby(["runner", "status"], sort=False).finding:
-        if is_peer(runner) and status != "pass":
-            yield f"The verdict on {_names(affected)} is without {runner}, which is {status}."
+    absent: dict[tuple[str, str], list[Finding]] = {}
+    for finding in (each for each in findings if each.passed):
+        for row in finding.rows:
+            if is_peer(row.runner) and row.status != "pass":
+                why = f"{row.status}: {row.reason}" if row.status == "skipped" else row.status
+                absent.setdefault((row.runner, why), []).append(finding)
+    for (runner, why), affected in absent.items():
+        yield f"The verdict on {_names(affected)} is without {runner}, which is {why}."
     yield from _precision_warnings(findings)
     if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
         yield f"Expected to fail, but passed: {_names(mended)}."
