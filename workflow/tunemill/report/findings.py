@@ -101,12 +101,16 @@ class Finding:
 
     @property
     def qualified_verdict(self) -> str:
-        """It says so if the lead or the loss is within twice a noisy machine's spread."""
+        """On a noisy machine, the interval must clear 1 by half of the spread."""
         ratio = None if self.mostly_pytorch or not self.passed else self.vs_best_peer
-        if ratio and self.noise > max(NOISY_SPREAD, abs(np.log(ratio.value)) / 2):
-            is_clear = self.verdict != "no clear difference"
-            return f"{self.verdict}, but too noisy to trust" if is_clear else "too noisy to tell"
-        return self.verdict
+        if ratio is None or self.noise <= NOISY_SPREAD:
+            return self.verdict
+        if self.verdict == "no clear difference":
+            return "too noisy to tell"
+        margin = min(abs(np.log(end)) for end in (ratio.low, ratio.high) if end)
+        return (
+            self.verdict if margin > self.noise / 2 else f"{self.verdict}, but too noisy to trust"
+        )
 
     @property
     def comparison(self) -> str:
