@@ -13,9 +13,11 @@ from torch import nn
 
 import tunemill
 from tunemill.api import saving
+from tunemill.api.stand_in import _unread_inputs
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
+from tunemill.export.identity import Identity
 from tunemill.export.stage import export
 from tunemill.importer.stage import import_model
 from tunemill.models.entries import expand
@@ -101,6 +103,8 @@ def test_other_calls_raise_unless_pytorch_may_take_them(bundle, args, kwargs, me
 
 def test_what_it_cannot_do_raises(bundle):
     stand_in = tunemill.wrap(bundle, Ranker())
+    with pytest.raises(TypeError, match="unexpected keyword argument 'maks'"):
+        stand_in(X, maks=X)
     parent = nn.Sequential(nn.Linear(16, 16), stand_in)
     with pytest.raises(TunemillError, match="for inference"):
         parent(X).values.sum().backward()
@@ -125,6 +129,9 @@ def test_a_bundle_stands_in_for_no_other_model(bundle):
         tunemill.wrap(bundle, Ranker(seed=1))
     with pytest.raises(TunemillError, match="made from a Ranker, and this is a Linear"):
         tunemill.wrap(bundle, nn.Linear(16, 8))
+    (other := Ranker()).dropout = nn.ReLU()
+    with pytest.raises(TunemillError, match="dropout has the class Dropout, not ReLU"):
+        tunemill.wrap(tunemill.load(bundle), other)
     (adapted := Ranker()).adapter = nn.Linear(16, 8)
     with pytest.raises(TunemillError, match="without adapter"):
         tunemill.wrap(bundle, adapted)
@@ -137,3 +144,18 @@ def test_it_can_be_copied_and_pickled(bundle):
     stand_in = tunemill.wrap(bundle, Ranker())
     for other in (copy.deepcopy(stand_in), pickle.loads(pickle.dumps(stand_in))):
         assert other.best(X) == stand_in.best(X)
+
+
+def test_a_layers_settings_are_part_of_its_identity():
+    model = nn.Sequential(nn.Conv1d(2, 2, 3))
+    identity = Identity.of(model)
+    model[0].dilation = (2,)
+    assert "0 has the dilation (1,), not (2,)" in identity.difference(model)
+
+
+def test_token_types_are_dropped_only_for_a_model_that_reads_none():
+    from transformers import BertConfig, BertModel, DistilBertConfig, DistilBertModel
+
+    with torch.device("meta"):
+        assert _unread_inputs(DistilBertModel(DistilBertConfig(n_layers=1))) == {"token_type_ids"}
+        assert not _unread_inputs(BertModel(BertConfig(num_hidden_layers=1)))

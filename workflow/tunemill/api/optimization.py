@@ -155,7 +155,7 @@ def _name(module: nn.Module, folder: Path, config: Config, data: Any) -> str:
     files = [checksum(file) for file in sorted(folder.rglob("*")) if file.is_file()]
     settings = config.model_dump(mode="json", include={"models", "targets"})
     content = [files, settings, str(data) if isinstance(data, str | Path) else None]
-    return f"{plain_name(type(module).__name__[:24])}-{digest(json.dumps(content).encode())[:6]}"
+    return f"{plain_name(type(module).__name__[:48])}-{digest(json.dumps(content).encode())[:6]}"
 
 
 def _with_files(config: Config, name: str, files: Mapping[str, str], data: Any) -> dict[str, Any]:
@@ -201,4 +201,4 @@ def _run(settings: dict[str, Any], layout: Layout) -> None:
         )
     if ended.status or not ended.ending:
         raise TunemillError(ended.reason)
-    print_ending(ended.ending, layout.root, stream)
+    print_ending(ended.ending, layout.root, stream, "fast = tunemill.wrap({!r}, model)")

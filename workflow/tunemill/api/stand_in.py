@@ -26,7 +26,11 @@ _MODULES_OWN = frozenset([*vars(nn.Module()), "_compiled_call_impl", "forward"])
 
 
 def wrap(
-    bundle: str | Path, model: nn.Module, *, fallback: bool = False, threads: int | None = None
+    bundle: str | Path | Model,
+    model: nn.Module,
+    *,
+    fallback: bool = False,
+    threads: int | None = None,
 ) -> nn.Module:
     """A module that libraries take for `model`, whose calls the bundle answers.
 
@@ -34,8 +38,11 @@ def wrap(
     `TunemillError`; with `fallback`, the model is kept and takes such calls.
     """
     model = unwrapped(model)
-    bundle, compiled = Path(bundle).expanduser().absolute(), compiled_part(model)
-    loaded = tunemill.load(bundle, threads)
+    if isinstance(bundle, Model):
+        loaded = bundle
+    else:
+        loaded = tunemill.load(Path(bundle).expanduser(), threads)
+    bundle, compiled = loaded.bundle, compiled_part(model)
     record = bundle / IDENTITY_FILE
     identity = Identity.read(record) if record.exists() else None
     if identity and identity.class_name == SentenceEmbedding.__name__:
@@ -91,6 +98,7 @@ def stand_in_for(model: nn.Module, loaded: Model, fallback: bool) -> nn.Module:
         | {
             "_loaded": loaded,
             "_fallback": _for_inference(compiled) if fallback else None,
+            "_unread": _unread_inputs(compiled),
             "_left_out": frozenset([*dir(compiled)]),
             "bundle_calls": 0,
             "fallback_calls": 0,
@@ -118,6 +126,7 @@ class StandIn(nn.Module):
         try:
             result = self._from_bundle(declared, args, kwargs)
         except TunemillError as error:
+            declared.bind(*args, **kwargs)  # a call that the original would refuse too
             if self._fallback is None:
                 raise TunemillError(
                     f"{error}. To leave such calls to PyTorch, make the stand-in with fallback=True"
@@ -137,6 +146,7 @@ class StandIn(nn.Module):
         names += [f"input{index}" for index in range(len(names), len(args))]
         given, as_tuple = dict(zip(names, args, strict=False)) | kwargs, False
         if is_transformers_model(self):
+            given = {name: x for name, x in given.items() if name not in self._unread - built_for}
             as_tuple = _take_output_options(given, self.config, signature)
         for name in given.keys() - built_for:
             if not _is_default(given.pop(name), declared.parameters.get(name)):
@@ -202,6 +212,15 @@ class StandIn(nn.Module):
         original = type(self).__bases__[1]
         declared = inspect.signature(self.forward)
         return _assemble, (original, declared, self.no_weights.dtype, attributes)
+
+
+def _unread_inputs(model: nn.Module) -> frozenset[str]:
+    """A tokenizer may give token types to a model that has none, whose `**kwargs` drops them."""
+    if not is_transformers_model(model):
+        return frozenset()
+    forwards = {type(part).forward for part in model.modules()}
+    declared = (name for each in forwards for name in inspect.signature(each).parameters)
+    return frozenset({"token_type_ids"}).difference(declared)
 
 
 def _is_default(value: Any, parameter: inspect.Parameter | None) -> bool:

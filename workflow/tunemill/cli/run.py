@@ -90,7 +90,8 @@ def _run_quietly(command: list[str], directory: Path, stream: TextIO) -> int:
         with progress_on(stream) as progress:
             ended = run_snakemake(command, directory, progress)
     except KeyboardInterrupt:
-        raise TunemillError("stopped; run the same command again to go on") from None
+        print("tunemill: stopped; run the same command again to go on", file=sys.stderr)
+        return 128 + signal.SIGINT
     if ended.results is None:
         print(ended.errors, end="", file=sys.stderr, flush=True)
         print(ended.output, end="", file=stream, flush=True)

@@ -133,7 +133,7 @@ class _Reader:
                 self._progress.start(started[1], started[2])
         elif failed := re.match(r"(\w+) ([^:]+): (fail_\w+|timeout): ", text):
             self._failed_jobs.append(set(failed[2].split()))
-            self._progress.say(f"{failed[2].split()[-1]}: {failed[3]} in {failed[1]}")
+            self._progress.say(f"{failed[1]} of {failed[2].split()[-1]} ended as {failed[3]}")
         elif finished := re.match(r"Finished jobid: (\d+)", text):
             self._progress.finish(finished[1])
         elif self._in_table and (row := re.fullmatch(r"(\w+) +(\d+)", text)):

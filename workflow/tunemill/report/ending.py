@@ -9,6 +9,7 @@ from tunemill.support.records import Record, Value
 from tunemill.support.text import one_line
 
 ENDING_FILE = "ending.json"
+_LOAD = "model = tunemill.load({!r})"
 _NOTES_SHOWN = 3
 _FAILURES_SHOWN = 10
 
@@ -29,16 +30,16 @@ class Ending(Record):
     failures: tuple[FailedModel, ...]
     """Those on this machine that were not expected."""
 
-    def paths(self, results: Path) -> list[str]:
+    def paths(self, results: Path, load: str = _LOAD) -> list[str]:
         bundles = [shown(results / each) for each in self.bundles]
         return [
             *(f"Bundle: {each}" for each in bundles),
             f"Report: {shown(results / 'report' / 'index.html')}",
-            *(f"Load:   model = tunemill.load({each!r})" for each in bundles[:1]),
+            *(f"Load:   {load.format(each)}" for each in bundles[:1]),
         ]
 
 
-def print_ending(ending: Ending, results: Path, stream: TextIO | None = None) -> None:
+def print_ending(ending: Ending, results: Path, stream: TextIO, load: str = _LOAD) -> None:
     from tunemill.report.terminal import print_table  # it loads NumPy
 
     print(file=stream)
@@ -46,7 +47,7 @@ def print_ending(ending: Ending, results: Path, stream: TextIO | None = None) ->
     lines = [ending.headline] * (len(ending.verdicts) > 1) + list(ending.notes[:_NOTES_SHOWN])
     if (more := len(ending.notes) - _NOTES_SHOWN) > 0:
         lines.append(f"The report has {more} more note(s).")
-    print(*lines, "", *ending.paths(results), sep="\n", file=stream, flush=True)
+    print(*lines, "", *ending.paths(results, load), sep="\n", file=stream, flush=True)
 
 
 def print_failures(ending: Ending, results: Path, stream: TextIO) -> None:

@@ -201,10 +201,14 @@ def warnings(findings: list[Finding]) -> Iterator[str]:
     for finding in (each for each in findings if each.passed):
         for row in finding.rows:
             if is_peer(row.runner) and row.status != "pass":
-                why = f"{row.status}: {row.reason}" if row.status == "skipped" else row.status
+                why = (
+                    f"is skipped: {row.reason}"
+                    if row.status == "skipped"
+                    else f"ended as {row.status}"
+                )
                 absent.setdefault((row.runner, why), []).append(finding)
     for (runner, why), affected in absent.items():
-        yield f"The verdict on {_names(affected)} is without {runner}, which is {why}."
+        yield f"The verdict on {_names(affected)} is without {runner}, which {why}."
     yield from _precision_warnings(findings)
     if mended := [f for f in findings if f.passed and f.subject.expected_to_fail]:
         yield f"Expected to fail, but passed: {_names(mended)}."

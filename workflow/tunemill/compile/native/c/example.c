@@ -138,6 +138,8 @@ int main(int argc, char **argv) {
         if (!is_size(argv[at], given)) paths[path_count++] = argv[at];
     if (path_count != input_count + output_count) {
         print_signature(stderr);
+        for (int at = 0; at < path_count; at++)
+            if (strchr(paths[at], '=')) stop("%s names none of the dimensions above", paths[at]);
         stop("%d files were given; give one for each of the %d tensors above", path_count,
              input_count + output_count);
     }
@@ -151,8 +153,8 @@ int main(int argc, char **argv) {
     int ways = count_ways(file_bytes, largest, given, 0, sizes);
     if (ways != 1) print_signature(stderr);
     if (ways > 1)
-        stop("the files' sizes fit several shapes; add a size, as in %s=%" PRId64,
-             signature->dimensions[0].name, sizes[0]);
+        stop("the files' sizes fit several shapes; add the one that you mean, as %s=SIZE",
+             signature->dimensions[0].name);
     if (ways < 1)
         stop("the files' sizes fit no shape that the bundle takes; check their shapes and dtypes");
     for (int at = 0; at < input_count; at++) {
