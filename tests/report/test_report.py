@@ -81,7 +81,7 @@ def test_the_tables_agree_with_each_other(results, capsys):
     assert tables["trials"].status.tolist() == ["ok", "crash"]
     assert str(tables["trials"].measured_at.dtype) == "datetime64[us, UTC]"
     assert len(pd.read_csv(results.report / "results.csv")) == len(rows)
-    assert json.loads((results.report / "manifest.json").read_text())["version"] == 4
+    assert json.loads((results.report / "manifest.json").read_text())["version"] == 5
     assert "1 of 3 passed" in capsys.readouterr().out
 
 
