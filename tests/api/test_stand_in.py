@@ -17,8 +17,8 @@ from tunemill.api.stand_in import _unread_inputs
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
+from tunemill.export import stage
 from tunemill.export.identity import Identity
-from tunemill.export.stage import export
 from tunemill.importer.stage import import_model
 from tunemill.models.entries import expand
 
@@ -51,7 +51,7 @@ def bundle(host_target, tmp_path_factory):
     source, exported, imported, out = map(tmp_path_factory.mktemp, "seib")
     saving.save((Ranker(), (X,), {}), source / "model.pt", "the model")
     with torch.no_grad():
-        export(*expand([ModelSpec(model="pickle:model.pt")], base=source), exported)
+        stage.export(*expand([ModelSpec(model="pickle:model.pt")], base=source), exported)
         import_model(exported, imported)
         extract_and_compile(imported, host_target, None, "auto", out)
     return out
@@ -159,3 +159,16 @@ def test_token_types_are_dropped_only_for_a_model_that_reads_none():
     with torch.device("meta"):
         assert _unread_inputs(DistilBertModel(DistilBertConfig(n_layers=1))) == {"token_type_ids"}
         assert not _unread_inputs(BertModel(BertConfig(num_hidden_layers=1)))
+
+
+def test_state_in_a_pickled_class_is_found(export, tmp_path):
+    class Counter(nn.Module):
+        __module__, calls = "__main__", 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x * type(self).calls
+
+    saving.save((Counter(), (X,), {}), tmp_path / "model.pt", "the model")
+    with pytest.raises(TunemillError, match=r"Counter\.calls"):
+        export("pickle:model.pt")

@@ -15,7 +15,6 @@ from torch import nn
 from tunemill.accuracy.numbers import as_array
 from tunemill.errors import TunemillError
 from tunemill.export import pickling
-from tunemill.export.snapshot import INTERACTIVE_FILE, is_users_file
 from tunemill.models.data import MAX_EXAMPLES
 from tunemill.support.records import checksum
 from tunemill.support.text import one_line
@@ -103,9 +102,6 @@ class _SteadyPickler(pickling.Pickler):
     """Leaves out what differs between two processes that run the same code."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType) and _is_interactive(value.co_filename):
-            # A notebook's cell is named after the kernel's process.
-            return self.dispatch_table[types.CodeType](value.replace(co_filename=INTERACTIVE_FILE))
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             # cloudpickle 3 gives a class a random id, as the last but one argument of its maker.
@@ -116,10 +112,6 @@ class _SteadyPickler(pickling.Pickler):
             state = {name: _in_order(each) for name, each in reduced[2].items()}
             return *reduced[:2], state, *reduced[3:]
         return reduced
-
-
-def _is_interactive(file: str) -> bool:
-    return (file.startswith("<") or is_users_file(file)) and not Path(file).is_file()
 
 
 def _in_order(value: Any) -> Any:

@@ -19,8 +19,8 @@ from torch import nn
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _MISSING = object()
-INTERACTIVE_FILE = "<interactive>"
-"""In a pickled model, the file of the code that was typed into a notebook or a prompt."""
+_PICKLED_CODE = "<dynamic-code>"
+"""The file that cloudpickle 3.1.3 gives to code that it carries, as from a notebook."""
 
 
 @dataclass(frozen=True)
@@ -280,7 +280,7 @@ def is_users_file(file: str | None) -> bool:
     """Whether the code is neither installed nor ours."""
     path = Path(file or "")
     libraries = Path(collections.__file__).parents[1], Path(__file__).parents[1]
-    return file == INTERACTIVE_FILE or (
+    return file == _PICKLED_CODE or (
         path.is_absolute()
         and not {"site-packages", "dist-packages"} & set(path.parts)
         and not any(map(path.is_relative_to, libraries))
