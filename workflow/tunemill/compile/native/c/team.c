@@ -52,6 +52,7 @@ struct Team {
     Member *active, *own, *borrowed; /* in each, the first stands for the leader */
     _Alignas(128) int64_t sleep_after_ns;
     const cpu_set_t *cpus;
+    atomic_int leaders_cpu;
 };
 
 static _Thread_local Team *led_team;
@@ -86,11 +87,24 @@ static void sleep_until_posted(Member *member) {
     atomic_store(&member->is_asleep, false);
 }
 
+/* Linux may wake a worker on its leader's CPU, and take many calls to move one of them. */
+static void leave_leaders_cpu(const Team *team) {
+    int cpu = sched_getcpu();
+    cpu_set_t allowed, others;
+    if (cpu < 0 || cpu != atomic_load(&team->leaders_cpu)) return;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(cpu, &others);
+    if (CPU_COUNT(&others) && !sched_setaffinity(0, sizeof others, &others))
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static int await_state(Member *member) {
     int64_t since = 0;
     for (unsigned step = 1;; step++) {
         int state = atomic_load_explicit(&member->state, memory_order_acquire);
         if (state != IDLE) return state;
+        if (step == SPINS_PER_CLOCK) leave_leaders_cpu(member->team);
         if (spin(step, &since) > member->team->sleep_after_ns) {
             sleep_until_posted(member);
             return IDLE;
@@ -180,6 +194,9 @@ typedef struct {
 static void lead(Region *region, Member *members, int size) {
     region->team->active = members;
     region->team->size = size;
+    int cpu = sched_getcpu();
+    if (atomic_load(&region->team->leaders_cpu) != cpu)
+        atomic_store(&region->team->leaders_cpu, cpu);
     led_team = size > 1 ? region->team : NULL;
     use_workspace(&region->team->own[0].workspace);
     region->status = region->body(region->data);
