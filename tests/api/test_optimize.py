@@ -97,7 +97,6 @@ save(model, pathlib.Path(sys.argv[1]), "")
         (torch.ones(4), {"name": "../up"}, "cannot be a name"),
         (torch.ones(4), {"data": 3}, "`data` is a int"),
         (torch.ones(4), {"data": "missing.npz"}, "there is no file"),
-        ((), {}, "do not fit forward"),
         (["a sentence"], {}, "need a tokenizer"),
     ],
 )
@@ -105,6 +104,11 @@ def test_bad_settings_get_one_error_before_any_job(tmp_path, inputs, settings, m
     with pytest.raises(TunemillError, match=message):
         tunemill.optimize(nn.Linear(4, 4), inputs, results=tmp_path, **settings)
     assert not (tmp_path / "outcomes").exists()
+
+
+def test_inputs_that_do_not_fit_forward_are_refused(tmp_path):
+    with pytest.raises(TunemillError, match="do not fit forward"):
+        tunemill.optimize(nn.Bilinear(4, 4, 4), torch.ones(4), results=tmp_path)
 
 
 def test_a_model_that_cannot_be_pickled_says_what_is_in_the_way(tmp_path):

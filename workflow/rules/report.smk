@@ -19,6 +19,7 @@ rule write_report:
             for name in ("results", "samples", "kernels", "trials")
         ],
         manifest=LAYOUT.report / "manifest.json",
+        ending=LAYOUT.report / "ending.json",
         outcome=LAYOUT.outcome("report"),
     log:
         LAYOUT.log("report"),
