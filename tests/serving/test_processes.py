@@ -307,3 +307,21 @@ def test_a_bundle_with_pytorch_steps_runs_its_kernels_natively_too(build, tmp_pa
     torch.testing.assert_close(answer, module(x))
     with pytest.raises(TunemillError, match="takes float32, and PyTorch gave it"):
         NativeStep(model.library, "tvm0").run([x.bfloat16()], True)
+
+
+def test_tvms_own_pool_raises_after_a_fork_where_it_would_hang(folder):
+    script = """
+    from tunemill.errors import TunemillError
+    from tunemill.runtime.threads import use_threads
+
+    def refused():
+        with np.testing.assert_raises_regex(TunemillError, "lost in a fork"):
+            use_threads(2)
+
+    from tunemill.support.quick_import import import_tvm_without_torch
+    import_tvm_without_torch()
+    in_child(lambda: use_threads(2))
+    use_threads(2)
+    in_child(refused)
+    """
+    run(folder, script)
