@@ -13,7 +13,7 @@ from torch import nn
 
 import tunemill
 from tunemill.api import saving
-from tunemill.api.stand_in import _unread_inputs
+from tunemill.api.arguments import unread_inputs
 from tunemill.compile.stage import extract_and_compile
 from tunemill.config.model import ModelSpec
 from tunemill.errors import TunemillError
@@ -157,8 +157,8 @@ def test_token_types_are_dropped_only_for_a_model_that_reads_none():
     from transformers import BertConfig, BertModel, DistilBertConfig, DistilBertModel
 
     with torch.device("meta"):
-        assert _unread_inputs(DistilBertModel(DistilBertConfig(n_layers=1))) == {"token_type_ids"}
-        assert not _unread_inputs(BertModel(BertConfig(num_hidden_layers=1)))
+        assert unread_inputs(DistilBertModel(DistilBertConfig(n_layers=1))) == {"token_type_ids"}
+        assert not unread_inputs(BertModel(BertConfig(num_hidden_layers=1)))
 
 
 def test_state_in_a_pickled_class_is_found(export, tmp_path):

@@ -22,7 +22,7 @@ from tunemill.config.root import Config
 from tunemill.config.target import HOST
 from tunemill.errors import ModelError, TunemillError
 from tunemill.models.calls import as_call, take_apart
-from tunemill.models.sources.base import plain_name
+from tunemill.models.sources.base import Folders, plain_name
 from tunemill.models.sources.pickled import TOKENIZER_FOLDER
 from tunemill.paths import Layout
 from tunemill.pipeline.command import run_snakemake, snakemake_command
@@ -182,7 +182,7 @@ def _absolute(written: str) -> str:
         function = function_in(written)
     except ValueError as error:
         raise TunemillError(str(error)) from None
-    file = (function[0] if function else Path(written)).expanduser().absolute()
+    file = Folders(Path.cwd()).resolve(str(function[0]) if function else written)
     return f"path:{file},function:{function[1]}" if function else str(file)
 
 

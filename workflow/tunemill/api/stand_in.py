@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import tunemill
+from tunemill.api.arguments import built_without, is_default, take_output_options, unread_inputs
 from tunemill.api.results import rows_of
-from tunemill.bundle.structure import Signature
 from tunemill.errors import TunemillError
 from tunemill.export.identity import IDENTITY_FILE, Identity
 from tunemill.models.sources.huggingface import is_transformers_model
@@ -98,8 +98,8 @@ def stand_in_for(model: nn.Module, loaded: Model, fallback: bool) -> nn.Module:
         | {
             "_loaded": loaded,
             "_fallback": _for_inference(compiled) if fallback else None,
-            "_unread": _unread_inputs(compiled),
-            "_left_out": frozenset([*dir(compiled)]),
+            "_unread": unread_inputs(compiled),
+            "_left_out": frozenset(dir(compiled)),
             "bundle_calls": 0,
             "fallback_calls": 0,
         },
@@ -146,11 +146,12 @@ class StandIn(nn.Module):
         names += [f"input{index}" for index in range(len(names), len(args))]
         given, as_tuple = dict(zip(names, args, strict=False)) | kwargs, False
         if is_transformers_model(self):
-            given = {name: x for name, x in given.items() if name not in self._unread - built_for}
-            as_tuple = _take_output_options(given, self.config, signature)
+            for name in self._unread - built_for:
+                given.pop(name, None)
+            as_tuple = take_output_options(given, self.config, signature)
         for name in given.keys() - built_for:
-            if not _is_default(given.pop(name), declared.parameters.get(name)):
-                raise _built_without(name)
+            if not is_default(given.pop(name), declared.parameters.get(name)):
+                raise built_without(name)
         inputs = signature.bind((), given)
         result = signature.result(run_without_gradient(self._loaded.run, inputs))
         return result.to_tuple() if as_tuple else result
@@ -212,54 +213,6 @@ class StandIn(nn.Module):
         original = type(self).__bases__[1]
         declared = inspect.signature(self.forward)
         return _assemble, (original, declared, self.no_weights.dtype, attributes)
-
-
-def _unread_inputs(model: nn.Module) -> frozenset[str]:
-    """A tokenizer may give token types to a model that has none, whose `**kwargs` drops them."""
-    if not is_transformers_model(model):
-        return frozenset()
-    forwards = {type(part).forward for part in model.modules()}
-    declared = (name for each in forwards for name in inspect.signature(each).parameters)
-    return frozenset({"token_type_ids"}).difference(declared)
-
-
-def _is_default(value: Any, parameter: inspect.Parameter | None) -> bool:
-    """Of the names that `**kwargs` takes, only None counts as left out."""
-    default = parameter.default if parameter else None
-    is_plain = isinstance(value, bool | int | float | str) and isinstance(
-        default, bool | int | float | str
-    )
-    return value is default or (is_plain and value == default)
-
-
-def _built_without(name: str) -> TunemillError:
-    return TunemillError(
-        f"the bundle was built without {name}; leave it at its default, or give it in the example "
-        "inputs"
-    )
-
-
-def _take_output_options(given: dict[str, Any], config: Any, signature: Signature) -> bool:
-    """Removes transformers' options from a call, and checks them against what the bundle returns.
-    The config gives those that the call does not. Returns whether to make the result a tuple."""
-    built_for, returns = {each.name for each in signature.parameters}, signature.returns
-
-    def option(name: str) -> Any:
-        value = given.pop(name, None)
-        return getattr(config, name, None) if value is None else value
-
-    if "use_cache" not in built_for and given.pop("use_cache", None):
-        raise _built_without("use_cache")
-    if returns.kind != "model_output":
-        return False
-    present = [
-        str(key) for key, x in zip(returns.keys, returns.children, strict=True) if x.children
-    ]
-    for part in ("attentions", "hidden_states"):
-        has = any(key.endswith(part) for key in present)
-        if (name := f"output_{part}") not in built_for and option(name) and not has:
-            raise _built_without(name)
-    return "return_dict" not in built_for and option("return_dict") is False
 
 
 def _assemble(

@@ -26,11 +26,7 @@ from tunemill.pipeline.run import Run
 from tunemill.pipeline.stages.resolve import Resolve
 from tunemill.pipeline.supervisor import GIBIBYTE
 from tunemill.support import cgroups, machine
-from tunemill.support.packages import (
-    EXTRAS,
-    how_to_install,
-    installed_version,
-)
+from tunemill.support.packages import EXTRAS, how_to_install, installed_version
 from tunemill.support.quick_import import import_tvm_without_torch
 from tunemill.support.text import one_line
 from tunemill.targets.instructions import why_not_here

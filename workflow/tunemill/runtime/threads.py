@@ -14,12 +14,11 @@ _SHARE_THE_CPUS = -3
 
 class _Pool(threading.local):
     threads = 0
-    has_workers = False
     is_lost = False
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=lambda: setattr(_pool, "is_lost", _pool.has_workers))
+os.register_at_fork(after_in_child=lambda: setattr(_pool, "is_lost", _pool.threads > 0))
 
 
 def default_threads(target: Target) -> int:
@@ -43,4 +42,4 @@ def use_threads(threads: int) -> None:
 
     configure = tvm_ffi.get_global_func("runtime.config_threadpool")
     configure(_SHARE_THE_CPUS, threads, [str(cpu) for cpu in cpus])
-    _pool.threads, _pool.has_workers = threads, True
+    _pool.threads = threads
