@@ -20,6 +20,8 @@ class Implementation(ABC):
     KERNEL: ClassVar[type[Kernel]]
     PRECISIONS: ClassVar[tuple[Precision, ...]] = ("float32",)
     METHOD: ClassVar[str] = "direct"
+    MAY_BE_DEFAULT: ClassVar[bool] = True
+    """False for a method that is compiled only where tuning has found it faster."""
 
     kernel: Kernel
     target: Target
@@ -49,6 +51,10 @@ class Implementation(ABC):
 
     def workload(self) -> tvm.IRModule:
         return tvm.IRModule({"main": self.function().with_attr("global_symbol", "main")})
+
+    def suits(self, weight: np.ndarray) -> bool:
+        """Whether it is accurate with these weights, which a task does not describe."""
+        return True
 
     def pack(self, index: int, array: np.ndarray) -> np.ndarray:
         """The flat array of an input, rearranged as this variant takes it."""

@@ -1,8 +1,7 @@
 """Every implementation, and the choice among them for a kernel and a target."""
 
-from itertools import chain
-
 from tunemill.backends.cpu.attention import Bfloat16Attention, CpuAttention
+from tunemill.backends.cpu.chained import CpuChained
 from tunemill.backends.cpu.convolution import DirectConvolution
 from tunemill.backends.cpu.expansion import CpuExpansion
 from tunemill.backends.cpu.gather import CpuGather
@@ -14,6 +13,7 @@ from tunemill.backends.cpu.pointwise import CpuPointwise
 from tunemill.backends.cpu.product import CpuProduct
 from tunemill.backends.cpu.recurrence import CpuRecurrence
 from tunemill.backends.cpu.rows import CpuRows
+from tunemill.backends.cpu.strassen import StrassenProduct
 from tunemill.backends.cpu.window import CpuWindow
 from tunemill.backends.cpu.winograd import WinogradConvolution
 from tunemill.backends.implementation import Implementation
@@ -25,11 +25,13 @@ from tunemill.targets.target import Target
 
 IMPLEMENTATIONS: list[type[Implementation]] = [
     CpuProduct,
+    StrassenProduct,
     DirectConvolution,
     WinogradConvolution,
     RotatedGroups,
     CpuWindow,
     CpuExpansion,
+    CpuChained,
     CpuAttention,
     Bfloat16Attention,
     CpuRows,
@@ -59,13 +61,16 @@ def implementation_for(kernel: Kernel, target: Target, variant: Variant) -> Impl
 def variants_of(kernel: Kernel, target: Target) -> tuple[str, ...]:
     """The names of a kernel's variants, the most promising first."""
     direct = implementation_for(kernel, target, Variant()).variants()
-    methods: dict[str, tuple[Variant, ...]] = {}
+    methods: dict[str, Implementation] = {}
     for each in IMPLEMENTATIONS:
         if each.METHOD != "direct" and (other := each(kernel, target, Variant())).is_mine():
-            methods.setdefault(each.METHOD, other.variants())
-    if not methods:
-        return tuple(map(str, direct))
-    rivals = [*direct[:2], *chain(*methods.values())]
-    rivals.sort(key=lambda variant: implementation_for(kernel, target, variant).cycles())
-    # The cost is rough, so the best direct variant is always measured too.
-    return unique(*map(str, [*rivals[: _MOST_VARIANTS - 1], direct[0]]))
+            methods.setdefault(each.METHOD, other)
+    rivals = [v for each in methods.values() if each.MAY_BE_DEFAULT for v in each.variants()]
+    measured = [v for each in methods.values() if not each.MAY_BE_DEFAULT for v in each.variants()]
+    default, *others = direct
+    if rivals:
+        rivals = [*direct[:2], *rivals]
+        rivals.sort(key=lambda variant: implementation_for(kernel, target, variant).cycles())
+        # The cost is rough, so the best direct variant is always measured too.
+        default, *others = *rivals[: _MOST_VARIANTS - 1], direct[0]
+    return unique(*map(str, [default, *measured, *others]))

@@ -6,7 +6,7 @@ and an embedding whose table is also a product's weight should read that product
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -17,6 +17,7 @@ from tvm import DataType, s_tir
 from tunemill.backends.cpu.embedding import WIDENED, PackedEmbedding
 from tunemill.backends.cpu.product import CpuProduct
 from tunemill.backends.spaces import DesignSpace, implementation_of, kernel_of
+from tunemill.compile.constants import elements
 from tunemill.compile.selection import Selected
 from tunemill.database.database import Database
 from tunemill.extract.embeddings import takes_rows
@@ -120,10 +121,14 @@ class Packings:
         sampled = {use.call.task for use in uses if use.segment.gives_tasks}
         weight = uses[0].call.inputs[1]
         is_small = weight.footprint * DataType(weight.dtype).itemsize < _FEW_BYTES
+        timed = {id: self._latencies(use, with_rivals=len(tasks) > 1) for id, use in tasks.items()}
+        measured = {name for times in timed.values() for name in times}
+        excluded = {name for name in measured if not self._suits(name, uses)}
         options: dict[str, dict[str, float]] = {}
         for id, use in tasks.items():
-            times = self._latencies(use, with_rivals=len(tasks) > 1)
-            slowdowns = _relative(times or self._estimates(use.task))
+            times = self._latencies(use, with_rivals=True) if excluded else timed[id]
+            times = {name: each for name, each in times.items() if name not in excluded}
+            slowdowns = _relative(times or self._estimates(use.task, measured - excluded))
             # Between its samples, a dynamic bundle promises no static bundle's speed.
             limit = inf if id not in sampled and not times else 1 if is_small else _MOST_SLOWDOWN
             options[id] = {name: each for name, each in slowdowns.items() if each <= limit}
@@ -148,9 +153,20 @@ class Packings:
                 return {variant: search.finalists[trial] for variant, trial in trials.items()}
         return {}
 
-    def _estimates(self, task: Task) -> dict[str, float]:
+    def _suits(self, variant: str, uses: Sequence[_Use]) -> bool:
+        for use in (use for use in uses if variant in use.task.variants):
+            implementation = implementation_of(use.task, variant, self._target)
+            view, weights = use.call.inputs[1], self._weights[use.segment.name]
+            if implementation.MAY_BE_DEFAULT or implementation.suits(elements(view, weights)):
+                continue
+            _LOG.info("%s does not take %s, which its weights do not suit", use.task.name, variant)
+            return False
+        return True
+
+    def _estimates(self, task: Task, measured: Collection[str]) -> dict[str, float]:
         """A rough time for each variant. Where there is none, only the default is known as fast."""
         default, *others = (implementation_of(task, name, self._target) for name in task.variants)
+        others = [each for each in others if each.MAY_BE_DEFAULT or str(each.variant) in measured]
         try:
             least = default.cycles()
         except NotImplementedError:

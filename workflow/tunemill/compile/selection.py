@@ -103,6 +103,8 @@ def _points(task: Task, first: str, target: Target) -> Iterator[tuple[DesignSpac
     draw = random.Random(task.id)
     for variant in dict.fromkeys([first, *task.variants]):
         space = design_space(task, variant, target)
+        if variant != first and not space.implementation.MAY_BE_DEFAULT:
+            continue
         yield space, {}
         points = (
             tuple(draw.randrange(len(values)) for values in space.knobs.values())

@@ -62,6 +62,7 @@ def compile_bundle(
     extract was given. With `only_steps`, the library never offers the whole model."""
     graphs = LoweredModel.read(lowered / LOWERED_FILE).segments
     records = Database(database) if database else None
+    graphs = {name: _fastest(graph, target, records) for name, graph in graphs.items()}
     out.mkdir(parents=True, exist_ok=True)
     for earlier in (MODEL_LIBRARY, STEPS_LIBRARY, *C_FILES):
         (out / earlier).unlink(missing_ok=True)
@@ -143,6 +144,7 @@ class _Compiler:
         }
         if refused:  # the stored graph does not hold the parts of a fused kernel
             graph = lower(segment, self.target, "auto", refused, self.calibration)
+            graph = _fastest(graph, self.target, self.records)
             chosen = self._select(segment, graph, must_build)
         module, weights, numbers = assemble(graph, chosen, segment.weights())
         save_weights(self.out, segment.name, weights, may_overlap=True)
@@ -189,6 +191,15 @@ class _Compiler:
                 kernel = select(task, self.target, self.records, default, equivalents, must_build)
                 chosen[task.id] = self.packings.with_shared_table(kernel)
         return chosen
+
+
+def _fastest(graph: LoweredGraph, target: Target, records: Database | None) -> LoweredGraph:
+    offered = dict.fromkeys(each.alternative for each in graph.replacements)
+    faster = records.faster(offered, target) if records else []
+    for each in faster:
+        kernels = " and ".join(graph.tasks[id].name for id in each.default)
+        _LOG.info("%s: tuning chose %s", kernels, each.name)
+    return graph.taking(faster)
 
 
 def _pools_weights(program: Program) -> bool:

@@ -8,15 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunemill.database import store
-from tunemill.database.history import FinishedSearch, History, setup_key
+from tunemill.database import payloads, store
+from tunemill.database.history import FinishedSearch, History, setup_key, time_ratio
 from tunemill.errors import ModelError, TunemillError
-from tunemill.kernels.tasks import Task
+from tunemill.kernels.tasks import Alternative, Task
 from tunemill.support.records import digest
 from tunemill.support.text import one_line
 from tunemill.targets.target import Target
 
 _HOW_TO_FILL = "run with `mode: tune` or `mode: all` first, or copy a tuned database folder there"
+_WORTH_TAKING = 0.99
+"""An alternative's time, as a multiple of the default's. A smaller gain is within the noise."""
 _log = logging.getLogger(__name__)
 
 
@@ -26,6 +28,11 @@ class Winner:
     record: Any
     """A MetaSchedule `TuningRecord`. Its trace applies to the variant's workload."""
     latency_us: float
+
+    @property
+    def trace(self) -> Any:
+        """As JSON."""
+        return json.loads(payloads.encode(self.record.as_json()))[0]
 
 
 class Database:
@@ -46,9 +53,35 @@ class Database:
     def history(self, task_id: str, target: Target) -> History | None:
         return self.contents.histories.get((setup_key(target), task_id))
 
+    def _searched(self, task_id: str, target: Target) -> History | None:
+        """With its searches, but without the trials that won none."""
+        return self._winners_only.histories.get((setup_key(target), task_id))
+
     def best_search(self, task_id: str, target: Target) -> FinishedSearch | None:
-        history = self._winners_only.histories.get((setup_key(target), task_id))
+        history = self._searched(task_id, target)
         return history.best_search() if history else None
+
+    def faster(self, alternatives: Iterable[Alternative], target: Target) -> list[Alternative]:
+        """Those to compile, the one that saves most first.
+
+        One that was never timed is taken if only its side is tuned, as by an earlier release.
+        """
+
+        def is_tuned(task_ids: Iterable[str]) -> bool:
+            return all(self.best_search(id, target) for id in task_ids)
+
+        savings = {}
+        for each in alternatives:
+            searches = {id: self.best_search(id, target) for id in each.tasks}
+            ratio = time_ratio(each, (self._searched(id, target) for id in each.tasks))
+            if any((search := searches[id]) and search.failure for id in each.other):
+                continue
+            if ratio is None and is_tuned(each.other) and not is_tuned(each.default):
+                savings[each] = 0.0
+            elif ratio is not None and ratio < _WORTH_TAKING:
+                latencies = (search.latency_us for id in each.default if (search := searches[id]))
+                savings[each] = (1 - ratio) * sum(filter(None, latencies))
+        return sorted(savings, key=lambda each: -savings[each])
 
     def best(self, task: Task, target: Target, variant: str | None = None) -> Winner | None:
         """The confirmed winner on this kind of machine, or the fastest finalist of `variant` if
@@ -76,10 +109,13 @@ class Database:
         ranked = sorted(usable - history.rejected(), key=lambda id: (search.finalists[id], id))
         return {history.trials[id].variant: id for id in reversed(ranked)}
 
-    def fingerprint(self, task_ids: Iterable[str], target: Target) -> str:
-        """Changes when, and only when, `best` would answer differently for one of these tasks."""
-        answers = {}
-        for task_id in task_ids:
+    def fingerprint(
+        self, task_ids: Iterable[str], target: Target, alternatives: Iterable[Alternative] = ()
+    ) -> str:
+        """Changes when, and only when, `best` or `faster` would answer differently for these."""
+        faster = self.faster(alternatives, target)
+        answers: dict[str, str | None] = {str(at): each.key for at, each in enumerate(faster)}
+        for task_id in (*task_ids, *(id for each in faster for id in each.other)):
             search = self.best_search(task_id, target)
             if search is not None and (search.winner or search.failure):
                 answers[task_id] = search.winner.id if search.winner else search.failure

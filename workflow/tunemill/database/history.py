@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import AwareDatetime, Field
 
 from tunemill.config.tuning import TuningConfig
-from tunemill.kernels.tasks import Task
+from tunemill.kernels.tasks import Alternative, Task
 from tunemill.support.records import Record, Value, digest, is_empty
 from tunemill.targets.target import Target
 
@@ -110,6 +110,8 @@ class FinishedSearch(Value):
     """The finalists that failed their second check. None of them ever wins."""
     default_us: float | None = None
     """The default schedule's latency in that rotation."""
+    alternatives: dict[str, float] = Field(default_factory=dict, exclude_if=is_empty)
+    """By key, for those that involve the task: their time as a multiple of the default calls'."""
     failure: str | None = None
     seconds: float
     finished_at: AwareDatetime
@@ -187,6 +189,14 @@ class History:
         """Whether the space of the latest search has been searched to its end."""
         ends = (search for search in self.searches if search.stop == "exhausted")
         return any(search.space == self.searches[-1].space for search in ends)
+
+
+def time_ratio(alternative: Alternative, histories: Iterable[History | None]) -> float | None:
+    """The latest measurement of an alternative, from the histories of its tasks."""
+    searches = (search for each in histories if each for search in each.searches)
+    timed = [search for search in searches if alternative.key in search.alternatives]
+    latest = max(timed, key=lambda search: search.finished_at, default=None)
+    return latest.alternatives[alternative.key] if latest else None
 
 
 class TaskResult(Record):

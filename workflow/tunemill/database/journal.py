@@ -28,8 +28,9 @@ from tunemill.support.records import write_atomically
 from tunemill.targets.target import Target
 
 FORMAT = "tunemill-journal"
-VERSION = 4
-"""Version 2 added `FinishedSearch.space`, 3 the stop reason `strategy`, and 4 `least_gain`."""
+VERSION = 5
+"""Version 2 added `FinishedSearch.space`, 3 the stop reason `strategy`, 4 `least_gain`, and
+5 `FinishedSearch.alternatives`."""
 SUFFIX = ".jsonl"
 
 _log = logging.getLogger(__name__)

@@ -45,7 +45,7 @@ class Entry(Value):
 
 class DatabaseManifest(Record):
     FORMAT = "tunemill-database"
-    VERSION = 4
+    VERSION = 5
 
     target: Target | None
     """The target that `mode: eval` adopts."""

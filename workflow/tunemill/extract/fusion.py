@@ -182,20 +182,21 @@ def fuse_expansions(graph: KernelGraph) -> None:
 
 
 def merge_axes(graph: KernelGraph) -> None:
-    """Give each elementwise kernel the fewest axes, so that its last one is long."""
-    for place, node in enumerate(graph.nodes):
-        if not node.is_elementwise:
+    graph.nodes = [with_fewest_axes(node) if node.is_elementwise else node for node in graph.nodes]
+
+
+def with_fewest_axes(node: Node) -> Node:
+    """An elementwise kernel whose last axis is as long as it can be."""
+    groups: list[list[int]] = []
+    views = node.epilogue.views
+    for axis, size in enumerate(node.shape):
+        if size == 1:
             continue
-        groups: list[list[int]] = []
-        views = node.epilogue.views
-        for axis, size in enumerate(node.shape):
-            if size == 1:
-                continue
-            if groups and all(len(view.group([*groups[-1], axis]).axes[0]) == 1 for view in views):
-                groups[-1].append(axis)
-            else:
-                groups.append([axis])
-        groups = groups or [[]]
-        shape = tuple(prod(node.shape[axis] for axis in group) for group in groups)
-        epilogue = node.epilogue.substitute({v: terms.read(v.group(*groups)) for v in views})
-        graph.nodes[place] = node.changed([], {"epilogue": epilogue}, shape=shape)
+        if groups and all(len(view.group([*groups[-1], axis]).axes[0]) == 1 for view in views):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    groups = groups or [[]]
+    shape = tuple(prod(node.shape[axis] for axis in group) for group in groups)
+    epilogue = node.epilogue.substitute({v: terms.read(v.group(*groups)) for v in views})
+    return node.changed([], {"epilogue": epilogue}, shape=shape)

@@ -25,7 +25,7 @@ class Lifetime(NamedTuple):
 
 
 def placed_calls(graph: LoweredGraph, is_parallel: bool) -> list[PlacedCall]:
-    """About as a bundle will lay the graph out."""
+    """About as a bundle will lay the graph out, but with room for every alternative."""
 
     def parts(call: KernelCall) -> list[tuple[Buffer, int]]:
         buffers = [*(view.buffer for view in call.inputs), *call.outputs]
@@ -34,15 +34,30 @@ def placed_calls(graph: LoweredGraph, is_parallel: bool) -> list[PlacedCall]:
     def offset(whole: Buffer, start: int) -> int | None:
         return None if whole.source else offsets[whole] + start * DataType(whole.dtype).itemsize
 
-    lifetimes: dict[Buffer, Lifetime] = {}
+    calls: list[tuple[KernelCall, str | None, tuple[str, ...]]] = []
+    replacing = defaultdict(list)
+    for each in graph.replacements:
+        for at in each.places:
+            replacing[at].append(each)
     for at, call in enumerate(graph.calls):
+        calls.append((call, None, tuple(each.alternative.key for each in replacing[at])))
+        for each in (each for each in replacing[at] if at == each.places[-1]):
+            calls += [(other, each.alternative.key, ()) for other in each.calls]
+
+    lifetimes: dict[Buffer, Lifetime] = {}
+    for at, (call, *_) in enumerate(calls):
         for whole in (whole for whole, _ in parts(call) if not whole.source):
             first = lifetimes[whole].first if whole in lifetimes else at
             lifetimes[whole] = Lifetime(whole.size * DataType(whole.dtype).itemsize, first, at)
     offsets, _ = place(lifetimes, is_parallel)
     return [
-        PlacedCall(task=call.task, offsets=tuple(offset(*part) for part in parts(call)))
-        for call in graph.calls
+        PlacedCall(
+            task=call.task,
+            offsets=tuple(offset(*part) for part in parts(call)),
+            only_in=only_in,
+            unless=unless,
+        )
+        for call, only_in, unless in calls
     ]
 
 

@@ -25,6 +25,8 @@ class RelaxSegment:
     name: str
     gives_tasks: bool = True
     """False in the programs that serve a dynamic model between its samples."""
+    is_dynamic: bool = False
+    """Whether the programs for other sizes share its weights."""
 
     def module(self) -> tvm.IRModule:
         """`main(*inputs, *weights)`: one dataflow block that returns a tuple."""
@@ -53,4 +55,5 @@ def tvm_segments(imported: Path) -> list[RelaxSegment]:
     program = Program.read(imported / PROGRAM_FILE)
     untuned = program.untuned_steps
     names = (step.name for step in program.steps if step.kind == "tvm")
-    return [RelaxSegment(imported, name, gives_tasks=name not in untuned) for name in names]
+    is_dynamic = bool(program.dynamic)
+    return [RelaxSegment(imported, name, name not in untuned, is_dynamic) for name in names]

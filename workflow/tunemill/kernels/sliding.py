@@ -34,6 +34,10 @@ class Sliding(Value):
         stride = f"s{self.stride[0]}" if self.stride != (1, 1) else ""
         return f"{self.kernel[0]}x{self.kernel[1]}{stride}"
 
+    @property
+    def skips_lines(self) -> bool:
+        return (self.kernel[0] - 1) * self.dilation[0] + 1 < self.stride[0]
+
     def pads(self, height: int, width: int) -> bool:
         return self.before != (0, 0) or self.reach[0] > height or self.reach[1] > width
 

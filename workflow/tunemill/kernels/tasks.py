@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunemill.kernels.variant import Variant
-from tunemill.support.records import Record, Value
+from tunemill.support.records import Record, Value, digest
 
 WORKLOAD_VERSION = 1
 """Part of every task's id. Raising it orphans every record, which `tests/released/` forbids."""
@@ -54,18 +54,53 @@ class TaskUse(Value):
     calls: int
 
 
+class Alternative(Value):
+    """Other kernels for a few calls of a model. Tuning times both, and compile takes the faster."""
+
+    name: str
+    default: tuple[str, ...]
+    other: tuple[str, ...]
+    """Both are task ids, one for each call."""
+
+    @property
+    def key(self) -> str:
+        return digest(f"{self.default} {self.other}".encode())[:16]
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return self.default + self.other
+
+
 class PlacedCall(Value):
     task: str
     offsets: tuple[int | None, ...]
     """Where each argument lies in the model's memory, in bytes. None for a constant."""
+    only_in: str | None = None
+    """The key of the alternative that it is a call of."""
+    unless: tuple[str, ...] = ()
+    """The keys of the alternatives that replace it."""
 
 
 class TaskList(Record):
     """What the extract stage finds in one model for one target."""
 
     FORMAT = "tunemill-tasks"
-    VERSION = 2
+    VERSION = 3
 
     tasks: tuple[TaskUse, ...]
     calls: tuple[PlacedCall, ...] = ()
-    """In the order in which they run. Version 1 has none."""
+    """In the order in which they run, with those of the alternatives. Version 1 has none."""
+    alternatives: tuple[Alternative, ...] = ()
+    other_tasks: tuple[TaskUse, ...] = ()
+    """Those that only alternatives call."""
+
+    @property
+    def task_ids(self) -> tuple[str, ...]:
+        return tuple(use.task.id for use in self.tasks)
+
+    @property
+    def all_tasks(self) -> tuple[TaskUse, ...]:
+        """Each alternative's follow those that they would replace, to be tuned in the same job."""
+        places = {call.task: at for at, call in reversed([*enumerate(self.calls)])}
+        uses = self.tasks + self.other_tasks
+        return tuple(sorted(uses, key=lambda use: places.get(use.task.id, 0)))

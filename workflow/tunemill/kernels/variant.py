@@ -4,6 +4,8 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Self
 
+_METHODS = ("winograd", "strassen", "rotated")
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -14,6 +16,8 @@ class Variant:
 
     winograd: int = 0
     """The side of an output tile in Winograd's method; 0 for the direct method."""
+    strassen: int = 0
+    """How many times Strassen's method halves a product."""
     panel: int = 0
     """The columns in one panel of packed weights; 0 if the kernel has no panels."""
     rotated: int = 0
@@ -28,9 +32,9 @@ class Variant:
 
     @property
     def method(self) -> str:
-        return "winograd" if self.winograd else "rotated" if self.rotated else "direct"
+        return next((each for each in _METHODS if getattr(self, each)), "direct")
 
     @property
     def can_beat_peak(self) -> bool:
         """Whether it does fewer multiplications than the kernel's `flops` counts."""
-        return self.method == "winograd"
+        return self.method in ("winograd", "strassen")

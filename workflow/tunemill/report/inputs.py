@@ -6,6 +6,7 @@ from typing import Any
 
 from tunemill.config.sweep import Point
 from tunemill.database.history import History
+from tunemill.kernels.tasks import Alternative
 from tunemill.outcome import Failure
 
 Histories = dict[tuple[str, str], History]
@@ -27,7 +28,8 @@ class Subject:
     """Relative to the results folder, as a failure's log is."""
     bundle: Path | None = None
     tasks: tuple[str, ...] = ()
-    """The ids of the model's tasks."""
+    """The ids of the model's tasks, and of its alternatives'."""
+    alternatives: tuple[Alternative, ...] = ()
     expected_to_fail: bool = False
     is_own: bool = True
     """False for what another machine measured."""

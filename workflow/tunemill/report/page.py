@@ -49,6 +49,7 @@ def render_page(
         },
         plots=[plots.details(f, tuning.curve(f)) if id(f) in plotted else {} for f in findings],
         most_plotted=MOST_PLOTTED if len(timed) > MOST_PLOTTED else None,
+        decisions=[each for finding in timed for each in tuning.decisions(finding)],
         opportunities=opportunities,
         notable_share=NOTABLE_SHARE,
         near_peak=NEAR_PEAK,

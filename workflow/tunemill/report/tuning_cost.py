@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
+from tunemill.database.history import time_ratio
+from tunemill.kernels.tasks import Alternative
 from tunemill.kernels.variant import Variant
 from tunemill.report.findings import Finding
 from tunemill.report.inputs import ReportInputs
@@ -40,10 +43,21 @@ class Opportunity:
     """By how much the last third of its trials lowered its best time."""
 
 
+@dataclass(frozen=True)
+class Decision:
+    finding: Finding
+    alternative: Alternative
+    kernels: str
+    """The names of those that it would replace."""
+    speedup: float
+    is_taken: bool
+
+
 class TuningCost:
     def __init__(self, run: ReportInputs) -> None:
         self._exhausted = {key for key, each in run.histories.items() if each.is_exhausted()}
         histories = run.histories if run.uses_database else {}
+        self._histories = histories
         self._searches = {key: each.best_search() for key, each in histories.items()}
         uses = {
             (each.model + each.point.suffix, each.target, task)
@@ -67,15 +81,35 @@ class TuningCost:
         return Cost(len(trials), seconds, payback, self._gain(finding))
 
     def _gain(self, finding: Finding) -> float | None:
-        """Each kernel counts by its time in the model. An untuned one has gained nothing."""
+        """Each kernel counts by its time in the model. An untuned one has gained nothing, and one
+        of an alternative what that has over the default schedules of the kernels it replaced."""
+        target, replaced = finding.subject.target, {}
+        for each in (each for each in self.decisions(finding) if each.is_taken):
+            searches = (self._searches.get((target, id)) for id in each.alternative.default)
+            times = [(s.default_us, s.latency_us) for s in searches if s and s.default_us]
+            before, after = np.sum(times or [(1, 1)], axis=0)
+            replaced |= dict.fromkeys(each.alternative.other, each.speedup * float(before / after))
         tuned = default = 0.0
         is_known = False
         for kernel in finding.kernels:
-            search, ratio = self._searches.get((finding.subject.target, kernel.task)), 1.0
-            if kernel.tuned and search and search.default_us and search.latency_us:
+            search, ratio = self._searches.get((target, kernel.task)), 1.0
+            if kernel.task in replaced:
+                ratio, is_known = replaced[kernel.task], True
+            elif kernel.tuned and search and search.default_us and search.latency_us:
                 ratio, is_known = search.default_us / search.latency_us, True
             tuned, default = tuned + kernel.weighted_ms, default + kernel.weighted_ms * ratio
         return default / tuned if is_known else None
+
+    def decisions(self, finding: Finding) -> list[Decision]:
+        """The model's alternatives that tuning has timed."""
+        compiled, found = {kernel.task for kernel in finding.kernels}, []
+        for each in finding.subject.alternatives:
+            histories = {id: self._histories.get((finding.subject.target, id)) for id in each.tasks}
+            if ratio := time_ratio(each, histories.values()):
+                names = (known.task.name for id in each.default if (known := histories[id]))
+                is_taken = ratio < 1 and compiled >= set(each.other)
+                found.append(Decision(finding, each, ", ".join(names), 1 / ratio, is_taken))
+        return found
 
     def curve(self, finding: Finding) -> list[tuple[float, float]]:
         """Seconds of tuning so far, with the sum of the tasks' best times per inference, in ms.

@@ -2,10 +2,13 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.history import StopReason
+from tunemill.kernels.tasks import Alternative
+from tunemill.tune.in_model import ALTERNATIVES_SECONDS
 from tunemill.tune.plan import Allowance
 from tunemill.tune.search import TaskSearch
 
@@ -17,6 +20,10 @@ _PATIENCE_NEAR_PEAK = 4
 # After n trials, about this part of a task's time, over n, is still to be gained.
 # Three minutes of tuning gain about 3% on most models, and over 10% on a few.
 _GAIN_OF_ALL_TRIALS = 0.05
+# And this part from a method that has had no trial yet.
+_GAIN_OF_A_METHOD = 0.05
+# An alternative that is this much slower than the default gets 1/e as many trials.
+_ALTERNATIVE_GAP = 0.05
 # Estimates, for the time that is set aside before it is spent.
 _FIRST_TRIAL_SECONDS = 0.5
 _CHECK_SECONDS = 0.015
@@ -31,9 +38,17 @@ class Budget:
         allowances: Mapping[str, Allowance],
         settings: TuningConfig,
         measure_peak: Callable[[str], float] | None,
+        alternatives: Sequence[Alternative] = (),
     ) -> None:
         self.searches = searches
         self.by_model = {model: [s for s in searches if model in s.calls] for model in allowances}
+        by_id = {search.task.id: search for search in searches}
+        self._sides: dict[TaskSearch, list[list[list[TaskSearch]]]] = defaultdict(list)
+        """For an optional task: the default's searches and the other's, in each alternative."""
+        for each in (each for each in alternatives if by_id.keys() >= set(each.tasks)):
+            sides = [[by_id[id] for id in side] for side in (each.default, each.other)]
+            for search in (search for search in sides[1] if search.is_optional):
+                self._sides[search].append(sides)
         self._allowances = allowances
         self._settings = settings
         self._measure_peak = measure_peak
@@ -57,18 +72,28 @@ class Budget:
         """Every task gets one trial, the costliest first. Then trials follow each task's share of
         its models' time, and a task that has stopped gaining gets fewer."""
         totals = {
-            model: sum(search.latency_us * search.calls[model] for search in searches)
+            model: sum(self._weight(search) * search.calls[model] for search in searches)
             for model, searches in self.by_model.items()
         }
 
-        def priority(search: TaskSearch) -> tuple[bool, float]:
-            calls = search.calls.items()
-            share = sum(search.latency_us * count / totals[model] for model, count in calls)
-            return search.count == 0, share / (1 + search.count + search.trials_since_gain)
+        def priority(search: TaskSearch) -> tuple[bool, bool, float]:
+            calls, is_new = search.calls.items(), search.count == 0
+            share = sum(self._weight(search) * count / totals[model] for model, count in calls)
+            share /= 1 + search.count + search.trials_since_gain
+            return is_new, is_new and not search.is_optional, share
 
         running = [search for search, stop in self.stops().items() if stop is None]
         ready = [search for search in running if len(search.in_flight) < max_in_flight]
         return max(ready, key=priority, default=None)
+
+    def _weight(self, search: TaskSearch) -> float:
+        """The task's latency, or less the further its alternative lies behind the default."""
+        ratios = (
+            sum(each.latency_us for each in other) / sum(each.latency_us for each in default)
+            for default, other in self._sides.get(search, ())
+        )
+        behind = max(min(ratios, default=1) - 1, 0)
+        return search.latency_us * math.exp(-min(behind, 1) / _ALTERNATIVE_GAP)
 
     def stops(self) -> dict[TaskSearch, StopReason | None]:
         """Why each search is over, or None if it goes on."""
@@ -116,6 +141,7 @@ class Budget:
             return "trials"
         if allowance.seconds is not None:
             reserved = sum(self._reserved_seconds(each) / len(each.calls) for each in searches)
+            reserved += ALTERNATIVES_SECONDS * any(each.is_optional for each in searches)
             if self.seconds_spent(model) + reserved >= allowance.seconds:
                 return "minutes"
         return "least_gain" if self._expected_gain(model) < self._settings.least_gain else None
@@ -125,12 +151,13 @@ class Budget:
         since a task's last gain count twice. TVM's own spaces have no default to start from."""
         total = gain = 0.0
         for search in self.by_model[model]:
-            time = search.latency_us * search.calls[model]
+            time = self._weight(search) * search.calls[model]
             total += time
             if not search.task.has_design_space:
                 return math.inf
             if search.own_stop() is None and not self._is_near_peak(search):
                 gain += time * _GAIN_OF_ALL_TRIALS / max(search.count + search.trials_since_gain, 1)
+                gain += time * _GAIN_OF_A_METHOD * search.has_untried_method
         return gain / total
 
     def _reserved_seconds(self, search: TaskSearch) -> float:

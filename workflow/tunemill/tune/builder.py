@@ -29,11 +29,15 @@ class BuiltKernel(NamedTuple):
 
 class KernelBuilder(WorkerSetup):
     def build(self, task_id: str, variant: str, trace: Any, name: str) -> BuiltKernel:
-        """Build from the trace's JSON, as compile will, so that what is timed is what is kept."""
-        if any(instruction[0] == "Tensorize" for instruction in trace[0]):
-            load_intrinsics(tvm_target(self.target))
+        """Build from the trace's JSON, as compile will, so that what is timed is what is kept.
+        None stands for the default schedule."""
         schedule = Schedule(self._workload(task_id, variant))
-        Trace.apply_json_to_schedule(trace, schedule)
+        if trace is None:
+            spaces.design_space(self.tasks[task_id].task, variant, self.target).apply(schedule, {})
+        else:
+            if any(instruction[0] == "Tensorize" for instruction in trace[0]):
+                load_intrinsics(tvm_target(self.target))
+            Trace.apply_json_to_schedule(trace, schedule)
         module = build.build_kernel(schedule.mod, self.target)
         path = self.scratch / f"{name}.so"
         try:

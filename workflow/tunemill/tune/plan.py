@@ -12,7 +12,7 @@ from tunemill.database.database import Database
 from tunemill.database.history import History, Limits, setup_key
 from tunemill.database.journal import Journal
 from tunemill.errors import TunemillError
-from tunemill.kernels.tasks import PlacedCall, Task, TaskList
+from tunemill.kernels.tasks import Alternative, PlacedCall, Task, TaskList
 from tunemill.support.records import Record, Value, digest
 from tunemill.targets.target import Target
 from tunemill.tune.additions import Addition, Progress
@@ -37,6 +37,8 @@ class PlannedTask(Value):
     """What its spaces have gained since it was last searched."""
     min_trials: int = 0
     """No limit stops the task before it has this many trials, earlier ones included."""
+    is_optional: bool = False
+    """Whether only alternatives call it."""
 
 
 class Allowance(Value):
@@ -52,6 +54,10 @@ class Batch(Value):
     allowances: dict[str, Allowance]
     calls: dict[str, tuple[PlacedCall, ...]] = Field(default_factory=dict)
     """Each model's calls of these tasks, in order."""
+    alternatives: tuple[Alternative, ...] = ()
+    """Those to time beside their default calls."""
+    rivals: tuple[PlannedTask, ...] = ()
+    """Their tasks that are not tuned here."""
 
     @property
     def task_ids(self) -> list[str]:
@@ -60,12 +66,13 @@ class Batch(Value):
 
 class Plan(Record):
     FORMAT = "tunemill-plan"
-    VERSION = 3
+    VERSION = 4
 
     batches: tuple[Batch, ...]
     """Only the work that is still to do."""
     models: dict[str, tuple[str, ...]]
-    """Each model's task ids."""
+    """Each model's task ids, without those of its alternatives."""
+    alternatives: dict[str, tuple[Alternative, ...]] = Field(default_factory=dict)
 
     def batch(self, batch_id: str) -> Batch:
         for batch in self.batches:
@@ -87,12 +94,18 @@ def make_plan(
 ) -> Plan:
     """Plan the searches that are still missing. Lost journals are rebuilt from the database."""
     tasks = _shared_tasks(task_lists)
-    models = {
-        name: tuple(dict.fromkeys(use.task.id for use in task_lists[name].tasks))
-        for name in sorted(task_lists)
-    }
+    task_lists = dict(sorted(task_lists.items()))
+    plan = Plan(
+        batches=(),
+        models={name: tuple(dict.fromkeys(each.task_ids)) for name, each in task_lists.items()},
+        alternatives={name: each.alternatives for name, each in task_lists.items()},
+    )
     if settings.trials == 0:
-        return Plan(batches=(), models=models)
+        return plan
+    models = {
+        name: tuple(dict.fromkeys(use.task.id for use in listed.all_tasks))
+        for name, listed in task_lists.items()
+    }
     known = Database(database)
     limits = Limits.of(settings)
     histories, progress = {}, {}
@@ -109,28 +122,48 @@ def make_plan(
     )
     uses = {model: [tasks[task_id] for task_id in ids] for model, ids in models.items()}
     shares = {model: _divide(model, uses[model], groups, histories, limits) for model in models}
-    batches = tuple(
-        Batch(
-            id=_batch_id(group, histories, target, limits),
-            tasks=group,
+    batches = []
+    for index, alternatives in enumerate(_alternatives_by_group(groups, task_lists)):
+        own = {each.task.id: each for each in groups[index]}
+        rivals = {id: tasks[id] for each in alternatives for id in each.tasks if id not in own}
+        batch = Batch(
+            id=_batch_id(groups[index], histories, target, limits),
+            tasks=groups[index],
             allowances={model: share[index] for model, share in shares.items() if index in share},
-            calls=_calls_of(group, task_lists),
+            calls=_calls_of([*own.values(), *rivals.values()], task_lists),
+            alternatives=tuple(alternatives),
+            rivals=tuple(rivals.values()),
         )
-        for index, group in enumerate(groups)
-    )
-    return Plan(batches=batches, models=models)
+        batches.append(batch)
+    return plan.model_copy(update={"batches": tuple(batches)})
 
 
 def _shared_tasks(task_lists: Mapping[str, TaskList]) -> dict[str, PlannedTask]:
     tasks: dict[str, PlannedTask] = {}
+    needed = {id for listed in task_lists.values() for id in listed.task_ids}
     for model, listed in sorted(task_lists.items()):
         working_set = sum(use.task.bytes * use.calls for use in listed.tasks)
-        for use in listed.tasks:
+        for use in listed.all_tasks:
             known = tasks.get(use.task.id) or PlannedTask(task=use.task, calls={}, working_set=0)
-            calls = known.calls | {model: known.calls.get(model, 0) + use.calls}
-            largest = max(known.working_set, working_set)
-            tasks[use.task.id] = PlannedTask(task=known.task, calls=calls, working_set=largest)
+            tasks[use.task.id] = PlannedTask(
+                task=known.task,
+                calls=known.calls | {model: known.calls.get(model, 0) + use.calls},
+                working_set=max(known.working_set, working_set),
+                is_optional=use.task.id not in needed,
+            )
     return tasks
+
+
+def _alternatives_by_group(
+    groups: Sequence[Sequence[PlannedTask]], task_lists: Mapping[str, TaskList]
+) -> list[list[Alternative]]:
+    """An alternative is timed by the last job that tunes one of its tasks."""
+    group_of = {each.task.id: index for index, group in enumerate(groups) for each in group}
+    found: list[list[Alternative]] = [[] for _ in groups]
+    for each in dict.fromkeys(x for listed in task_lists.values() for x in listed.alternatives):
+        if indices := [group_of[id] for id in each.tasks if id in group_of]:
+            found[max(indices)].append(each)
+    return found
 
 
 def _calls_of(

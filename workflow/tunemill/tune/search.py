@@ -11,6 +11,7 @@ from typing import Any
 from tunemill.database import payloads
 from tunemill.database.history import FinishedSearch, Limits, StopReason, Trial
 from tunemill.database.journal import Journal
+from tunemill.kernels.variant import Variant
 from tunemill.tune.additions import search_space
 from tunemill.tune.job import TuningJob
 from tunemill.tune.plan import PlannedTask, estimated_us
@@ -33,6 +34,7 @@ class TaskSearch:
     def __init__(self, planned: PlannedTask, journal: Journal, job: TuningJob) -> None:
         self.task = planned.task
         self.calls = planned.calls
+        self.is_optional = planned.is_optional
         self.min_trials = self._planned_trials = planned.min_trials
         self.journal = journal
         self.trials = journal.history.live_trials()
@@ -71,6 +73,12 @@ class TaskSearch:
         default schedule. TVM's own spaces have none, and their first trial may be very slow."""
         recorded = (trial for trial in self.trials if trial.id in self.journal.payloads)
         return next(recorded, None) if self.task.has_design_space else None
+
+    @property
+    def has_untried_method(self) -> bool:
+        tried = [trial.variant for trial in self.trials] + [c.variant.name for c in self.in_flight]
+        methods = {Variant.named(name).method for name in tried}
+        return any(Variant.named(name).method not in methods for name in self.task.variants[:2])
 
     def own_stop(self) -> StopReason | None:
         """Why this search is over, whatever budget is left."""
@@ -144,7 +152,13 @@ class TaskSearch:
         chosen += filter(None, [self.baseline, self.journal.history.winner()])
         return list({trial.id: trial for trial in chosen if trial.id in eligible}.values())
 
-    def finish(self, stop: StopReason, finalists: dict[str, float], rejected: list[str]) -> None:
+    def finish(
+        self,
+        stop: StopReason,
+        finalists: dict[str, float],
+        rejected: list[str],
+        alternatives: dict[str, float] | None = None,
+    ) -> None:
         trials = self.journal.history.trials
         winner = trials[min(finalists, key=finalists.__getitem__)] if finalists else None
         failure = None if winner else self.failure or self._why_nothing_ran()
@@ -159,6 +173,7 @@ class TaskSearch:
             finalists=finalists,
             rejected=tuple(rejected),
             default_us=finalists.get(self.trials[0].id) if has_default else None,
+            alternatives=alternatives or {},
             failure=failure,
             seconds=self._take_seconds(),
             finished_at=datetime.now(UTC),

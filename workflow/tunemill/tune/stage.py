@@ -57,12 +57,12 @@ def tune(
     searches = [
         TaskSearch(each, Journal.of(folder, target, each.task), job) for each in batch.tasks
     ]
-    tasks = {each.task.id: each for each in batch.tasks}
+    tasks = {each.task.id: each for each in batch.tasks + batch.rivals}
     has_peak = settings.minutes is not None and target.cpu is not None and rpc is None
     with tempfile.TemporaryDirectory(prefix="tunemill-tune-") as scratch:
         setup = WorkerSetup(tasks, target, settings, rpc, Path(scratch))
         with closing(WorkerPool(setup, builders)) as workers:
             workers.check_device()
             measure_peak = partial(workers.time, None, "peak") if has_peak else None
-            budget = Budget(searches, batch.allowances, settings, measure_peak)
-            Tuner(job, budget, workers, started, after_trial).run([*batch.calls.values()])
+            budget = Budget(searches, batch.allowances, settings, measure_peak, batch.alternatives)
+            Tuner(job, budget, workers, started, after_trial).run(batch)

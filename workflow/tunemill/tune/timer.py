@@ -3,7 +3,8 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from tunemill.backends import spaces
 from tunemill.bundle.weights import map_weights
 from tunemill.kernels.kernel import FusedKernel, Kernel, Precision
 from tunemill.kernels.product import Product
-from tunemill.kernels.tasks import PlacedCall
+from tunemill.kernels.tasks import Alternative, PlacedCall
 from tunemill.runtime.threads import default_threads, use_threads
 from tunemill.targets.gpus import why_not_tunable
 from tunemill.timing.device import Device, RemoteDevice
@@ -24,7 +25,7 @@ from tunemill.timing.kernel_timers import ColdWeightTimer, Evaluator, WeightRing
 from tunemill.timing.peak import measure_peak
 from tunemill.timing.rotation import rotate
 from tunemill.tune.builder import BuiltKernel
-from tunemill.tune.in_model import Finalist, time_in_models
+from tunemill.tune.in_model import Finalist, compare_in_models, time_in_models
 from tunemill.tune.workers import CandidateError, WorkerSetup
 
 # As a part of the largest output. They allow for the reference, which sums in one long chain; a
@@ -122,13 +123,34 @@ class Timer(WorkerSetup):
         """By task, each kernel's latency. Empty where weights cannot be timed cold."""
         if self._ring is None:
             return {}
+        with self._finalists(kernels, self._ring) as finalists:
+            return time_in_models(models, finalists, self._ring, rounds)
+
+    def compare_in_models(
+        self,
+        models: Sequence[Sequence[PlacedCall]],
+        kernels: Mapping[str, BuiltKernel],
+        alternatives: Sequence[Alternative],
+        rounds: int,
+    ) -> dict[Alternative, float]:
+        """Each one's time over its default calls'. Empty where weights cannot be timed cold."""
+        if self._ring is None:
+            return {}
+        with self._finalists({id: [each] for id, each in kernels.items()}, self._ring) as winners:
+            return compare_in_models(models, winners, alternatives, self._ring, rounds)
+
+    @contextmanager
+    def _finalists(
+        self, kernels: Mapping[str, Sequence[BuiltKernel]], ring: WeightRing
+    ) -> Iterator[dict[str, list[Finalist]]]:
+        """Their functions work for as long as their modules are kept."""
         modules = {kernel: self._load(kernel) for own in kernels.values() for kernel in own}
         finalists = {
             task: [Finalist(modules[each]["main"], *self._arguments_of(each)[:3]) for each in own]
             for task, own in kernels.items()
         }
-        self._ring.resize(max(self.tasks[task].working_set for task in kernels))
-        return time_in_models(models, finalists, self._ring, rounds)
+        ring.resize(max(self.tasks[task].working_set for task in kernels))
+        yield finalists
 
     def _load(self, kernel: BuiltKernel) -> Any:
         return self._device.load_file(kernel.path)

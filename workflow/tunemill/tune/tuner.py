@@ -11,11 +11,13 @@ from concurrent.futures import Future
 import numpy as np
 
 from tunemill.database.history import Trial
-from tunemill.kernels.tasks import PlacedCall
+from tunemill.kernels.tasks import Alternative, PlacedCall
 from tunemill.support.text import one_line
+from tunemill.tune.alternatives import build_best_known, time_alternatives
 from tunemill.tune.budget import Budget
 from tunemill.tune.builder import BuiltKernel
 from tunemill.tune.job import TuningJob
+from tunemill.tune.plan import Batch
 from tunemill.tune.search import TaskSearch
 from tunemill.tune.strategies.user import StrategyError
 from tunemill.tune.variant import Candidate
@@ -40,6 +42,7 @@ class Tuner:
         started: float,
         after_trial: Callable[[], None] | None = None,
     ) -> None:
+        self._job = job
         self._budget = budget
         self._workers = workers
         self._after_trial = after_trial
@@ -50,8 +53,8 @@ class Tuner:
         """By candidate, and by trial id."""
         self._charged_at = self._reported_at = started
 
-    def run(self, models: Sequence[Sequence[PlacedCall]]) -> None:
-        """`models` has the calls of each model that the tasks come from."""
+    def run(self, batch: Batch) -> None:
+        models = [*batch.calls.values()]
         self._charge(self._budget.searches)
         while candidates := self._build_round():
             if time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
@@ -69,11 +72,15 @@ class Tuner:
         confirmed |= self._rotate_in_models(
             models, {s: each for s, (each, _) in finalists.items() if each}
         )
+        for search, (kernels, _) in finalists.items():
+            if kernels and not confirmed[search]:
+                confirmed[search] = self._rotate(search, kernels)
+                self._charge([search])
+        ratios = self._time_alternatives(batch, confirmed)
         for search, stop in stops.items():
-            kernels, rejected = finalists.get(search, ({}, []))
-            latencies = confirmed[search] or (self._rotate(search, kernels) if kernels else {})
-            self._charge([search])
-            search.finish(stop or "minutes", latencies, rejected)
+            _, rejected = finalists.get(search, ({}, []))
+            own = {each.key: ratios[each] for each in ratios if search.task.id in each.tasks}
+            search.finish(stop or "minutes", confirmed[search], rejected, own)
             search.journal.write_result()
             self._announce_trial()
         self._report_progress()
@@ -124,9 +131,13 @@ class Tuner:
                 timeout = self._budget.timeout(search, timeout)
             self._references[search] = self._workers.run_reference(timeout, search.task.id)
         for trial in trials:
-            if trial.id not in self._kernels:
-                arguments = (search.task.id, trial.variant, search.journal.trace(trial))
-                self._kernels[trial.id] = self._workers.build(self._timeout, *arguments)
+            self._kernel_of(search, trial)
+
+    def _kernel_of(self, search: TaskSearch, trial: Trial) -> Future[BuiltKernel]:
+        if trial.id not in self._kernels:
+            arguments = (search.task.id, trial.variant, search.journal.trace(trial))
+            self._kernels[trial.id] = self._workers.build(self._timeout, *arguments)
+        return self._kernels[trial.id]
 
     def _measure(self, search: TaskSearch, candidate: Candidate) -> None:
         baseline, built = search.baseline, self._kernels.pop(candidate, None)
@@ -220,6 +231,30 @@ class Tuner:
         latencies = np.median(samples / pace, axis=1) * np.median(pace)
         return dict(zip(kernels, latencies.tolist(), strict=True))
 
+    def _time_alternatives(
+        self, batch: Batch, latencies: dict[TaskSearch, dict[str, float]]
+    ) -> dict[Alternative, float]:
+        """Each one's time as a multiple of its default calls', with the winners on both sides."""
+        involved = {id for each in batch.alternatives for id in each.tasks}
+        searches = [search for search in latencies if search.task.id in involved]
+        if not searches:
+            return {}
+        builds = {
+            each.task.id: build_best_known(each.task, self._job, self._workers)
+            for each in batch.rivals
+        }
+        for search, own in latencies.items():
+            if own:
+                winner = search.journal.history.trials[min(own, key=own.__getitem__)]
+                if winner.id in self._kernels or search in searches:
+                    builds[search.task.id] = self._kernel_of(search, winner)
+            elif search in searches and not search.trials and search.own_stop() == "exhausted":
+                builds[search.task.id] = build_best_known(search.task, self._job, self._workers)
+        rounds = min(self._budget.retiming_rounds(search, 2) for search in searches)
+        ratios = time_alternatives(batch, builds, self._workers, rounds, self._timeout)
+        self._charge(searches)
+        return ratios
+
     def _charge(self, searches: Sequence[TaskSearch]) -> None:
         """Split the time since the last charge between these tasks, so that none is uncounted."""
         if searches:
@@ -231,7 +266,7 @@ class Tuner:
     def _report_progress(self) -> None:
         self._reported_at = time.monotonic()
         for model, searches in sorted(self._budget.by_model.items()):
-            if tried := [each for each in searches if each.best]:
+            if tried := [each for each in searches if each.best and not each.is_optional]:
                 trials = sum(len(each.trials) for each in searches)
                 best_ms = sum(each.latency_us * each.calls[model] for each in tried) / 1e3
                 spent = f"{trials} trials in {self._budget.seconds_spent(model):.0f} s"

@@ -16,7 +16,7 @@ from tvm import te, tirx
 
 from tunemill.backends.cpu import jobs, tiles, words
 from tunemill.backends.cpu.implementation import Choice, Knobs
-from tunemill.backends.cpu.nest import Nest, ceil_div, unique
+from tunemill.backends.cpu.nest import Nest, Part, ceil_div, unique
 from tunemill.backends.cpu.passes.prefetch import prefetch_activations, prefetch_weights
 from tunemill.backends.cpu.window import CpuWindow
 from tunemill.kernels.expansion import Expansion
@@ -87,13 +87,12 @@ class CpuExpansion(CpuWindow):
         strips = sorted(unique(*(ceil_div(lines, count) for count in range(1, 33))), key=cost)
         if jobs.splits_finely(self.cpu):
             strips = [strip for _, strip in self._strips(width)]
-        # TVM 0.27 schedules no reduction with gaps, as it would have if the window skips lines.
-        skips_lines = sliding.tap(0, 0, sliding.kernel[0] - 1) + 1 < sliding.stride[0]
         return {
             **self.line_knobs(),
             "rows": tiles.row_choices(breadth, channels, width, self.cpu)[:3],
             "strip": tuple(strips[:4]),
-            "fused": (False,) if skips_lines else (True, False),
+            # TVM 0.27 schedules no reduction with gaps, as it would have if lines are skipped.
+            "fused": (False,) if sliding.skips_lines else (True, False),
             **self.thread_knob(self.is_parallel),
         }
 
@@ -130,7 +129,7 @@ class CpuExpansion(CpuWindow):
         nest.sch.reorder(strip, panel, line, w, column)
         job = nest.parallel(n, strip, panel, enabled=self.is_parallel)
         loops = self.tile_line(nest, w, column, choice)
-        if jobs.leaves_cache(self.shape, self.cpu):
+        if jobs.leaves_cache(self.shape, self.cpu) and not isinstance(nest, Part):
             prefetch_activations(nest, loops[choice["channels_first"]], 2)
         self.schedule_tile(nest, loops[-1])
 

@@ -126,6 +126,18 @@ class Nest:
             self.sch.decompose_reduction(block, loop)
 
 
+class Part(Nest):
+    """Schedules a kernel inside each job of another, which reads its block `out`."""
+
+    def __init__(self, whole: Nest, job: LoopRV) -> None:
+        super().__init__(whole.sch, whole.cpu, threads=1)
+        self._reductions = whole._reductions
+        self._own, _ = whole.place("out", job)
+
+    def loops(self, block: str | SBlockRV) -> list[LoopRV]:
+        return self._own if block == "out" else super().loops(block)
+
+
 def schedule_blocks(nest: Nest) -> None:
     """A schedule for any TIR: each block is parallel over its outer axes and vectorized."""
     for block in nest.sch.get_child_blocks(nest.block("root")):

@@ -63,7 +63,7 @@ def transforms(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return spread, weigh, gather
 
 
-def _apply(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Expr]) -> tirx.Expr:
+def matrix_row(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Expr]) -> tirx.Expr:
     """One row of `matrix @ vector`. The selects fold away once the row's loop is unrolled."""
     chosen = None
     for index in reversed(range(len(matrix))):
@@ -217,8 +217,8 @@ class WinogradConvolution(CpuImplementation):
             return weight(j // panel, depth, j % panel)
 
         def recover(r: tirx.Expr, s: tirx.Expr, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            return _apply(
-                inverse, r, lambda xi: _apply(inverse, s, lambda nu: packed(xi, nu, c, j))
+            return matrix_row(
+                inverse, r, lambda xi: matrix_row(inverse, s, lambda nu: packed(xi, nu, c, j))
             )
 
         def accumulate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
@@ -248,11 +248,13 @@ class WinogradConvolution(CpuImplementation):
         patch = te.compute(shape, cut, "patch")
         half = te.compute(
             shape,
-            lambda xi, s, p, c: _apply(matrix, xi, lambda r: patch(r, s, p, c)),
+            lambda xi, s, p, c: matrix_row(matrix, xi, lambda r: patch(r, s, p, c)),
             "half_spread",
         )
         return te.compute(
-            shape, lambda xi, nu, p, c: _apply(matrix, nu, lambda s: half(xi, s, p, c)), "spread"
+            shape,
+            lambda xi, nu, p, c: matrix_row(matrix, nu, lambda s: half(xi, s, p, c)),
+            "spread",
         )
 
     def _gather(self, mixed: te.Tensor, operands: list[te.Tensor]) -> te.Tensor:
@@ -261,12 +263,12 @@ class WinogradConvolution(CpuImplementation):
         (height, width), epilogue = self.kernel.sliding.output, self.kernel.epilogue
         half = te.compute(
             (size, self.span, self.count, self.columns),
-            lambda y, nu, p, j: _apply(matrix, y, lambda xi: mixed(xi, nu, p, j)),
+            lambda y, nu, p, j: matrix_row(matrix, y, lambda xi: mixed(xi, nu, p, j)),
             "half_gather",
         )
         whole = te.compute(
             (size, size, self.count, self.columns),
-            lambda y, x, p, j: _apply(matrix, x, lambda nu: half(y, nu, p, j)),
+            lambda y, x, p, j: matrix_row(matrix, x, lambda nu: half(y, nu, p, j)),
             "gather",
         )
 

@@ -183,9 +183,9 @@ class Benchmark(Job):
         """A digest of the tuning records that this folder's bundle is built from."""
         if not self.run.uses_database:
             return ""
-        task_ids = Extract(self.run, self.model, self.target).task_ids()
+        listed = Extract(self.run, self.model, self.target).task_list()
         database = Database(self.layout.database(self.target))
-        return database.fingerprint(task_ids, self.resolved_target())
+        return database.fingerprint(listed.task_ids, self.resolved_target(), listed.alternatives)
 
     def _bundles(self) -> dict[str, Path]:
         bundles = {"tvm": self.layout.bundle(self.target, self.model)}

@@ -140,7 +140,7 @@ class Extract(Job):
 
     STAGE = "extract"
     ARGUMENTS = ("model", "target")
-    VERSION = 5
+    VERSION = 6
     FAILS_AS = "fail_build"
 
     @property
@@ -174,6 +174,5 @@ class Extract(Job):
             TaskList(tasks=()).write(self.layout.tasks(self.target, self.model))
         return outcome
 
-    def task_ids(self) -> tuple[str, ...]:
-        tasks = TaskList.read(self.layout.tasks(self.target, self.model))
-        return tuple(use.task.id for use in tasks.tasks)
+    def task_list(self) -> TaskList:
+        return TaskList.read(self.layout.tasks(self.target, self.model))

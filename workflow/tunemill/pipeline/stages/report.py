@@ -93,6 +93,7 @@ class Report(Job):
         bundle, is_own = self.layout.bundle(job.target, job.model), job.machine == self.run.machine
         failure = None if is_made(job.folder) else job.failure()
         model = self.run.models[job.model]
+        listed = Extract(self.run, job.model, job.target).task_list()
         return inputs.Subject(
             model=model.shared_name,
             target=job.target,
@@ -103,7 +104,8 @@ class Report(Job):
             benchmark_log=str(job.log_file.relative_to(self.layout.root)),
             # Another machine timed a bundle of its own making, which this one may have replaced.
             bundle=bundle if is_own and is_made(bundle) else None,
-            tasks=Extract(self.run, job.model, job.target).task_ids(),
+            tasks=tuple(use.task.id for use in listed.all_tasks),
+            alternatives=listed.alternatives,
             expected_to_fail=is_expected(job),
             is_own=is_own,
             point=model.point,

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +82,13 @@ def _with_todays_variants(extracted: TaskList, target: Target) -> TaskList:
     from tunemill.backends.registry import variants_of
     from tunemill.backends.spaces import kernel_of
 
-    uses = []
-    for use in extracted.tasks:
-        variants = variants_of(kernel_of(use.task), target)
-        task = use.task.model_copy(update={"variants": variants})
-        uses.append(TaskUse(task=task, calls=use.calls))
-    return TaskList(tasks=tuple(uses), calls=extracted.calls)
+    def today(uses: tuple[TaskUse, ...]) -> Iterator[TaskUse]:
+        for use in uses:
+            variants = variants_of(kernel_of(use.task), target)
+            yield TaskUse(task=use.task.model_copy(update={"variants": variants}), calls=use.calls)
+
+    tasks, others = tuple(today(extracted.tasks)), tuple(today(extracted.other_tasks))
+    return extracted.model_copy(update={"tasks": tasks, "other_tasks": others})
 
 
 class Tune(Job):
@@ -206,12 +208,12 @@ class Merge(Job):
 
         for model in self.run.models:
             task_ids = plan.models.get(model, ()) if self.run.uses_database else ()
+            alternatives = plan.alternatives.get(model, ()) if self.run.uses_database else ()
             failure = Extract(self.run, model, target.name).failure()
             failure = failure or next(filter(None, map(failure_of, task_ids)), None)
             limits = Tune(self.run).limits() if failure else ""
-            outcome = Outcome(
-                key=database.fingerprint(task_ids, target), failure=failure, limits=limits
-            )
+            key = database.fingerprint(task_ids, target, alternatives)
+            outcome = Outcome(key=key, failure=failure, limits=limits)
             if not _says_the_same(self.layout.winners(target.name, model), outcome):
                 outcome.write(self.layout.winners(target.name, model))
 

@@ -21,7 +21,7 @@ from tunemill.support.rewriting import analyzer_for, find, replace_variables, su
 _BLOCK = "tunemill.prefetch_block"
 _STEP = "tunemill.prefetch_step"
 _AHEAD = "tunemill.prefetch_ahead"
-_SCATTERED = re.compile(r"out|narrow|operand\d+|mask\d+|k|v")
+_SCATTERED = re.compile(r"out|product|narrow|operand\d+|mask\d+|k|v")
 """By their names in the workloads."""
 _MOST_LINES = 48
 _LINE_BYTES = 64
