@@ -16,6 +16,7 @@ from tunemill.backends.cpu.rows import CpuRows
 from tunemill.backends.cpu.strassen import StrassenProduct
 from tunemill.backends.cpu.window import CpuWindow
 from tunemill.backends.cpu.winograd import WinogradConvolution
+from tunemill.backends.cpu.winograd_strided import PhasedWinograd, StridedWinograd
 from tunemill.backends.implementation import Implementation
 from tunemill.backends.stock import StockOnCpu, StockOnGpu
 from tunemill.errors import ModelError
@@ -28,6 +29,8 @@ IMPLEMENTATIONS: list[type[Implementation]] = [
     StrassenProduct,
     DirectConvolution,
     WinogradConvolution,
+    StridedWinograd,
+    PhasedWinograd,
     RotatedGroups,
     CpuWindow,
     CpuExpansion,

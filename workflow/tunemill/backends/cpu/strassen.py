@@ -26,8 +26,8 @@ from tunemill.arithmetic.formula import Capture, cast
 from tunemill.backends.cpu import jobs, tiles
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import Nest, ceil_div
-from tunemill.backends.cpu.passes.prefetch import prefetch_activations, prefetch_weights
-from tunemill.backends.cpu.winograd import matrix_row
+from tunemill.backends.cpu.passes.prefetch import prefetch_weights
+from tunemill.backends.cpu.transforms import matrix_row
 from tunemill.kernels.product import Product
 from tunemill.kernels.variant import Variant
 
@@ -47,7 +47,7 @@ _QUARTERS = np.array(
 )
 """The weights' quarters, as sums of the seven that are packed."""
 
-_FEWEST_ROWS, _SHORTEST = 48, 128
+_FEWEST_ROWS, _SHORTEST = 48, 256
 """With fewer rows, the larger weights cost more than is saved. With less depth or fewer columns,
 the sums do."""
 _PARTIALS = 16
@@ -90,8 +90,12 @@ class StrassenProduct(CpuImplementation):
         if not super().is_mine():
             return False
         kernel, (left, right) = self.kernel, self.kernel.operands[:2]
-        _, rows, depth, columns = kernel.sizes
-        if rows < _FEWEST_ROWS or min(depth, columns) < _SHORTEST or depth % (2 * _PARTIALS):
+        groups, rows, depth, columns = kernel.sizes
+        if (
+            rows < _FEWEST_ROWS
+            or min(depth, groups * columns) < _SHORTEST
+            or depth % (2 * _PARTIALS)
+        ):
             return False
         (run, stride), is_shared = left.axes[2][-1], not any(step for _, step in left.axes[0])
         is_dense = (
@@ -203,12 +207,11 @@ class StrassenProduct(CpuImplementation):
             return te.sum(spread(m, p, k.var) * packed(g, m, k.var, j), k)
 
         def gather_of(g: tirx.Expr, p: tirx.Expr, q: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            return matrix_row(_RESULT, q, lambda m: mixed(g, m, p, j))
+            return matrix_row(_RESULT, q, lambda m: mixed(g, m, p, j)) * size(p, q // 2)
 
         def finish(g: tirx.Expr, i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             side, place = self._halved(j)
             result = tirx.Mul(gather(g, i // 2, i % 2 * 2 + side, place), column_size(g, j))
-            result = tirx.Mul(result, size(i // 2, i % 2))
             return kernel.epilogue.evaluate(operands, (g, i, j), result)
 
         half, k = depth // 2, te.reduce_axis((0, depth // 2), "k")
@@ -293,8 +296,6 @@ class StrassenProduct(CpuImplementation):
         is_costly = self.kernel.epilogue.costly
         nest.vectorize(column, unroll=True, width=width if is_costly else 0)
         nest.unroll(row, side)
-        if jobs.leaves_cache(self.kernel.shape, self.cpu):
-            prefetch_activations(nest, pair, 4)
         (*_, quarter, column), _ = nest.place("gather", pair)
         nest.unroll(quarter)
         nest.vectorize(column, unroll=True)

@@ -10,14 +10,13 @@ With `spread_first`, a loop of its own transforms all tiles, and a job is one bl
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots
 from tvm import te, tirx
 from tvm.s_tir.schedule import LoopRV
 
@@ -26,14 +25,12 @@ from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knob
 from tunemill.backends.cpu.nest import Nest, ceil_div, unique
 from tunemill.backends.cpu.nonfinite import unless_filler
 from tunemill.backends.cpu.passes.prefetch import prefetch_weights
+from tunemill.backends.cpu.transforms import Transforms, cook_toom, matrix_row
 from tunemill.kernels.access import unravel
 from tunemill.kernels.convolution import Convolution
 from tunemill.kernels.kernel import Precision
+from tunemill.kernels.sliding import Pair, Reader
 from tunemill.kernels.variant import Variant
-
-# Points near 1 and each other's reciprocals keep the rounding error small, and these are exact
-# in binary, so the two run-time transforms are too.
-_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 _MOST_WIDENED_WEIGHTS = 1 << 18
 """Transformed and in float32, bfloat16 weights take up to eight times their space."""
@@ -49,37 +46,14 @@ class _Tiling(NamedTuple):
     by_panel: bool = False
 
 
-@cache
-def transforms(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The Cook-Toom matrices for the input, the weights and the output."""
-    points = np.array(_POINTS[size], dtype=np.float64)
-    others = [np.delete(points, index) for index in range(len(points))]
-    spread = np.array(
-        [*(np.append(polyfromroots(rest), 0) for rest in others), polyfromroots(points)]
-    )
-    scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
-    weigh = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], [0, 0, 1]])
-    gather = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
-    return spread, weigh, gather
-
-
-def matrix_row(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Expr]) -> tirx.Expr:
-    """One row of `matrix @ vector`. The selects fold away once the row's loop is unrolled."""
-    chosen = None
-    for index in reversed(range(len(matrix))):
-        total = None
-        # Terms without a multiplication come first, so that every other one is a single FMA.
-        for column in sorted(np.flatnonzero(matrix[index]), key=lambda c: matrix[index, c] != 1):
-            term = read(int(column)) * tirx.const(float(matrix[index, column]), "float32")
-            total = term if total is None else term + total
-        chosen = total if chosen is None else tirx.Select(tirx.EQ(row, index), total, chosen)
-    return chosen
-
-
 class WinogradConvolution(CpuImplementation):
     KERNEL = Convolution
     PRECISIONS = ("float32", "bfloat16")
     METHOD = "winograd"
+    WINDOWS: ClassVar[tuple[Pair, ...]] = ((3, 3),)
+    STRIDE: ClassVar[int] = 1
+    SIZES: ClassVar[tuple[int, ...]] = (2, 3, 4)
+    """The sides of its output tiles."""
     kernel: Convolution
 
     @property
@@ -91,16 +65,22 @@ class WinogradConvolution(CpuImplementation):
         if not super().is_mine():
             return False
         kernel, sliding = self.kernel, self.kernel.sliding
-        plain = (sliding.kernel, sliding.stride, sliding.dilation) == ((3, 3), (1, 1), (1, 1))
+        steps = (self.STRIDE, self.STRIDE), (1, 1)
+        plain = sliding.kernel in self.WINDOWS and (sliding.stride, sliding.dilation) == steps
         weight = kernel.operands[1]
         small = kernel.precision == "bfloat16" and weight.size <= _MOST_WIDENED_WEIGHTS
         dense = kernel.sizes[0] == 1 and weight.constant and (weight.dtype == "float32" or small)
-        fills_vectors = kernel.channels_last and min(self.channels, self.columns) >= self.cpu.lanes
-        return plain and dense and fills_vectors
+        return plain and dense and self._fills_vectors and self.columns >= self.cpu.lanes
+
+    @property
+    def _fills_vectors(self) -> bool:
+        return self.kernel.channels_last and self.channels >= self.cpu.lanes
 
     def variants(self) -> tuple[Variant, ...]:
         return tuple(
-            Variant(winograd=size, panel=width) for size in _POINTS for width in self._widths(size)
+            Variant(winograd=size, panel=width)
+            for size in self.SIZES
+            for width in self._widths(size)
         )
 
     def _widths(self, size: int) -> tuple[int, ...]:
@@ -111,8 +91,17 @@ class WinogradConvolution(CpuImplementation):
         return tiles.shared_widths(widths, lambda each: with_width(each).cycles(), self.cpu)[:2]
 
     @property
+    def transforms(self) -> Transforms:
+        return cook_toom(self.variant.winograd, 3)
+
+    @property
     def span(self) -> int:
-        return self.variant.winograd + 2
+        """The products along a tile's side."""
+        return len(self.transforms.spread)
+
+    @property
+    def weight_depth(self) -> int:
+        return len(self.transforms.weigh) ** 2 * self.channels
 
     @property
     def channels(self) -> int:
@@ -136,7 +125,10 @@ class WinogradConvolution(CpuImplementation):
         if jobs.splits_finely(self.cpu):
             return self._tilings()[0].cycles
         depth, width = self.span**2 * self.channels, self.variant.panel
-        products = tiles.streamed_cycles(self.count, depth, self.columns, width, self.cpu)
+        products = max(
+            depth * tiles.product_cycles(self.count, self.columns, width, self.cpu),
+            4 * self.weight_depth * self.columns / jobs.MEMORY_BYTES_PER_CYCLE,
+        )
         vectors = self.span**2 * self.count * (self.channels + self.columns) / self.cpu.lanes
         return products + _TRANSFORM_CYCLES * vectors
 
@@ -154,7 +146,7 @@ class WinogradConvolution(CpuImplementation):
             block = min(split.height * split.tiles, count)
             cycles = spreading + launch + split.cycles
             found.append(_Tiling(cycles, split.height, block, True, split.by_panel))
-        weights = 4 * depth * self.columns
+        weights = 4 * self.weight_depth * self.columns
         for height in range(1, tiles.tallest(count, self.columns, width, cpu) + 1):
             for block in range(height, min(count - 1, max(most, height), 16 * height) + 1, height):
                 own = jobs.busiest_piece(1, count, block, cpu.threads)
@@ -173,18 +165,30 @@ class WinogradConvolution(CpuImplementation):
             return array
         if self.kernel.precision == "bfloat16":
             array = array.view("bfloat16").astype(np.float32)
-        _, weigh, _ = transforms(self.variant.winograd)
-        spread = np.kron(weigh, weigh) @ array.reshape(9, -1).astype(np.float64)
-        spread = spread.astype(np.float32)
-        # The first element is the first tap, scaled. Keep the sign of its zeros, by which
+        weigh = np.kron(self.transforms.weigh, self.transforms.weigh)
+        taps = self._taps(array).reshape(weigh.shape[1], -1)
+        spread = (weigh @ taps.astype(np.float64)).astype(np.float32)
+        # The first element is one tap, scaled. Keep the sign of its zeros, by which
         # `direct_tensors` recognizes the filler between merged groups.
-        first = array.reshape(9, -1)[0]
+        first = taps[np.flatnonzero(weigh[0])[0]]
         spread[0] = np.where(first == 0, first, spread[0])
         return tiles.pack_panels(spread.reshape(1, -1, self.columns), self.variant.panel)[0]
 
+    def _taps(self, array: np.ndarray) -> np.ndarray:
+        """The weights in the order `[r][s][c][column]`, as they are transformed."""
+        return array
+
+    def _tap_at(self, r: tirx.Expr, s: tirx.Expr, c: tirx.Expr) -> Sequence[tirx.Expr]:
+        """Where `_taps` has an element of the window."""
+        return r, s, c
+
+    def _tile_reader(self, image: te.Tensor) -> tuple[Reader, int]:
+        """What reads the `[n][h][w][c]` that tiles are cut from, and how far apart they start."""
+        return partial(self.kernel.read_padded, image), self.variant.winograd * self.STRIDE
+
     def _placeholders(self) -> tuple[te.Tensor, te.Tensor]:
         width = self.variant.panel
-        packed = (ceil_div(self.columns, width), self.span**2 * self.channels, width)
+        packed = (ceil_div(self.columns, width), self.weight_depth, width)
         image = self.kernel.operands[0].placeholder("image")
         return image, te.placeholder(packed, "float32", "weight")
 
@@ -192,10 +196,11 @@ class WinogradConvolution(CpuImplementation):
         span, width, channels, columns = self.span, self.variant.panel, self.channels, self.columns
         image, weight = self._placeholders()
         spread = self._spread(image)
-        c = te.reduce_axis((0, channels), "c")
+        c, side = te.reduce_axis((0, channels), "c"), len(self.transforms.weigh)
 
         def multiply(xi: tirx.Expr, nu: tirx.Expr, p: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            right = weight(j // width, (xi * span + nu) * channels + c.var, j % width)
+            down, across = (tirx.max(x - span + side, 0) if side < span else x for x in (xi, nu))
+            right = weight(j // width, (down * side + across) * channels + c.var, j % width)
             return te.sum(spread(xi, nu, p, c.var) * right, axis=c)
 
         shape = (span, span, self.count, columns)
@@ -205,15 +210,19 @@ class WinogradConvolution(CpuImplementation):
         return [image, weight, *operands, self._gather(mixed, operands)]
 
     def direct_tensors(self) -> list[te.Tensor]:
-        """The direct method, with the taps recovered from three rows of the packed weights."""
+        """The direct method, with the taps recovered from some rows of the packed weights."""
         epilogue, panel = self.kernel.epilogue, self.variant.panel
         (image, weight), operands = self._placeholders(), epilogue.placeholders()
-        rows = [0, 1, self.span - 1]
-        inverse = np.linalg.inv(transforms(self.variant.winograd)[1][rows]).round(12)
-        height, width = self.kernel.sliding.output
+        sliding, (side, count) = self.kernel.sliding, self.transforms.weigh.shape
+        rows = [*range(count - 1), side - 1]
+        inverse = np.linalg.inv(self.transforms.weigh[rows]).round(12)
+        (height, width), window = (
+            sliding.output,
+            (*sliding.kernel, self.kernel.operands[0].shape[3]),
+        )
 
         def packed(xi: int, nu: int, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            depth = (rows[xi] * self.span + rows[nu]) * self.channels + c
+            depth = (rows[xi] * side + rows[nu]) * self.channels + c
             return weight(j // panel, depth, j % panel)
 
         def recover(r: tirx.Expr, s: tirx.Expr, c: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
@@ -222,28 +231,27 @@ class WinogradConvolution(CpuImplementation):
             )
 
         def accumulate(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            ks = [te.reduce_axis((0, size)) for size in (3, 3, self.channels)]
+            ks = [te.reduce_axis((0, size)) for size in window]
             r, s, c = (axis.var for axis in ks)
-            pixel = self.kernel.read_padded(image, n, h + r, w + s, c)
+            pixel = self.kernel.read_padded(image, n, sliding.tap(0, h, r), sliding.tap(1, w, s), c)
             pixel = unless_filler(packed(0, 0, c, j), pixel) if self.kernel.diagonal > 1 else pixel
-            return te.sum(pixel * taps(r, s, c, j), ks)
+            return te.sum(pixel * taps(*self._tap_at(r, s, c), j), ks)
 
         def finish(n: tirx.Expr, h: tirx.Expr, w: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             pixel = (n * height + h) * width + w
             return epilogue.evaluate(operands, (pixel, 0, j), acc(n, h, w, j))
 
-        taps = te.compute((3, 3, self.channels, self.columns), recover, "taps")
+        taps = te.compute((count, count, self.channels, self.columns), recover, "taps")
         acc = te.compute((self.grid[0], height, width, self.columns), accumulate, "acc")
         return [image, weight, *operands, te.compute(acc.shape, finish, "out")]
 
     def _spread(self, image: te.Tensor) -> te.Tensor:
-        size = self.variant.winograd
-        matrix, _, _ = transforms(size)
+        matrix, (read, step) = self.transforms.spread, self._tile_reader(image)
         shape = (self.span, self.span, self.count, self.channels)
 
         def cut(r: tirx.Expr, s: tirx.Expr, p: tirx.Expr, c: tirx.Expr) -> tirx.Expr:
             n, y, x = unravel(p, self.grid)
-            return self.kernel.read_padded(image, n, y * size + r, x * size + s, c)
+            return read(n, y * step + r, x * step + s, c)
 
         patch = te.compute(shape, cut, "patch")
         half = te.compute(
@@ -259,7 +267,7 @@ class WinogradConvolution(CpuImplementation):
 
     def _gather(self, mixed: te.Tensor, operands: list[te.Tensor]) -> te.Tensor:
         size, (batch, down, across) = self.variant.winograd, self.grid
-        _, _, matrix = transforms(size)
+        matrix = self.transforms.gather
         (height, width), epilogue = self.kernel.sliding.output, self.kernel.epilogue
         half = te.compute(
             (size, self.span, self.count, self.columns),
