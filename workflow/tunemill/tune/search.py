@@ -204,13 +204,15 @@ class TaskSearch:
         return None
 
     def _variants_by_promise(self) -> list[str]:
-        """Untried variants come first. After that, the faster a variant, the more trials."""
+        """The first two come first, and the n-th once the best has had n trials. Of those that are
+        tried, the faster a variant, the more trials."""
         in_flight = [candidate.variant.name for candidate in self.in_flight]
         tried = Counter([*(trial.variant for trial in self.trials), *in_flight])
 
         def penalty(name: str) -> float:
             if not tried[name]:
-                return -math.inf
+                rank = self.task.variants.index(name)
+                return math.log(rank) if rank > 1 else -math.inf
             if name not in self._best:  # it has no result yet, or only failures
                 return math.log(tried[name]) + (3 if name in in_flight else 10)
             gap = math.log(_latency(self._best[name]) / self.latency_us)

@@ -12,7 +12,7 @@ so that a thread's jobs share their weights.
 """
 
 from collections.abc import Callable, Sequence
-from math import gcd, prod
+from math import gcd, log2, prod
 from typing import ClassVar
 
 import numpy as np
@@ -187,6 +187,8 @@ class CpuProduct(CpuImplementation):
         default = ceil_div(wanted, cpu.threads) * cpu.threads if by_rows or wanted > 1 else 1
         if not by_rows and rows < _FEWEST_IN_BLOCK * default:
             default = max(rows // (2 * _FEWEST_IN_BLOCK), 1)
+        elif default > 1:
+            default = self._even_blocks(default, heights[0])
         blocks = [default, 1, *(cpu.threads * 2**power for power in range(7)), rows]
         knobs: Knobs = {
             "rows": heights,
@@ -212,6 +214,18 @@ class CpuProduct(CpuImplementation):
         if self.kernel.operands[1].constant:
             knobs["prefetch"] = (prefetches, not prefetches)
         return knobs | self.thread_knob(self.is_parallel)
+
+    def _even_blocks(self, wanted: int, height: int) -> int:
+        """A number near this one. Blocks are whole tiles, so some leave one thread more rows."""
+        rows, threads = self.sizes[1], self.cpu.threads
+
+        def busiest(blocks: int) -> float:
+            size = height * ceil_div(ceil_div(rows, height), blocks)
+            return jobs.busiest_piece(1, rows, size, threads) * (
+                1 + 0.02 * abs(log2(blocks / wanted))
+            )
+
+        return min(range(wanted, wanted // 3, -threads), key=busiest)
 
     def _heights_along_lines(self, heights: tuple[int, ...]) -> tuple[int, ...]:
         """A tile that may cross an image's lines computes an address for each row, and a tall one

@@ -26,7 +26,7 @@ from tunemill.arithmetic.formula import Capture, cast
 from tunemill.backends.cpu import jobs, tiles
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import Nest, ceil_div
-from tunemill.backends.cpu.passes.prefetch import prefetch_weights
+from tunemill.backends.cpu.passes.prefetch import prefetch_activations, prefetch_weights
 from tunemill.backends.cpu.transforms import matrix_row
 from tunemill.kernels.product import Product
 from tunemill.kernels.variant import Variant
@@ -296,6 +296,8 @@ class StrassenProduct(CpuImplementation):
         is_costly = self.kernel.epilogue.costly
         nest.vectorize(column, unroll=True, width=width if is_costly else 0)
         nest.unroll(row, side)
+        if jobs.leaves_cache(self.kernel.shape, self.cpu):
+            prefetch_activations(nest, pair, 4)
         (*_, quarter, column), _ = nest.place("gather", pair)
         nest.unroll(quarter)
         nest.vectorize(column, unroll=True)

@@ -24,7 +24,7 @@ from tunemill.backends.cpu import jobs, splits, tiles
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import Nest, ceil_div, unique
 from tunemill.backends.cpu.nonfinite import unless_filler
-from tunemill.backends.cpu.passes.prefetch import prefetch_weights
+from tunemill.backends.cpu.passes.prefetch import prefetch_activations, prefetch_weights
 from tunemill.backends.cpu.transforms import Transforms, cook_toom, matrix_row
 from tunemill.kernels.access import unravel
 from tunemill.kernels.convolution import Convolution
@@ -34,6 +34,7 @@ from tunemill.kernels.variant import Variant
 
 _MOST_WIDENED_WEIGHTS = 1 << 18
 """Transformed and in float32, bfloat16 weights take up to eight times their space."""
+_FEWEST_TILES = 20
 _TRANSFORM_CYCLES = 6
 """For one vector at one of a tile's positions."""
 
@@ -303,7 +304,11 @@ class WinogradConvolution(CpuImplementation):
 
         blocked = sorted(pairs, key=cycles)[:6]
         whole = [(height, self.count) for height in heights[:3]]
-        tilings = blocked + whole[:1] if self.count > self.columns else whole + blocked[:2]
+        # Threads that share out the tiles read all weights, but nothing that another has spread.
+        by_tiles = self.count > min(
+            self.columns, max(self.columns / 4, _FEWEST_TILES * self.cpu.threads)
+        )
+        tilings = blocked + whole[:1] if by_tiles else whole + blocked[:2]
         knobs: Knobs = {"rows_and_block": tuple(tilings), "prefetch": (True, False)}
         if jobs.splits_finely(self.cpu):
             ranked = self._tilings()
@@ -340,6 +345,8 @@ class WinogradConvolution(CpuImplementation):
             nest.parallel(panel if one_block else block)
         sch.vectorize(lane)
         nest.unroll(y, x)
+        if not one_block and jobs.leaves_cache(self.kernel.shape, self.cpu):
+            prefetch_activations(nest, tile, 3)
         self._transform_at(nest, vector, "gather", "half_gather")
 
         (xi, nu, p, column), _ = nest.place("mixed", panel)

@@ -25,7 +25,7 @@ class StridedWinograd(WinogradConvolution):
         return strided(self.variant.winograd)
 
     def cycles(self) -> float:
-        """Its transformed tiles are many beside its outputs, and the larger ones leave the cache."""
+        """It spreads four times the pixels, so its larger tiles leave the cache."""
         return super().cycles() * (1 + 0.02 * self.variant.winograd**2)
 
 
