@@ -14,6 +14,7 @@ from tunemill.backends.cpu.passes.prefetch import insert_prefetches, prefetch_ne
 from tunemill.backends.cpu.passes.tails import end_loops_early, separate_tails, shorten_vectors
 from tunemill.backends.cpu.passes.threads import limit_threads
 from tunemill.backends.cpu.passes.transposes import transpose_in_registers
+from tunemill.backends.cpu.passes.widths import cut_odd_vectors
 from tunemill.backends.cpu.passes.words import emit_instructions, recognize_instructions
 from tunemill.support.rewriting import body_pass, find, on_the_stack
 from tunemill.targets.nvcc import compiling_for
@@ -83,6 +84,7 @@ def lowering_passes() -> list[tvm.transform.Pass]:
         body_pass(shorten_vectors),
         body_pass(branch_once_per_vector),
         body_pass(fill_bfloat16_serially),
+        body_pass(cut_odd_vectors),
         tirx.transform.VectorizeLoop(),
         body_pass(keep_tiles_on_the_stack),
         body_pass(limit_threads),

@@ -37,6 +37,8 @@ class CpuExpansion(CpuWindow):
 
     def variants(self) -> tuple[Variant, ...]:
         widths = tiles.width_choices(self.kernel.image[1], self.kernel.shape[3], self.cpu)
+        if self.cpu.vector_registers < 32:  # three vectors leave none for the epilogue's constants
+            widths = tuple(sorted(widths))
         widths = tiles.shared_widths(widths, lambda width: self._strips(width)[0][0], self.cpu)
         return tuple(Variant(panel=width) for width in widths)
 

@@ -216,14 +216,14 @@ class CpuProduct(CpuImplementation):
         return knobs | self.thread_knob(self.is_parallel)
 
     def _even_blocks(self, wanted: int, height: int) -> int:
-        """A number near this one. Blocks are whole tiles, so some leave one thread more rows."""
+        """A number near this one. Blocks are whole tiles, so some leave one thread more rows.
+        Those of whole lines have simpler addresses."""
         rows, threads = self.sizes[1], self.cpu.threads
 
         def busiest(blocks: int) -> float:
             size = height * ceil_div(ceil_div(rows, height), blocks)
-            return jobs.busiest_piece(1, rows, size, threads) * (
-                1 + 0.02 * abs(log2(blocks / wanted))
-            )
+            penalty = 0.02 * abs(log2(blocks / wanted)) + 0.05 * (size % max(self.line, 1) > 0)
+            return jobs.busiest_piece(1, rows, size, threads) * (1 + penalty)
 
         return min(range(wanted, wanted // 3, -threads), key=busiest)
 

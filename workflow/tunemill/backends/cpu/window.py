@@ -103,7 +103,7 @@ class CpuWindow(CpuImplementation):
         most = min(self.cpu.vector_registers // 2, width)
         # Tiles that divide the row come first, and of those the ones nearest to 8, or fewer
         # with few registers: enough independent sums, and room left for the strip.
-        ideal = min(self.cpu.vector_registers / 2.5, 8)
+        ideal = min(self.cpu.vector_registers / (1.5 + self.kernel.sliding.stride[1]), 8)
         sizes = sorted(
             range(min(3, most), most + 1),
             key=lambda size: ceil_div(width, size) * size / width + 0.02 * abs(size - ideal),
