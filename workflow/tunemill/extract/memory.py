@@ -14,7 +14,7 @@ from tunemill.kernels.tasks import PlacedCall
 
 Key = TypeVar("Key", bound=Hashable)
 
-_MOST_GROWTH, _MOST_SPARE_BYTES = 3, 16 << 20
+_MOST_GROWTH, _MOST_SPARE_BYTES = 1, 16 << 20
 
 
 class Lifetime(NamedTuple):
@@ -62,31 +62,49 @@ def placed_calls(graph: LoweredGraph, is_parallel: bool) -> list[PlacedCall]:
 
 
 def place(lifetimes: Mapping[Key, Lifetime], is_parallel: bool) -> tuple[dict[Key, int], int]:
-    """Each one's offset, and the arena's size.
-
-    A tensor takes the lowest gap that holds it, which is mostly still in the cache. With threads,
-    it rather takes the place of one of its own size, or else a new place while there is room.
-    Threads split both tensors alike, so none then writes to lines in another core's cache.
-    """
-    offsets, size = _place(lifetimes, room=0)
-    if not is_parallel:
-        return offsets, size
-    return _place(lifetimes, room=size + min(_MOST_GROWTH * size, _MOST_SPARE_BYTES))
+    """Each one's offset, and the arena's size."""
+    packed, size = _in_lowest_gaps(lifetimes)
+    if is_parallel:
+        centered, larger = _centered_in_slots(lifetimes)
+        if larger - size <= min(_MOST_GROWTH * size, _MOST_SPARE_BYTES):
+            return centered, larger
+    return packed, size
 
 
-def _place(lifetimes: Mapping[Key, Lifetime], room: int) -> tuple[dict[Key, int], int]:
+def _in_lowest_gaps(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+    """The lowest gap that holds a tensor is mostly still in the cache."""
     offsets: dict[Key, int] = {}
     live: list[tuple[int, int, int]] = []  # start, end, last call
-    places: dict[int, list[int]] = defaultdict(list)  # the starts of earlier tensors, by size
     size = 0
     for key, each in sorted(lifetimes.items(), key=lambda item: item[1].first):
         live = [block for block in live if block[2] >= each.first]
-        length = each.bytes + -each.bytes % ALIGNMENT
-        wanted = [*places[length][::-1], *[size] * (size + length <= room)] if room else []
-        for offset in (*wanted, 0, *(end for _, end, _ in live)):
-            if not any(start < offset + length and offset < end for start, end, _ in live):
+        offset, length = 0, _aligned(each.bytes)
+        for start, end, _ in live:
+            if offset + length <= start:
                 break
+            offset = end
         bisect.insort(live, (offset, offset + length, each.last))
-        places[length] = [*(start for start in places[length] if start != offset), offset]
         offsets[key], size = offset, max(size, offset + length)
     return offsets, size
+
+
+def _centered_in_slots(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+    """The tensors of a slot have their middles at one address. Threads split a tensor evenly, so
+    those that write its first half write to no lines that are in the caches of the others."""
+    offsets: dict[Key, int] = {}
+    slots: list[tuple[int, int, set[int]]] = []  # start, bytes, the calls in which it is taken
+    size = 0
+    for key, each in sorted(lifetimes.items(), key=lambda item: -item[1].bytes):
+        calls, length = range(each.first, each.last + 1), _aligned(each.bytes)
+        slot = next((slot for slot in slots if slot[2].isdisjoint(calls)), None)
+        if slot is None:
+            slots.append(slot := (size, length, set()))
+            size += length
+        start, room, taken = slot
+        taken.update(calls)
+        offsets[key] = start + _aligned((room - length) // 2)
+    return offsets, size
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
