@@ -47,6 +47,7 @@ def build(tmp_path_factory, host_target):
 
     A seed draws the processor. `random_schedules` then draws each variant and each knob too.
     `method` limits the variants to those of one method. `threads` are both built for and run on.
+    The alternatives whose name is `alternative` are taken, and there must be one.
     """
 
     def run(
@@ -60,6 +61,7 @@ def build(tmp_path_factory, host_target):
         features=(),
         threads=None,
         calibrate=lambda target: None,
+        alternative=None,
     ):
         target, bundle = host_target, out or tmp_path_factory.mktemp("bundle")
         draw = random.Random(seed)
@@ -78,7 +80,14 @@ def build(tmp_path_factory, host_target):
                 return drawn(task, draw.choice(names), target, draw)
             return select(task, target, None, default=names[0])
 
+        def take(graph, *_):
+            offered = [each.alternative for each in graph.replacements]
+            assert alternative in [each.name for each in offered]
+            return graph.taking(each for each in offered if each.name == alternative)
+
         with pytest.MonkeyPatch.context() as patch:
+            if alternative:
+                patch.setattr(stage, "_fastest", take)
             if random_schedules or method:
                 patch.setattr(stage, "select", choose)
             stage.extract_and_compile(

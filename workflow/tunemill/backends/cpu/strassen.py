@@ -206,13 +206,13 @@ class StrassenProduct(CpuImplementation):
         def multiply(g: tirx.Expr, m: tirx.Expr, p: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             return te.sum(spread(m, p, k.var) * packed(g, m, k.var, j), k)
 
-        def gather_of(g: tirx.Expr, p: tirx.Expr, q: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            return matrix_row(_RESULT, q, lambda m: mixed(g, m, p, j)) * size(p, q // 2)
+        def gather_of(g: tirx.Expr, i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
+            (side, place), p = self._halved(j), i // 2
+            value = matrix_row(_RESULT, i % 2 * 2 + side, lambda m: mixed(g, m, p, place))
+            return value * size(p, i % 2) * column_size(g, j)
 
-        def finish(g: tirx.Expr, i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
-            side, place = self._halved(j)
-            result = tirx.Mul(gather(g, i // 2, i % 2 * 2 + side, place), column_size(g, j))
-            return kernel.epilogue.evaluate(operands, (g, i, j), result)
+        def finish(*position: tirx.Expr) -> tirx.Expr:
+            return kernel.epilogue.evaluate(operands, position, gather(*position))
 
         half, k = depth // 2, te.reduce_axis((0, depth // 2), "k")
         inverse = te.compute(size.shape, inverse_of, "inverse")
@@ -224,7 +224,7 @@ class StrassenProduct(CpuImplementation):
         spread = te.compute((7, self.pairs, half), spread_of, "spread")
         acc = te.compute((groups, 7, self.pairs, columns // 2), multiply, "acc")
         mixed = te.compute(acc.shape, lambda g, m, p, j: acc(g, m, p, j), "mixed")
-        gather = te.compute((groups, self.pairs, 4, columns // 2), gather_of, "gather")
+        gather = te.compute(kernel.shape, gather_of, "gather")
         return [left, weight, *operands, te.compute(kernel.shape, finish, "out")]
 
     def _row_sizes(self, read: Callable[..., tirx.Expr]) -> te.Tensor:
@@ -286,20 +286,22 @@ class StrassenProduct(CpuImplementation):
         sch, width, (height, pairs) = nest.sch, self.variant.panel, choice["rows_and_block"]
         g, i, j = nest.loops("out")
         block, pair, row = nest.split(i, pairs, 2)
-        panel, side, column = nest.split(j, 2, width)
-        sch.reorder(block, g, panel, pair, row, side, column)
+        panel, column = nest.split(j, 2 * width)
+        sch.reorder(block, g, panel, pair, row, column)
         spreads_first = nest.extent(block) < nest.threads
         if spreads_first:
             panel = nest.parallel(block, g, panel)
         else:
             nest.parallel(block)
         is_costly = self.kernel.epilogue.costly
-        nest.vectorize(column, unroll=True, width=width if is_costly else 0)
-        nest.unroll(row, side)
+        nest.vectorize(column, unroll=True, width=2 * width if is_costly else 0)
+        if not is_costly:
+            nest.unroll(row)
         if jobs.leaves_cache(self.kernel.shape, self.cpu):
             prefetch_activations(nest, pair, 4)
-        (*_, quarter, column), _ = nest.place("gather", pair)
-        nest.unroll(quarter)
+        (_, row, column), _ = nest.place("gather", pair)
+        side, column = nest.split(column, width)
+        nest.unroll(row, side)
         nest.vectorize(column, unroll=True)
 
         (_, _, p, column), _ = nest.place("mixed", panel)
