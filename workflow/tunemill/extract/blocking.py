@@ -41,7 +41,7 @@ def block_columns(graph: KernelGraph, product: Node, reader: Node, cpu: Cpu) -> 
     left = left.group([0], [], [1], [2]).broadcast((groups, count, *left.shape[1:]))
     panels, epilogue = regrouped(weight), product.epilogue.map_views(regrouped)
     levels = [(width, 1), (count, rows * width), (rows, width), (groups, rows * columns)]
-    moved = {view: _moved(replace(view, buffer=blocked.buffer), levels) for view in read}
+    moved = {view: with_new_strides(replace(view, buffer=blocked.buffer), levels) for view in read}
     if panels is None or epilogue is None or None in moved.values():
         return None
     operands, shape = [left.group([0, 1], [2], [3]), panels], (groups * count, rows, width)
@@ -53,7 +53,7 @@ def block_columns(graph: KernelGraph, product: Node, reader: Node, cpu: Cpu) -> 
     return Rewrite("blocked layout", (product, reader), new)
 
 
-def _moved(view: View, levels: list[Mode]) -> View | None:
+def with_new_strides(view: View, levels: list[Mode]) -> View | None:
     """The view of the same elements once the buffer's axes have new strides. `levels` has each
     axis's size and new stride, the innermost first. None where no strides can express it."""
     units, last, offset = [], [], 0
