@@ -109,6 +109,18 @@ class Signals(nn.Module):
         return steps.index_add(0, rows, steps.sin()), steps.topk(3).values
 
 
+class Trunk(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.down = nn.Conv2d(3, 9, 7, 2, 3), nn.Conv2d(9, 14, 3, 2, 1)
+        self.norm, self.up = nn.LayerNorm(14), nn.Linear(14, 256)
+        self.wide, self.inputs = nn.Linear(256, 256), (torch.randn(1, 3, 35, 33),)
+
+    def forward(self, x):
+        x = self.down(self.stem(x).relu()).movedim(1, 3)
+        return (self.wide(self.up(self.norm(x)).relu()),)
+
+
 class Dense(nn.Module):
     def __init__(self):
         super().__init__()
@@ -128,6 +140,7 @@ CASES = [
     (Tokens, "bfloat16", "auto", "CpuProduct Bfloat16Attention"),
     (Tokens, "int8", "auto", "CpuProduct"),
     (Signals, "float32", "auto", "RotatedGroups CpuGather CpuRecurrence CpuIndexed"),
+    (Trunk, "float32", "auto", "PhasedWinograd StridedWinograd CpuChained StrassenProduct"),
     (Dense, "float32", "stock", "StockOnCpu"),
 ]
 
@@ -178,6 +191,9 @@ def test_a_bundle_gives_pytorchs_answers(
     calibration = None if precision == "float32" else lowest_types(folder, target, precision)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stage, "select", choose)
+        patch.setattr(
+            stage, "_fastest", lambda g, *_: g.taking(r.alternative for r in g.replacements)
+        )
         stage.extract_and_compile(folder, target, None, space, tmp_path, calibration=calibration)
     assert not any(each.fallback for each in KernelList.read(tmp_path / KERNELS_FILE).kernels)
     if processor == FASTEST_ON[precision]:

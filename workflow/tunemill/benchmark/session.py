@@ -24,6 +24,7 @@ from tunemill.config.quality import Precision
 from tunemill.errors import Status
 from tunemill.examples.quality import measure_quality
 from tunemill.export.exported import Exported
+from tunemill.support.quick_import import import_tvm_without_torch
 from tunemill.support.text import one_line
 from tunemill.timing.rotation import rotate
 
@@ -133,6 +134,7 @@ class RunnerSession:
     def peaks(self) -> dict[str, float]:
         """For float32 and each lower type of a kernel, the highest GFLOP/s so far, since one
         measurement may fall into a slow spell of the machine."""
+        import_tvm_without_torch()
         from tunemill.timing.peak import measure_peak
 
         if self.spec.target.cpu is None:

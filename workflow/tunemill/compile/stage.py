@@ -9,9 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import tvm
-from tvm import relax, tirx
+from tvm import tirx
 
-from tunemill.backends.cpu.build import pipeline_for
 from tunemill.backends.cpu.passes.threads import thread_limit
 from tunemill.bundle.files import (
     C_FILES,
@@ -27,7 +26,7 @@ from tunemill.bundle.program import PROGRAM_FILE, Program
 from tunemill.bundle.torch_code import code_file
 from tunemill.bundle.weights import WeightPool, save_weights, weight_files
 from tunemill.compile.assembly import assemble
-from tunemill.compile.linking import linker
+from tunemill.compile.machine_code import kernels_object, write_vm_library
 from tunemill.compile.native.library import write_library
 from tunemill.compile.native.plan import CompiledSegment
 from tunemill.compile.packings import Packings
@@ -41,9 +40,7 @@ from tunemill.importer.segments import RelaxSegment, tvm_segments
 from tunemill.kernels.tasks import TaskList
 from tunemill.support.records import checksum, write_atomically
 from tunemill.support.rewriting import find
-from tunemill.targets.nvcc import compiling_for
 from tunemill.targets.target import Space, Target
-from tunemill.targets.tvm_target import tvm_target
 
 _LOG = logging.getLogger(__name__)
 
@@ -152,33 +149,14 @@ class _Compiler:
 
         scheduled = tvm.IRModule({each.symbol: module[each.symbol] for each in chosen.values()})
         write_atomically(self.out / f"{segment.name}.tir.json", tvm.ir.save_json(scheduled))
+        code = b"" if self.target.is_gpu else kernels_object(scheduled, self.target)
         file = library_file(self.out, segment.name)
-        code = self._export(module, scheduled, self.executor, file)
-        if self.executor != "bytecode" and not self.target.is_gpu:
-            # That object also holds the compiled executor, which calls into TVM's runtime.
-            code = self._export(module, scheduled, "bytecode", None)
+        write_vm_library(module, self.target, self.executor, code, file)
         kernels = [_describe(segment.name, each, graph, refused) for each in chosen.values()]
         loops = (loop for each in chosen.values() for loop in find(each.function.body, tirx.For))
         is_parallel = any(loop.kind == tirx.ForKind.PARALLEL for loop in loops)
         limits = {each.symbol: thread_limit(each.function.body) for each in chosen.values()}
         return CompiledSegment(segment.name, graph, kernels, numbers, code, is_parallel, limits)
-
-    def _export(
-        self, module: tvm.IRModule, scheduled: tvm.IRModule, executor: str, file: Path | None
-    ) -> bytes:
-        """Writes the virtual machine's library. Returns the object file of its kernels, if any."""
-        with compiling_for(self.target.tvm):
-            executable = relax.build(
-                module,
-                tvm_target(self.target),
-                relax_pipeline=_planning(),
-                tir_pipeline=pipeline_for(scheduled),
-                exec_mode=executor,
-            )
-        with tempfile.TemporaryDirectory() as scratch:
-            library = str(file or Path(scratch, "unused.so"))
-            executable.export_library(library, cc=linker(self.target), workspace_dir=scratch)
-            return Path(scratch, "lib0.o").read_bytes() if scheduled.functions else b""
 
     def _select(
         self, segment: RelaxSegment, graph: LoweredGraph, must_build: bool
@@ -205,23 +183,6 @@ def _fastest(graph: LoweredGraph, target: Target, records: Database | None) -> L
 def _pools_weights(program: Program) -> bool:
     """Whether several steps compute, and so may read the same weights."""
     return bool(program.dynamic) or sum(step.kind != "constants" for step in program.steps) > 1
-
-
-def _planning() -> tvm.transform.Pass:
-    """TVM's passes after legalization: a reshape stays a view, and memory is planned statically."""
-    transform = relax.transform
-    return tvm.transform.Sequential(
-        [
-            transform.ToNonDataflow(),
-            transform.RemovePurityChecking(),
-            transform.CallTIRRewrite(),
-            transform.StaticPlanBlockMemory(),
-            transform.LowerAllocTensor(),
-            transform.LowerRuntimeBuiltin(),
-            transform.VMShapeLower(),
-            transform.AttachGlobalSymbol(),
-        ]
-    )
 
 
 def _describe(

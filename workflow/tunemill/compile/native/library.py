@@ -56,7 +56,7 @@ def write_library(
         ]
         options = f"-Wl,--version-script=exports,-Bsymbolic,-z,defs,-z,noexecstack,-soname,{name}"
         inputs = [f"-I{SOURCES}", "tables.c", "runtime.o", *objects, "-lm", "-ldl"]
-        _run(folder, compiler, *FLAGS, "-shared", options, *inputs, "-o", name)
+        run_tool(folder, compiler, *FLAGS, "-shared", options, *inputs, "-o", name)
         shutil.move(folder / name, bundle / name)
 
 
@@ -65,20 +65,20 @@ def _kernel_object(segment: CompiledSegment, compiler: str, folder: Path) -> str
     file.write_bytes(segment.code)
     names = (f"__tvm_ffi_{kernel.name} {symbol_of(kernel)}\n" for kernel in segment.kernels)
     (folder / "names").write_text("".join(names))
-    _run(folder, _objcopy(compiler), "--redefine-syms=names", file.name)
+    run_tool(folder, _objcopy(compiler), "--redefine-syms=names", file.name)
     return file.name
 
 
 @functools.cache
 def _objcopy(compiler: str) -> str:
-    return _run(SOURCES, compiler, "-print-prog-name=objcopy").strip()
+    return run_tool(SOURCES, compiler, "-print-prog-name=objcopy").strip()
 
 
 @functools.cache
 def _runtime_object(compiler: str, flags: tuple[str, ...]) -> bytes:
     """It is the same in every bundle, and takes longer to compile than a small model does."""
     files = sorted(SOURCES.glob("*.[ch]"))
-    identity = repr((_run(SOURCES, compiler, "--version"), Path(compiler).name, flags)).encode()
+    identity = repr((run_tool(SOURCES, compiler, "--version"), Path(compiler).name, flags)).encode()
     cached = cache_folder("runtime") / digest(identity + b"".join(map(Path.read_bytes, files)))
     # A cache that is missing, damaged or read-only costs time and nothing else.
     for file in cached.parent.glob(f"{cached.name}-*.o"):
@@ -87,14 +87,16 @@ def _runtime_object(compiler: str, flags: tuple[str, ...]) -> bytes:
                 return code
     sources = [str(file) for file in files if file.suffix == ".c" and file.name not in C_FILES]
     with tempfile.TemporaryDirectory() as folder:
-        _run(Path(folder), compiler, *flags, "-O2", "-r", "-nostdlib", *sources, "-o", "runtime.o")
+        run_tool(
+            Path(folder), compiler, *flags, "-O2", "-r", "-nostdlib", *sources, "-o", "runtime.o"
+        )
         code = Path(folder, "runtime.o").read_bytes()
     with contextlib.suppress(OSError):
         write_atomically(cached.with_name(f"{cached.name}-{digest(code)}.o"), code)
     return code
 
 
-def _run(folder: Path, *command: str) -> str:
+def run_tool(folder: Path, *command: str) -> str:
     try:
         return subprocess.run(
             command, cwd=folder, capture_output=True, text=True, check=True
