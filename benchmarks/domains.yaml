@@ -2,19 +2,20 @@
 results: results/domains
 
 models:
-  - {model: "path:benchmarks/models/domains.py,class:Vocoder", name: hifi-gan}
-  - {model: "torchvision:deeplabv3_resnet50", name: deeplabv3}
-  - {model: "path:benchmarks/models/domains.py,class:Recommender", name: dlrm}
-  - {model: "path:benchmarks/models/domains.py,class:Forecaster", name: patchtst}
-  - {model: "path:benchmarks/models/domains.py,class:VideoClassifier", name: r2plus1d}
-  - model: huggingface:ModernBertModel
-    name: modernbert
+  - {model: "path:benchmarks/models/domains.py,class:Conformer", name: conformer}
+  - {model: "path:benchmarks/models/domains.py,class:Segmenter", name: upernet}
+  - {model: "path:benchmarks/models/domains.py,class:Recommender", name: sasrec}
+  - {model: "path:benchmarks/models/domains.py,class:Forecaster", name: patchtsmixer}
+  - {model: "torchvision:s3d", name: s3d}
+  - model: huggingface:LongT5EncoderModel
+    name: longt5
     seq_len: 2048
-    config: {num_hidden_layers: 3}
+    config: {num_layers: 3}
 
 tuning:
   trials: 0
 
 benchmark:
   against: [onnxruntime, openvino]
+  seconds: 8
   serving_seconds: 0

@@ -4,72 +4,74 @@ import torch
 from torch import nn
 
 
-class Vocoder(nn.Module):
-    """HiFi-GAN, as SpeechT5 has it, on half a second of speech."""
+class Conformer(nn.Module):
+    """A speech encoder, as Wav2Vec2-BERT has it, on five seconds of filter banks."""
 
     def __init__(self) -> None:
-        from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
+        from transformers import Wav2Vec2BertConfig, Wav2Vec2BertModel
 
         super().__init__()
-        self.generator = SpeechT5HifiGan(SpeechT5HifiGanConfig(initializer_range=0.03))
+        sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+        self.encoder = Wav2Vec2BertModel(Wav2Vec2BertConfig(num_hidden_layers=6, **sizes))
 
-    def forward(self, mel: torch.Tensor) -> torch.Tensor:
-        return self.generator(mel)
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return self.encoder(features).last_hidden_state
 
     def get_example_inputs(self) -> tuple[torch.Tensor]:
-        return (torch.randn(1, 32, 80),)
+        return (torch.randn(1, 250, 160),)
+
+
+class Segmenter(nn.Module):
+    """UPerNet on a ConvNeXt-tiny."""
+
+    def __init__(self) -> None:
+        from transformers import ConvNextConfig, UperNetConfig, UperNetForSemanticSegmentation
+
+        super().__init__()
+        backbone = ConvNextConfig(out_features=[f"stage{n}" for n in range(1, 5)])
+        sizes = {"hidden_size": 256, "num_labels": 19, "use_auxiliary_head": False}
+        self.model = UperNetForSemanticSegmentation(
+            UperNetConfig(backbone_config=backbone, **sizes)
+        )
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return self.model(image).logits
+
+    def get_example_inputs(self) -> tuple[torch.Tensor]:
+        return (torch.randn(1, 3, 192, 192),)
 
 
 class Recommender(nn.Module):
-    """In the manner of DLRM: bags of ids and dense features meet in pairwise dot products."""
+    """In the manner of SASRec: attention over a user's last 50 items, then the best of 20,000."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.bags = nn.ModuleList(nn.EmbeddingBag(20_000, 64, mode="sum") for _ in range(8))
-        self.bottom = nn.Sequential(nn.Linear(13, 512), nn.ReLU(), nn.Linear(512, 64), nn.ReLU())
-        self.top = nn.Sequential(
-            nn.Linear(100, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 1)
-        )
-        self.register_buffer("pairs", torch.tril_indices(9, 9, -1))
+        self.items, self.places = nn.Embedding(20_000, 64), nn.Parameter(torch.randn(50, 64))
+        layer = nn.TransformerEncoderLayer(64, 2, 256, batch_first=True, norm_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(64), enable_nested_tensor=False)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(50))
 
-    def forward(self, dense: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        own = self.bottom(dense)
-        parts = torch.stack([own, *(bag(ids[:, at]) for at, bag in enumerate(self.bags))], 1)
-        products = (parts @ parts.mT)[:, self.pairs[0], self.pairs[1]]
-        return self.top(torch.cat([own, products], 1)).sigmoid()
+    def forward(self, history: torch.Tensor) -> torch.Tensor:
+        user = self.encoder(self.items(history) + self.places, self.mask, is_causal=True)[:, -1]
+        return (user @ self.items.weight.T).topk(10).values
 
-    def get_example_inputs(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.randn(128, 13), torch.randint(20_000, (128, 8, 10))
+    def get_example_inputs(self) -> tuple[torch.Tensor]:
+        return (torch.randint(20_000, (16, 50)),)
 
 
 class Forecaster(nn.Module):
-    """PatchTST, on 512 steps of seven series."""
+    """PatchTSMixer, on 512 steps of 21 series."""
 
     def __init__(self) -> None:
-        from transformers import PatchTSTConfig, PatchTSTForPrediction
+        from transformers import PatchTSMixerConfig, PatchTSMixerForPrediction
 
         super().__init__()
-        sizes = {"context_length": 512, "patch_length": 16, "patch_stride": 8}
-        self.model = PatchTSTForPrediction(PatchTSTConfig(num_input_channels=7, **sizes))
+        sizes = {"context_length": 512, "patch_length": 16, "patch_stride": 16, "d_model": 48}
+        config = PatchTSMixerConfig(num_input_channels=21, prediction_length=96, **sizes)
+        self.model = PatchTSMixerForPrediction(config)
 
     def forward(self, past: torch.Tensor) -> torch.Tensor:
         return self.model(past).prediction_outputs
 
     def get_example_inputs(self) -> tuple[torch.Tensor]:
-        return (torch.randn(1, 512, 7),)
-
-
-class VideoClassifier(nn.Module):
-    """R(2+1)D-18, on eight frames."""
-
-    def __init__(self) -> None:
-        from torchvision.models.video import r2plus1d_18
-
-        super().__init__()
-        self.model = r2plus1d_18()
-
-    def forward(self, clip: torch.Tensor) -> torch.Tensor:
-        return self.model(clip)
-
-    def get_example_inputs(self) -> tuple[torch.Tensor]:
-        return (torch.randn(1, 3, 8, 112, 112),)
+        return (torch.randn(1, 512, 21),)

@@ -28,9 +28,9 @@ def prepared(folder, target, model, x):
     import_module(model.eval(), [x], imported, check=False)
     listed = extract(imported, target, "auto", lowered)
 
-    def compiled(results):
+    def compiled(results, **options):
         bundle = results.root / "bundle"
-        compile_bundle(imported, lowered, target, results.database, bundle)
+        compile_bundle(imported, lowered, target, results.database, bundle, **options)
         torch.testing.assert_close(tunemill.load(bundle)(x), model(x), rtol=1e-4, atol=1e-4)
         return KernelList.read(bundle / KERNELS_FILE).kernels
 
@@ -143,3 +143,5 @@ def test_strassens_method_is_compiled_only_for_dense_weights(results, tmp_path, 
     results.merge()
     (kernel,) = net.compiled(results)
     assert kernel.tuned and ("strassen" in kernel.variant) != is_sparse
+    (kernel,) = net.compiled(results, excluded=TuningConfig(strassen=False).excluded_methods)
+    assert kernel.tuned and "strassen" not in kernel.variant

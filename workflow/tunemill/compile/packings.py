@@ -69,8 +69,9 @@ class Packings:
         graphs: Mapping[str, LoweredGraph],
         target: Target,
         database: Database | None,
+        excluded_methods: Collection[str] = (),
     ) -> None:
-        self._target, self._database = target, database
+        self._target, self._database, self._excluded = target, database, excluded_methods
         self._weights = {segment.name: segment.weights() for segment in segments}
         self._uses = [
             _Use(call, graphs[segment.name], segment)
@@ -154,6 +155,8 @@ class Packings:
         return {}
 
     def _suits(self, variant: str, uses: Sequence[_Use]) -> bool:
+        if Variant.named(variant).method in self._excluded:
+            return False
         for use in (use for use in uses if variant in use.task.variants):
             implementation = implementation_of(use.task, variant, self._target)
             view, weights = use.call.inputs[1], self._weights[use.segment.name]

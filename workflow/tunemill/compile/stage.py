@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -54,9 +54,11 @@ def compile_bundle(
     executor: str = "bytecode",
     calibration: Calibration | None = None,
     only_steps: bool = False,
+    excluded: Collection[str] = (),
 ) -> None:
     """Without a database, every kernel gets its default schedule. `calibration` is the one that
-    extract was given. With `only_steps`, the library never offers the whole model."""
+    extract was given. With `only_steps`, the library never offers the whole model. No kernel takes an
+    `excluded` method."""
     graphs = LoweredModel.read(lowered / LOWERED_FILE).segments
     records = Database(database) if database else None
     graphs = {name: _fastest(graph, target, records) for name, graph in graphs.items()}
@@ -65,7 +67,7 @@ def compile_bundle(
         (out / earlier).unlink(missing_ok=True)
     program = Program.read(imported / PROGRAM_FILE)
     pool = WeightPool(out) if _pools_weights(program) else None
-    packings = Packings(tvm_segments(imported), graphs, target, records)
+    packings = Packings(tvm_segments(imported), graphs, target, records, excluded)
     compiler = _Compiler(target, records, executor, out, packings, calibration)
     segments = {}
     for segment in tvm_segments(imported):

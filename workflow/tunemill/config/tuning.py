@@ -29,6 +29,9 @@ class TuningConfig(Section):
     space: Space = "auto"
     """`auto` uses tunemill's lowering and design spaces where the target has them. `stock` uses
     TVM's own lowering and rules."""
+    strassen: bool = Field(default=True, exclude_if=bool)
+    """Whether large float32 products may use [Strassen's method](kernels.md#strassens-method) where
+    it is faster. Their packed weights are then 7/4 as large."""
     strategy: Strategy = "auto"
     """How candidates are chosen. `auto` is `guided` in tunemill's design spaces and
     `evolutionary` in TVM's. `path:FILE,class:NAME` is [your own](tuning.md#your-own-strategy)."""
@@ -59,6 +62,10 @@ class TuningConfig(Section):
         except TunemillError as error:
             raise ValueError(str(error)) from None
         return given
+
+    @property
+    def excluded_methods(self) -> tuple[str, ...]:
+        return () if self.strassen else ("strassen",)
 
     @property
     def user_strategy(self) -> tuple[Path, str] | None:

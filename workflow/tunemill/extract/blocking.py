@@ -18,7 +18,7 @@ _WIDEST_BLOCK = 192
 
 
 def block_columns(graph: KernelGraph, product: Node, reader: Node, cpu: Cpu) -> Rewrite | None:
-    if not product.is_batched_product or not product.operands[1].is_constant:
+    if product.dense_product is None:
         return None
     (groups, rows, columns), buffer = product.shape, product.outputs[0]
     read = [view for view in reader.views if view.buffer == buffer]
@@ -29,7 +29,7 @@ def block_columns(graph: KernelGraph, product: Node, reader: Node, cpu: Cpu) -> 
     else:
         return None
     fits = 2 * cpu.lanes <= width < columns and columns % width == width % cpu.lanes == 0
-    if not fits or not jobs.leaves_cache(product.shape, cpu) or product.kernel.diagonal > 1:
+    if not fits or not jobs.leaves_cache(product.shape, cpu):
         return None
     count, blocked = columns // width, graph.allocate(product.shape, buffer.dtype)
 

@@ -24,19 +24,17 @@ def chain(graph: KernelGraph, first: Node, product: Node, cpu: Cpu) -> Rewrite |
         rows = first.outputs[0].size // depth
     else:
         return None
-    if isinstance(kernel, Expansion) and kernel.sliding.skips_lines:
-        return None
-    if not product.is_batched_product or product.kernel.diagonal > 1:
+    if not product.dense_product or (isinstance(kernel, Expansion) and kernel.sliding.skips_lines):
         return None
     left, *others = product.views
     whole = View.whole(first.outputs[0], (rows, depth)).broadcast((product.shape[0], rows, depth))
-    if left != whole or not others[0].is_constant or rows < _FEWEST_ROWS * cpu.threads:
+    if left != whole or rows < _FEWEST_ROWS * cpu.threads:
         return None
     is_wide = others[0].footprint > _MOST_COLUMNS_PER_ROW * rows * depth
     if is_wide or any(view.buffer == left.buffer for view in others):
         return None
     fused = Node(
-        Chained(first=kernel, product=product.kernel),
+        Chained(first=kernel, product=product.dense_product),
         (*first.views, *others),
         {},
         product.outputs,

@@ -76,6 +76,14 @@ class Node:
         return type(self.kernel) is Product and not self.kernel.interleaved
 
     @property
+    def dense_product(self) -> Product | None:
+        """Its kernel, if that is a batched product with weights and no merged groups."""
+        kernel = self.kernel
+        if not isinstance(kernel, Product) or not self.is_batched_product or kernel.diagonal > 1:
+            return None
+        return kernel if self.operands[1].is_constant else None
+
+    @property
     def views(self) -> list[View]:
         """One for each of the kernel's inputs."""
         return [*self.operands, *(v for term in self.expressions.values() for v in term.views)]

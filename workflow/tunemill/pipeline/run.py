@@ -69,7 +69,7 @@ class Run(Record):
     """Jobs read this and not the config, so that an edit cannot reach a run that is under way."""
 
     FORMAT = "tunemill-run"
-    VERSION = 7
+    VERSION = 8
 
     config: Config
     models: dict[str, Model]

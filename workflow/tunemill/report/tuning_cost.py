@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 
 from tunemill.database.history import time_ratio
@@ -83,12 +82,14 @@ class TuningCost:
     def _gain(self, finding: Finding) -> float | None:
         """Each kernel counts by its time in the model. An untuned one has gained nothing, and one
         of an alternative what that has over the default schedules of the kernels it replaced."""
-        target, replaced = finding.subject.target, {}
+        target = finding.subject.target
+        replaced: dict[str, float] = {}
         for each in (each for each in self.decisions(finding) if each.is_taken):
             searches = (self._searches.get((target, id)) for id in each.alternative.default)
-            times = [(s.default_us, s.latency_us) for s in searches if s and s.default_us]
-            before, after = np.sum(times or [(1, 1)], axis=0)
-            replaced |= dict.fromkeys(each.alternative.other, each.speedup * float(before / after))
+            timed = [search for search in searches if search and search.default_us]
+            before = sum(search.default_us or 0 for search in timed) or 1
+            after = sum(search.latency_us or 0 for search in timed) or 1
+            replaced |= dict.fromkeys(each.alternative.other, each.speedup * before / after)
         tuned = default = 0.0
         is_known = False
         for kernel in finding.kernels:

@@ -49,7 +49,7 @@ class _Tiling(NamedTuple):
 
 class WinogradConvolution(CpuImplementation):
     KERNEL = Convolution
-    PRECISIONS = ("float32", "bfloat16")
+    PRECISIONS: ClassVar[tuple[Precision, ...]] = ("float32", "bfloat16")
     METHOD = "winograd"
     WINDOWS: ClassVar[tuple[Pair, ...]] = ((3, 3),)
     STRIDE: ClassVar[int] = 1

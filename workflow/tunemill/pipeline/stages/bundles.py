@@ -46,7 +46,12 @@ class Compile(Job):
         return self.layout.database(self.target) if self.run.uses_database else None
 
     def settings(self) -> Any:
-        return [self.run.config.benchmark.executor, self.database is not None]
+        config = self.run.config
+        return [
+            config.benchmark.executor,
+            self.database is not None,
+            *config.tuning.excluded_methods,
+        ]
 
     def artifacts(self) -> tuple[Path, ...]:
         return (self.bundle,)
@@ -75,7 +80,10 @@ class Compile(Job):
         lowered = self.layout.lowered(self.target, self.model)
         target, executor = self.resolved_target(), self.run.config.benchmark.executor
         calibration = Calibrate(self.run, self.model, self.target).calibration()
-        compile_bundle(imported, lowered, target, self.database, out, executor, calibration)
+        excluded = self.run.config.tuning.excluded_methods
+        compile_bundle(
+            imported, lowered, target, self.database, out, executor, calibration, excluded=excluded
+        )
         mark_never_checked(out)
 
     def finish(self, outcome: Outcome) -> Outcome:

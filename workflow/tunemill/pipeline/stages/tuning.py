@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from tunemill.database.database import Database
 from tunemill.database.journal import SUFFIX, journal_folder
 from tunemill.errors import TunemillError
 from tunemill.kernels.tasks import TaskList, TaskUse, schedules_digest
+from tunemill.kernels.variant import Variant
 from tunemill.outcome import Failure, Outcome, list_files
 from tunemill.pipeline.job import Job
 from tunemill.pipeline.stages.models import Extract
@@ -56,7 +57,11 @@ class MakePlan(Job):
         for target in run.targets:
             resolved = Target.read(layout.target(target))
             task_lists = {
-                model: _with_todays_variants(TaskList.read(layout.tasks(target, model)), resolved)
+                model: _with_todays_variants(
+                    TaskList.read(layout.tasks(target, model)),
+                    resolved,
+                    run.config.tuning.excluded_methods,
+                )
                 for model in run.models
                 if not Extract(run, model, target).failure()
             }
@@ -77,14 +82,17 @@ class MakePlan(Job):
         ]
 
 
-def _with_todays_variants(extracted: TaskList, target: Target) -> TaskList:
+def _with_todays_variants(
+    extracted: TaskList, target: Target, excluded: Collection[str]
+) -> TaskList:
     """The list may be an earlier release's."""
     from tunemill.backends.registry import variants_of
     from tunemill.backends.spaces import kernel_of
 
     def today(uses: tuple[TaskUse, ...]) -> Iterator[TaskUse]:
         for use in uses:
-            variants = variants_of(kernel_of(use.task), target)
+            names = variants_of(kernel_of(use.task), target)
+            variants = tuple(name for name in names if Variant.named(name).method not in excluded)
             yield TaskUse(task=use.task.model_copy(update={"variants": variants}), calls=use.calls)
 
     tasks, others = tuple(today(extracted.tasks)), tuple(today(extracted.other_tasks))
