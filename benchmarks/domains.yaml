@@ -7,10 +7,7 @@ models:
   - {model: "path:benchmarks/models/domains.py,class:Recommender", name: sasrec}
   - {model: "path:benchmarks/models/domains.py,class:Forecaster", name: patchtsmixer}
   - {model: "torchvision:s3d", name: s3d}
-  - model: huggingface:LongT5EncoderModel
-    name: longt5
-    seq_len: 2048
-    config: {num_layers: 3}
+  - {model: "path:benchmarks/models/domains.py,class:LongReader", name: longt5}
 
 tuning:
   trials: 0

@@ -75,3 +75,19 @@ class Forecaster(nn.Module):
 
     def get_example_inputs(self) -> tuple[torch.Tensor]:
         return (torch.randn(1, 512, 21),)
+
+
+class LongReader(nn.Module):
+    """Three layers of LongT5's encoder, whose attention is local, on 2,048 tokens."""
+
+    def __init__(self) -> None:
+        from transformers import LongT5Config, LongT5EncoderModel
+
+        super().__init__()
+        self.encoder = LongT5EncoderModel(LongT5Config(num_layers=3))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.encoder(tokens).last_hidden_state
+
+    def get_example_inputs(self) -> tuple[torch.Tensor]:
+        return (torch.randint(32_000, (1, 2048)),)

@@ -12,15 +12,19 @@ from tunemill.bundle.kernels import KERNELS_FILE, KernelList
 from tunemill.compile.stage import compile_bundle
 from tunemill.config.tuning import TuningConfig
 from tunemill.database.database import Database
+from tunemill.database.prune import prune
 from tunemill.extract.stage import extract
 from tunemill.importer.stage import import_module
 from tunemill.kernels.tasks import Alternative, PlacedCall
+from tunemill.report.inputs import ReportInputs, Subject
+from tunemill.report.tuning_cost import TuningCost
 from tunemill.runtime.tvm_tensors import to_tvm
 from tunemill.runtime.weights import arena
 from tunemill.timing.kernel_timers import WeightRing
 from tunemill.tune import in_model
 from tunemill.tune.plan import make_plan
 from tunemill.tune.stage import tune
+from tunemill.tune.workers import CandidateError
 
 
 def prepared(folder, target, model, x):
@@ -64,7 +68,7 @@ def ratio_of(results, listed):
 
 @pytest.mark.parametrize("keys", [{}, {"cpu_flush": True}, {"tasks_per_job": 1}])
 def test_the_side_that_was_timed_faster_is_compiled(results, net, keys):
-    run(results, net.listed, **keys)
+    assert len(run(results, net.listed, **keys)) == 1
     ratio, kernels = ratio_of(results, net.listed), net.compiled(results)
     assert [each.family for each in kernels] == (
         ["chained"] if ratio < 0.99 else ["rows", "product"]
@@ -130,18 +134,52 @@ def test_alternatives_that_share_a_call_take_turns(monkeypatch):
     assert clock[0] == 1000 * (151 + 4 * (60 + 56 + 65))
 
 
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_strassens_method_is_compiled_only_for_dense_weights(results, tmp_path, is_sparse):
+def test_an_alternative_with_wrong_numbers_is_not_taken(results, net, monkeypatch):
+    def check_numbers(_actual, _expected, kernel):
+        if kernel.FAMILY == "chained":
+            raise CandidateError("wrong", "it differs")
+
+    faster = {net.listed.alternatives[0]: 0.5}
+    monkeypatch.setattr("tunemill.tune.timer.check_numbers", check_numbers)
+    monkeypatch.setattr("tunemill.tune.timer.compare_in_models", lambda *_: faster)
+    run(results, net.listed.model_copy(update={"tasks": (), "alternatives": ()}))
+    run(results, net.listed)
+    assert [each.family for each in net.compiled(results)] == ["rows", "product"]
+
+
+def test_the_report_counts_an_alternatives_gain(results, net, monkeypatch):
+    listed, (alternative,) = net.listed, net.listed.alternatives
+    monkeypatch.setattr("tunemill.tune.timer.compare_in_models", lambda *_: {alternative: 0.8})
+    run(results, listed)
+    database, (kernel,) = Database(results.database), net.compiled(results)
+    histories = {("host", id): database.history(id, results.target) for id in alternative.tasks}
+    subject = Subject("net", "host", "here", tasks=alternative.tasks, alternatives=(alternative,))
+    tuning = TuningCost(ReportInputs(results.root, {}, [subject], histories))
+    timed = SimpleNamespace(task=kernel.task, tuned=True, weighted_ms=1)
+    finding = SimpleNamespace(subject=subject, kernels=[timed], verdict="slower")
+    ((speedup, is_taken),) = ((each.speedup, each.is_taken) for each in tuning.decisions(finding))
+    assert (speedup, is_taken, tuning.cost(finding).gain) == (1.25, True, pytest.approx(1.25))
+
+
+@pytest.mark.parametrize("zeros", [None, "band", "feature", "diagonal"])
+def test_strassens_method_is_compiled_only_for_dense_weights(results, tmp_path, zeros):
+    torch.manual_seed(0)
     layer = nn.Linear(256, 384, bias=False).requires_grad_(False)
-    layer.weight.copy_(layer.weight.triu(-200) if is_sparse else layer.weight)
+    layer.weight[3], layer.weight[:, 5] = 0, 0
+    if zeros == "band":
+        layer.weight.sub_(0.9999 * layer.weight.tril(-200))
+    elif zeros == "feature":
+        layer.weight[:20, 0] = 0
+    elif zeros == "diagonal":
+        layer.weight.diagonal().zero_()
     net = prepared(tmp_path, results.target, layer, torch.randn(48, 256))
     (task,) = (use.task for use in net.listed.tasks)
     assert "strassen" not in task.variants[0]
-    results.simulate(
-        {"net": [task]}, lambda _, name, __: 90 if "strassen" in name else 100, trials=2
-    )
+    results.simulate({"net": [task]}, lambda _, name, __: 100 - ("strassen" in name), trials=2)
     results.merge()
     (kernel,) = net.compiled(results)
-    assert kernel.tuned and ("strassen" in kernel.variant) != is_sparse
-    (kernel,) = net.compiled(results, excluded=TuningConfig(strassen=False).excluded_methods)
-    assert kernel.tuned and "strassen" not in kernel.variant
+    assert kernel.tuned and ("strassen" in kernel.variant) == (zeros is None)
+    if zeros is None:
+        prune(results.database, 1, other_machines=False)
+        (kernel,) = net.compiled(results, excluded=TuningConfig(strassen=False).excluded_methods)
+        assert "strassen" not in kernel.variant

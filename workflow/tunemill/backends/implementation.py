@@ -20,8 +20,6 @@ class Implementation(ABC):
     KERNEL: ClassVar[type[Kernel]]
     PRECISIONS: ClassVar[tuple[Precision, ...]] = ("float32",)
     METHOD: ClassVar[str] = "direct"
-    MAY_BE_DEFAULT: ClassVar[bool] = True
-    """False for a method that is compiled only where tuning has found it faster."""
 
     kernel: Kernel
     target: Target

@@ -1,5 +1,7 @@
 """Every implementation, and the choice among them for a kernel and a target."""
 
+from itertools import chain
+
 from tunemill.backends.cpu.attention import Bfloat16Attention, CpuAttention
 from tunemill.backends.cpu.chained import CpuChained
 from tunemill.backends.cpu.convolution import DirectConvolution
@@ -64,12 +66,12 @@ def implementation_for(kernel: Kernel, target: Target, variant: Variant) -> Impl
 def variants_of(kernel: Kernel, target: Target) -> tuple[str, ...]:
     """The names of a kernel's variants, the most promising first."""
     direct = implementation_for(kernel, target, Variant()).variants()
-    methods: dict[str, Implementation] = {}
+    methods: dict[str, tuple[Variant, ...]] = {}
     for each in IMPLEMENTATIONS:
         if each.METHOD != "direct" and (other := each(kernel, target, Variant())).is_mine():
-            methods.setdefault(each.METHOD, other)
-    rivals = [v for each in methods.values() if each.MAY_BE_DEFAULT for v in each.variants()]
-    measured = [v for each in methods.values() if not each.MAY_BE_DEFAULT for v in each.variants()]
+            methods.setdefault(each.METHOD, other.variants())
+    rivals = [each for each in chain(*methods.values()) if each.may_be_default]
+    measured = [each for each in chain(*methods.values()) if not each.may_be_default]
     default, *others = direct
     if rivals:
         rivals = [*direct[:2], *rivals]

@@ -155,21 +155,34 @@ class Packings:
         return {}
 
     def _suits(self, variant: str, uses: Sequence[_Use]) -> bool:
+        """A method that is no default must serve every use, or its larger packing would come on
+        top of another."""
         if Variant.named(variant).method in self._excluded:
             return False
-        for use in (use for use in uses if variant in use.task.variants):
-            implementation = implementation_of(use.task, variant, self._target)
+        if Variant.named(variant).may_be_default:
+            return True
+        for use in uses:
             view, weights = use.call.inputs[1], self._weights[use.segment.name]
-            if implementation.MAY_BE_DEFAULT or implementation.suits(elements(view, weights)):
-                continue
-            _LOG.info("%s does not take %s, which its weights do not suit", use.task.name, variant)
-            return False
+            if variant not in use.task.variants:
+                _LOG.info(
+                    "%s cannot take %s, so nor do others of its weights", use.task.name, variant
+                )
+                return False
+            if not implementation_of(use.task, variant, self._target).suits(
+                elements(view, weights)
+            ):
+                _LOG.info(
+                    "%s does not take %s, which its weights do not suit", use.task.name, variant
+                )
+                return False
         return True
 
     def _estimates(self, task: Task, measured: Collection[str]) -> dict[str, float]:
         """A rough time for each variant. Where there is none, only the default is known as fast."""
         default, *others = (implementation_of(task, name, self._target) for name in task.variants)
-        others = [each for each in others if each.MAY_BE_DEFAULT or str(each.variant) in measured]
+        others = [
+            each for each in others if each.variant.may_be_default or str(each.variant) in measured
+        ]
         try:
             least = default.cycles()
         except NotImplementedError:

@@ -16,6 +16,7 @@ from tunemill.database.database import Database
 from tunemill.errors import ModelError
 from tunemill.importer.legalize import TVM_ERRORS
 from tunemill.kernels.tasks import Task
+from tunemill.kernels.variant import Variant
 from tunemill.support.rewriting import find
 from tunemill.support.text import one_line
 from tunemill.targets.target import Target
@@ -59,6 +60,8 @@ def select(
     tasks = (task.model_copy(update={"id": id}) for id in (task.id, *equivalents))
     winners = (database.best(each, target, default) for each in tasks) if database else ()
     winner = next(filter(None, winners), None)
+    if winner and winner.variant != default and not Variant.named(winner.variant).may_be_default:
+        winner = None  # only the caller can know whether the weights suit its method
     first = winner.variant if winner else default or task.variants[0]
     implementation = implementation_of(task, first, target)
     module = implementation.workload()
@@ -103,7 +106,7 @@ def _points(task: Task, first: str, target: Target) -> Iterator[tuple[DesignSpac
     draw = random.Random(task.id)
     for variant in dict.fromkeys([first, *task.variants]):
         space = design_space(task, variant, target)
-        if variant != first and not space.implementation.MAY_BE_DEFAULT:
+        if variant != first and not space.implementation.variant.may_be_default:
             continue
         yield space, {}
         points = (

@@ -57,8 +57,8 @@ def compile_bundle(
     excluded: Collection[str] = (),
 ) -> None:
     """Without a database, every kernel gets its default schedule. `calibration` is the one that
-    extract was given. With `only_steps`, the library never offers the whole model. No kernel takes an
-    `excluded` method."""
+    extract was given. With `only_steps`, the library never offers the whole model.
+    No kernel takes an `excluded` method."""
     graphs = LoweredModel.read(lowered / LOWERED_FILE).segments
     records = Database(database) if database else None
     graphs = {name: _fastest(graph, target, records) for name, graph in graphs.items()}
@@ -176,10 +176,11 @@ class _Compiler:
 def _fastest(graph: LoweredGraph, target: Target, records: Database | None) -> LoweredGraph:
     offered = dict.fromkeys(each.alternative for each in graph.replacements)
     faster = records.faster(offered, target) if records else []
-    for each in faster:
+    chosen = graph.taking(faster)
+    for each in (each for each in faster if chosen.tasks.keys() >= set(each.other)):
         kernels = " and ".join(graph.tasks[id].name for id in each.default)
         _LOG.info("%s: tuning chose %s", kernels, each.name)
-    return graph.taking(faster)
+    return chosen
 
 
 def _pools_weights(program: Program) -> bool:

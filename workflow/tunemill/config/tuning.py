@@ -52,7 +52,8 @@ class TuningConfig(Section):
     timeout_seconds: float = Field(default=60, gt=0, le=86_400)
     """A candidate that takes longer to build, or to time, is recorded as `timeout`."""
     tasks_per_job: int = Field(default=64, ge=1)
-    """How many tasks one job tunes with the same warm workers. 1 gives a job per task."""
+    """How many tasks one job tunes with the same warm workers. 1 gives a job per task, but those
+    of an [alternative](tuning.md#choosing-between-alternatives) stay together."""
 
     @field_validator("strategy", mode="before")
     @classmethod

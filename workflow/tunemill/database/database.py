@@ -12,6 +12,7 @@ from tunemill.database import payloads, store
 from tunemill.database.history import FinishedSearch, History, setup_key, time_ratio
 from tunemill.errors import ModelError, TunemillError
 from tunemill.kernels.tasks import Alternative, Task
+from tunemill.kernels.variant import Variant
 from tunemill.support.records import digest
 from tunemill.support.text import one_line
 from tunemill.targets.target import Target
@@ -67,20 +68,22 @@ class Database:
         One that was never timed is taken if only its side is tuned, as by an earlier release.
         """
 
-        def is_tuned(task_ids: Iterable[str]) -> bool:
-            return all(self.best_search(id, target) for id in task_ids)
+        def is_tuned(task_id: str) -> bool:
+            """It has a winner, which has passed the checks, or it had nothing to try."""
+            search = self.best_search(task_id, target)
+            if search is None or search.failure or search.winner:
+                return bool(search and not search.failure)
+            history = self.history(task_id, target)
+            return search.stop == "exhausted" and not (history and history.trials)
 
         savings = {}
-        for each in alternatives:
-            searches = {id: self.best_search(id, target) for id in each.tasks}
+        for each in (each for each in alternatives if all(map(is_tuned, each.other))):
             ratio = time_ratio(each, (self._searched(id, target) for id in each.tasks))
-            if any((search := searches[id]) and search.failure for id in each.other):
-                continue
-            if ratio is None and is_tuned(each.other) and not is_tuned(each.default):
+            searches = [self.best_search(id, target) for id in each.default]
+            if ratio is None and None in searches:
                 savings[each] = 0.0
             elif ratio is not None and ratio < _WORTH_TAKING:
-                latencies = (search.latency_us for id in each.default if (search := searches[id]))
-                savings[each] = (1 - ratio) * sum(filter(None, latencies))
+                savings[each] = (1 - ratio) * sum(s.latency_us or 0 for s in searches if s)
         return sorted(savings, key=lambda each: -savings[each])
 
     def best(self, task: Task, target: Target, variant: str | None = None) -> Winner | None:
@@ -119,6 +122,10 @@ class Database:
             search = self.best_search(task_id, target)
             if search is not None and (search.winner or search.failure):
                 answers[task_id] = search.winner.id if search.winner else search.failure
+                if search.winner and not Variant.named(search.winner.variant).may_be_default:
+                    answers[task_id] = " ".join(
+                        sorted(search.finalists, key=search.finalists.__getitem__)
+                    )
         return digest(json.dumps(answers, sort_keys=True).encode())
 
     def tuned_target(self) -> Target:

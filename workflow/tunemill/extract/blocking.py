@@ -8,7 +8,7 @@ from math import gcd
 
 from tunemill.backends.cpu import jobs
 from tunemill.extract.graph import KernelGraph, Node
-from tunemill.extract.rewrites import Rewrite
+from tunemill.extract.rewrites import Rewrite, are_float32
 from tunemill.extract.views import View, coalesce
 from tunemill.kernels.access import Mode
 from tunemill.kernels.attention import Attention
@@ -18,7 +18,7 @@ _WIDEST_BLOCK = 192
 
 
 def block_columns(graph: KernelGraph, product: Node, reader: Node, cpu: Cpu) -> Rewrite | None:
-    if product.dense_product is None:
+    if product.dense_product is None or not are_float32(product, reader):
         return None
     (groups, rows, columns), buffer = product.shape, product.outputs[0]
     read = [view for view in reader.views if view.buffer == buffer]

@@ -1,7 +1,7 @@
 """A depthwise convolution or a norm joins the product that reads it."""
 
 from tunemill.extract.graph import KernelGraph, Node
-from tunemill.extract.rewrites import Rewrite
+from tunemill.extract.rewrites import Rewrite, are_float32
 from tunemill.extract.views import View
 from tunemill.kernels.chained import Chained
 from tunemill.kernels.expansion import Expansion
@@ -16,6 +16,8 @@ _MOST_COLUMNS_PER_ROW = 8
 
 
 def chain(graph: KernelGraph, first: Node, product: Node, cpu: Cpu) -> Rewrite | None:
+    if not are_float32(first, product):
+        return None
     kernel = first.kernel
     if isinstance(kernel, Rows) and not kernel.reduced and kernel.shape[2] == 1:
         name, (rows, depth, _) = "norm in product", kernel.shape

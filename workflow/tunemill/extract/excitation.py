@@ -22,7 +22,7 @@ def scale_weights(graph: KernelGraph, scaling: Node, product: Node, _: Cpu) -> R
     readers = [view for view in product.views if view.buffer == scaling.outputs[0]]
     if readers != [left] or not weight.is_constant or groups > 1 or rows < columns:
         return None
-    if (parts := _parts(scaling, left, weight)) is None:
+    if {left.dtype, weight.dtype} != {"float32"} or not (parts := _parts(scaling, left, weight)):
         return None
     image, factors = parts
     term = terms.apply("multiply", terms.read(weight), terms.read(factors))

@@ -29,18 +29,21 @@ def find_rewrites(graph: KernelGraph, finders: Sequence[Finder], cpu: Cpu) -> li
 
 def _pairs(graph: KernelGraph) -> Iterator[tuple[Node, Node]]:
     consumers = graph.consumers()
-    for node in filter(_can_change, graph.nodes):
+    for node in (node for node in graph.nodes if node.fuses and len(node.outputs) == 1):
         reader, *others = consumers[node.outputs[0]]
-        if reader and not others and _can_change(reader):
+        if reader and reader.fuses and not others:
             yield node, reader
 
 
-def _can_change(node: Node) -> bool:
-    kernel = node.kernel
-    if not node.fuses or not isinstance(kernel, FusedKernel) or kernel.narrowed:
-        return False
-    types = {kernel.precision, kernel.epilogue.dtype, *(view.dtype for view in node.operands)}
-    return types == {"float32"}
+def are_float32(*nodes: Node) -> bool:
+    """Whether they are fused kernels that read, multiply and write nothing narrower."""
+    for node in nodes:
+        if not isinstance(kernel := node.kernel, FusedKernel) or kernel.narrowed:
+            return False
+        types = {kernel.precision, kernel.epilogue.dtype, *(view.dtype for view in node.operands)}
+        if types != {"float32"}:
+            return False
+    return True
 
 
 def apply_defaults(graph: KernelGraph, rewrites: Sequence[Rewrite]) -> list[Rewrite]:

@@ -35,6 +35,11 @@ class Variant:
         return next((each for each in _METHODS if getattr(self, each)), "direct")
 
     @property
+    def may_be_default(self) -> bool:
+        """If not, it is compiled only where tuning found it faster and the weights suit it."""
+        return not self.strassen
+
+    @property
     def can_beat_peak(self) -> bool:
         """Whether it does fewer multiplications than the kernel's `flops` counts."""
         return self.method in ("winograd", "strassen")

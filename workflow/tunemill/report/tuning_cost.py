@@ -97,7 +97,14 @@ class TuningCost:
             if kernel.task in replaced:
                 ratio, is_known = replaced[kernel.task], True
             elif kernel.tuned and search and search.default_us and search.latency_us:
-                ratio, is_known = search.default_us / search.latency_us, True
+                # Compile may have taken another variant than the winner's.
+                trials = self._histories[target, kernel.task].trials
+                own = (
+                    t
+                    for id, t in search.finalists.items()
+                    if id in trials and trials[id].variant == kernel.variant
+                )
+                ratio, is_known = search.default_us / min(own, default=search.latency_us), True
             tuned, default = tuned + kernel.weighted_ms, default + kernel.weighted_ms * ratio
         return default / tuned if is_known else None
 

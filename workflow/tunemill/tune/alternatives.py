@@ -41,11 +41,15 @@ def time_alternatives(
     timeout *= rounds * len(kernels)
     try:
         ratios = workers.time(timeout, "compare_in_models", models, kernels, ready, rounds)
-        for each in (each for each in ready if each not in ratios):
-            samples = workers.time(timeout, "rotate", [kernels[id] for id in each.tasks], rounds)
-            default, other = np.split(np.array(samples), [len(each.default)])
-            ratios[each] = float(np.median(other.sum(axis=0) / default.sum(axis=0)))
     except CandidateError as error:
-        _log.warning("the alternatives failed to run, so none of them is taken: %s", error)
-        return {}
+        _log.warning("the alternatives failed in the model, so each is timed alone: %s", error)
+        ratios = {}
+    for each in (each for each in ready if each not in ratios):
+        try:
+            samples = workers.time(timeout, "rotate", [kernels[id] for id in each.tasks], rounds)
+        except CandidateError as error:
+            _log.warning("a %s failed to run, and is not taken: %s", each.name, error)
+            continue
+        default, other = np.split(np.array(samples), [len(each.default)])
+        ratios[each] = float(np.median(other.sum(axis=0) / default.sum(axis=0)))
     return ratios

@@ -27,6 +27,7 @@ _ALTERNATIVE_GAP = 0.05
 # Estimates, for the time that is set aside before it is spent.
 _FIRST_TRIAL_SECONDS = 0.5
 _CHECK_SECONDS = 0.015
+_RUNS_IN_MODEL = 24
 # A step that has begun may overrun `minutes` by this share.
 _GRACE = 0.1
 
@@ -49,6 +50,7 @@ class Budget:
             sides = [[by_id[id] for id in side] for side in (each.default, each.other)]
             for search in (search for search in sides[1] if search.is_optional):
                 self._sides[search].append(sides)
+        self._compared = [[by_id[id] for id in x.tasks if id in by_id] for x in alternatives]
         self._allowances = allowances
         self._settings = settings
         self._measure_peak = measure_peak
@@ -141,7 +143,9 @@ class Budget:
             return "trials"
         if allowance.seconds is not None:
             reserved = sum(self._reserved_seconds(each) / len(each.calls) for each in searches)
-            reserved += ALTERNATIVES_SECONDS * any(each.is_optional for each in searches)
+            if any(all(s.count for s in own) for own in self._compared if own[0] in searches):
+                one_run = sum(s.latency_us * s.calls[model] for s in searches if s.best) / 1e6
+                reserved += max(ALTERNATIVES_SECONDS, _RUNS_IN_MODEL * one_run)
             if self.seconds_spent(model) + reserved >= allowance.seconds:
                 return "minutes"
         return "least_gain" if self._expected_gain(model) < self._settings.least_gain else None
@@ -177,6 +181,6 @@ class Budget:
         share = (
             search.task.flops / search.latency_us / 1e3 / self._peak_gflops[search.task.precision]
         )
-        # The first trials are the variants' defaults, which search no knob.
+        # Each variant's first trial is its default, which searches no knob.
         searched = min(search.trials_since_gain, len(search.trials) - len(search.task.variants))
         return searched >= _PATIENCE_NEAR_PEAK and share >= _NEAR_PEAK

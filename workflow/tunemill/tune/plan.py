@@ -57,7 +57,7 @@ class Batch(Value):
     alternatives: tuple[Alternative, ...] = ()
     """Those to time beside their default calls."""
     rivals: tuple[PlannedTask, ...] = ()
-    """Their tasks that are not tuned here."""
+    """Their tasks that are finished."""
 
     @property
     def task_ids(self) -> list[str]:
@@ -117,18 +117,19 @@ def make_plan(
             update={"additions": made.additions, "min_trials": made.min_trials}
         )
     pending = _pending(models, histories, progress)
-    groups = _group(
-        [[tasks[task_id] for task_id in ids] for ids in pending], settings.tasks_per_job
-    )
+    offered = dict.fromkeys(x for listed in task_lists.values() for x in listed.alternatives)
+    grouped = _group(_units(pending, offered), settings.tasks_per_job)
+    groups = [tuple(tasks[task_id] for task_id in ids) for ids in grouped]
     uses = {model: [tasks[task_id] for task_id in ids] for model, ids in models.items()}
     shares = {model: _divide(model, uses[model], groups, histories, limits) for model in models}
     batches = []
-    for index, alternatives in enumerate(_alternatives_by_group(groups, task_lists)):
-        own = {each.task.id: each for each in groups[index]}
+    for index, group in enumerate(groups):
+        own = {each.task.id: each for each in group}
+        alternatives = [each for each in offered if not own.keys().isdisjoint(each.tasks)]
         rivals = {id: tasks[id] for each in alternatives for id in each.tasks if id not in own}
         batch = Batch(
-            id=_batch_id(groups[index], histories, target, limits),
-            tasks=groups[index],
+            id=_batch_id(group, histories, target, limits),
+            tasks=group,
             allowances={model: share[index] for model, share in shares.items() if index in share},
             calls=_calls_of([*own.values(), *rivals.values()], task_lists),
             alternatives=tuple(alternatives),
@@ -152,18 +153,6 @@ def _shared_tasks(task_lists: Mapping[str, TaskList]) -> dict[str, PlannedTask]:
                 is_optional=use.task.id not in needed,
             )
     return tasks
-
-
-def _alternatives_by_group(
-    groups: Sequence[Sequence[PlannedTask]], task_lists: Mapping[str, TaskList]
-) -> list[list[Alternative]]:
-    """An alternative is timed by the last job that tunes one of its tasks."""
-    group_of = {each.task.id: index for index, group in enumerate(groups) for each in group}
-    found: list[list[Alternative]] = [[] for _ in groups]
-    for each in dict.fromkeys(x for listed in task_lists.values() for x in listed.alternatives):
-        if indices := [group_of[id] for id in each.tasks if id in group_of]:
-            found[max(indices)].append(each)
-    return found
 
 
 def _calls_of(
@@ -200,14 +189,26 @@ def _pending(
     return [list(task_ids) for _, task_ids in groupby(first_model, first_model.__getitem__)]
 
 
-def _group(by_model: Sequence[Sequence[PlannedTask]], size: int) -> list[tuple[PlannedTask, ...]]:
+def _units(
+    by_model: Sequence[Sequence[str]], alternatives: Iterable[Alternative]
+) -> list[list[list[str]]]:
+    """Each model's tasks, in lists that one job must tune: it times an alternative's two sides."""
+    units = {id: [id] for ids in by_model for id in ids}
+    for alternative in alternatives:
+        joined = list(dict.fromkeys(x for id in alternative.tasks for x in units.get(id, ())))
+        units |= dict.fromkeys(joined, joined)
+    return [[units[id] for id in ids if id == units[id][0]] for ids in by_model]
+
+
+def _group(by_model: Sequence[Sequence[list[str]]], size: int) -> list[list[str]]:
     """A model is split only if it does not fit one job, as jobs cannot pass on unused time."""
-    groups: list[tuple[PlannedTask, ...]] = []
-    for tasks in by_model:
-        if groups and len(groups[-1]) + len(tasks) <= size:
-            groups[-1] += tuple(tasks)
-        else:
-            groups += [tuple(tasks[start : start + size]) for start in range(0, len(tasks), size)]
+    groups: list[list[str]] = []
+    for units in by_model:
+        for place, unit in enumerate(units):
+            needed = len(unit) if place else sum(map(len, units))
+            if not groups or len(groups[-1]) + needed > size:
+                groups.append([])
+            groups[-1] += unit
     return groups
 
 

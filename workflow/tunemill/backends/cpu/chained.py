@@ -38,7 +38,8 @@ class CpuChained(CpuImplementation):
         kernel = self.kernel.first
         alone = self.target.model_copy(update={"cpu": self.cpu.model_copy(update={"threads": 1})})
         if isinstance(kernel, Expansion):
-            return CpuExpansion(kernel, alone, CpuExpansion(kernel, alone, Variant()).variants()[0])
+            vectors = min(self.cpu.vector_registers // 8, ceil_div(kernel.shape[3], self.cpu.lanes))
+            return CpuExpansion(kernel, alone, Variant(panel=vectors * self.cpu.lanes))
         return (CpuRows if isinstance(kernel, Rows) else CpuWindow)(kernel, alone, Variant())
 
     @property

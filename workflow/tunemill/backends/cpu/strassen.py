@@ -52,8 +52,10 @@ _FEWEST_ROWS, _SHORTEST = 48, 256
 the sums do."""
 _PARTIALS = 16
 _EXPONENT = 0x7F800000
-_TINY, _MOST_TINY = 2.0**-6, 0.25
-"""A column is sparse if more than this share of it is that small."""
+_SMALL, _MOST_SMALL = 2.0**-9, 1 / 16
+"""Of a balanced weight, and the share of a row or a column that may lie below it."""
+_ZERO, _MOST_ZEROS = 2.0**-20, 2.0**-14
+"""The same for the whole matrix. Dense weights have about a fiftieth as many, by chance."""
 _WIDEST_RANGE = 2.0**40
 
 
@@ -83,7 +85,6 @@ def _balanced(weight: np.ndarray) -> _Balanced:
 class StrassenProduct(CpuImplementation):
     KERNEL = Product
     METHOD = "strassen"
-    MAY_BE_DEFAULT = False
     kernel: Product
 
     def is_mine(self) -> bool:
@@ -142,15 +143,17 @@ class StrassenProduct(CpuImplementation):
         return costs
 
     def suits(self, weight: np.ndarray) -> bool:
-        """An output's error follows its whole row. A sparse column, as of a filter bank, may pick
-        small elements out of a row with large ones, and would lose their digits."""
+        """An output's error follows its whole row. Weights with zeros, as a filter bank or a mask
+        has, may leave a row's large elements out of an output, which would lose its digits."""
         if not 1 / _WIDEST_RANGE < np.abs(weight).max() < _WIDEST_RANGE:
             return False
         matrix, rows, columns = _balanced(weight.reshape(self.kernel.operands[1].shape))
-        tiny = (np.abs(matrix) < _TINY).sum(axis=1) - np.sum(rows == 0)
         sizes = np.concatenate([rows, columns.reshape(-1)])
-        is_in_range = sizes[sizes > 0].min() > 1 / _WIDEST_RANGE
-        return bool(is_in_range and tiny[columns > 0].max() <= _MOST_TINY * np.sum(rows > 0))
+        used = np.abs(matrix.swapaxes(0, 1).reshape(len(rows), -1)[rows > 0])
+        used = used.compress(columns.reshape(-1) > 0, axis=1)
+        small = max((used < _SMALL).mean(axis).max() for axis in range(2))
+        is_dense = small <= _MOST_SMALL and np.mean(used < _ZERO) <= _MOST_ZEROS
+        return bool(is_dense and sizes[sizes > 0].min() > 1 / _WIDEST_RANGE)
 
     def pack(self, index: int, array: np.ndarray) -> np.ndarray:
         """`[group][pair of panels][7][k / 2][width]`, each column's size, and each row's."""
