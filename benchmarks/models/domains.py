@@ -28,7 +28,8 @@ class Segmenter(nn.Module):
         from transformers import ConvNextConfig, UperNetConfig, UperNetForSemanticSegmentation
 
         super().__init__()
-        backbone = ConvNextConfig(out_features=[f"stage{n}" for n in range(1, 5)])
+        stages = [f"stage{n}" for n in range(1, 5)]
+        backbone = ConvNextConfig(hidden_sizes=[96, 192, 384, 768], out_features=stages)
         sizes = {"hidden_size": 256, "num_labels": 19, "use_auxiliary_head": False}
         self.model = UperNetForSemanticSegmentation(
             UperNetConfig(backbone_config=backbone, **sizes)
