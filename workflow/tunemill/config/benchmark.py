@@ -49,7 +49,7 @@ class BenchmarkConfig(Section):
     """Untimed calls before the first block."""
     repeat: int | None = Field(default=None, ge=1, le=1_000_000)
     """Timed calls per runner. Left out, it follows from `seconds`."""
-    seconds: float = Field(default=15, gt=0, le=86_400)
+    seconds: float = Field(default=10, gt=0, le=86_400)
     """Time spent on timing one model, all runners together, unless `repeat` is set."""
     blocks: int = Field(default=24, ge=2, le=1000)
     """How many turns each runner gets, at most. Blocks are the independent samples."""
