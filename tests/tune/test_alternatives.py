@@ -175,7 +175,8 @@ def test_strassens_method_is_compiled_only_for_dense_weights(results, tmp_path, 
     net = prepared(tmp_path, results.target, layer, torch.randn(48, 256))
     (task,) = (use.task for use in net.listed.tasks)
     assert "strassen" not in task.variants[0]
-    results.simulate({"net": [task]}, lambda _, name, __: 100 - ("strassen" in name), trials=2)
+    results.simulate({"net": [task]}, lambda _, name, __: 100 - 4 * ("strassen" in name), trials=12)
+    assert len({each.variant for each in results.trials(task) if "strassen" in each.variant}) == 2
     results.merge()
     (kernel,) = net.compiled(results)
     assert kernel.tuned and ("strassen" in kernel.variant) == (zeros is None)

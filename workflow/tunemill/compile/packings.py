@@ -6,7 +6,7 @@ and an embedding whose table is also a product's weight should read that product
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -124,12 +124,16 @@ class Packings:
         is_small = weight.footprint * DataType(weight.dtype).itemsize < _FEW_BYTES
         timed = {id: self._latencies(use, with_rivals=len(tasks) > 1) for id, use in tasks.items()}
         measured = {name for times in timed.values() for name in times}
-        excluded = {name for name in measured if not self._suits(name, uses)}
+        refused = {Variant.named(name).method for name in measured if not self._suits(name, uses)}
+
+        def allowed(names: Iterable[str]) -> list[str]:
+            return [name for name in names if Variant.named(name).method not in refused]
+
         options: dict[str, dict[str, float]] = {}
         for id, use in tasks.items():
-            times = self._latencies(use, with_rivals=True) if excluded else timed[id]
-            times = {name: each for name, each in times.items() if name not in excluded}
-            slowdowns = _relative(times or self._estimates(use.task, measured - excluded))
+            times = self._latencies(use, with_rivals=True) if refused else timed[id]
+            times = {name: times[name] for name in allowed(times)}
+            slowdowns = _relative(times or self._estimates(use.task, allowed(measured)))
             # Between its samples, a dynamic bundle promises no static bundle's speed.
             limit = inf if id not in sampled and not times else 1 if is_small else _MOST_SLOWDOWN
             options[id] = {name: each for name, each in slowdowns.items() if each <= limit}
