@@ -73,7 +73,7 @@ opinfo: $(INSTALLED)  ## The importer against PyTorch's OpInfo samples
 zoo: $(INSTALLED)  ## Forty models of different families, from default schedules
 	$(BIN)/snakemake --cores 8 --configfile benchmarks/zoo.yaml $(ARGS)
 
-domains: $(INSTALLED)  ## Six models from as many fields, against ONNX Runtime and OpenVINO
+domains: $(INSTALLED)  ## Seven models from six fields, against ONNX Runtime and OpenVINO
 	$(BIN)/snakemake --cores 8 --configfile benchmarks/domains.yaml $(ARGS)
 
 torchbench: $(INSTALLED)  ## Eight models of the pytorch/benchmark checkout in TORCHBENCH=DIR

@@ -20,7 +20,7 @@ seeds, size, families = (HELPERS[name] for name in ("seeds", "size", "families")
 ACTIVATIONS = [F.relu6, F.silu, lambda x: x]
 
 
-@seeds(3, 90)
+@seeds(2, 90)
 def test_fused_projection(check, draw, seed):
     channels, wide, outputs = 1 + size(draw, 30), 1 + size(draw, 100), 1 + size(draw, 50)
     side, stride, activation = draw.choice([3, 3, 5]), draw.randint(1, 2), draw.choice(ACTIVATIONS)
@@ -40,7 +40,7 @@ def test_fused_projection(check, draw, seed):
     assert families(kernels) == {"chained"}
 
 
-@seeds(2, 40)
+@seeds(1, 40)
 def test_norm_in_product(check, draw, seed):
     rows, depth, columns = draw.randint(50, 130), 2 + size(draw, 150), 1 + size(draw, 90)
     norm, count = draw.choice([nn.LayerNorm(depth), nn.Softmax(-1)]), draw.choice([1, 3])

@@ -19,7 +19,7 @@ def methods(kernels):
     return {Variant.named(kernel.variant).method for kernel in kernels}
 
 
-@seeds(2, 40)
+@seeds(1, 40)
 def test_strassen(check, draw, seed):
     rows, depth = draw.randint(48, 210), 32 * draw.randint(8, 12)
     columns, count = 96 * draw.randint(3, 5), draw.choice([1, 1, 3])

@@ -53,7 +53,7 @@ class BenchmarkConfig(Section):
     """Time spent on timing one model, all runners together, unless `repeat` is set."""
     blocks: int = Field(default=24, ge=2, le=1000)
     """How many turns each runner gets, at most. Blocks are the independent samples."""
-    serving_seconds: float = Field(default=2, ge=0, le=3600)
+    serving_seconds: float = Field(default=1, ge=0, le=3600)
     """How long each runner then serves several callers, in a new process whose start-up time and
     memory are measured too. 0 leaves these figures out."""
     callers: int | None = Field(default=None, ge=1, le=1024)

@@ -19,7 +19,7 @@ _NEAR_PEAK = 0.92
 _PATIENCE_NEAR_PEAK = 4
 # After n trials, about this part of a task's time, over n, is still to be gained.
 # Three minutes of tuning gain about 3% on most models, and over 10% on a few.
-_GAIN_OF_ALL_TRIALS = 0.05
+_GAIN_OF_ALL_TRIALS = 0.04
 # And this part from a method that has had no trial yet.
 _GAIN_OF_A_METHOD = 0.05
 # An alternative that is this much slower than the default gets 1/e as many trials.

@@ -92,16 +92,12 @@ class StrassenProduct(CpuImplementation):
             return False
         kernel, (left, right) = self.kernel, self.kernel.operands[:2]
         groups, rows, depth, columns = kernel.sizes
-        if (
-            rows < _FEWEST_ROWS
-            or min(depth, groups * columns) < _SHORTEST
-            or depth % (2 * _PARTIALS)
-        ):
+        is_large = rows >= _FEWEST_ROWS and min(depth, groups * columns) >= _SHORTEST
+        if not is_large or depth % (2 * _PARTIALS):
             return False
         (run, stride), is_shared = left.axes[2][-1], not any(step for _, step in left.axes[0])
-        is_dense = (
-            right.constant and right.dtype == left.dtype == "float32" and kernel.diagonal == 1
-        )
+        is_float32 = right.dtype == left.dtype == "float32"
+        is_dense = right.constant and is_float32 and kernel.diagonal == 1
         in_vectors = stride == 1 and run % _PARTIALS == 0 and bool(self._widths)
         return is_dense and is_shared and in_vectors and not kernel.interleaved
 
@@ -212,7 +208,7 @@ class StrassenProduct(CpuImplementation):
         def gather_of(g: tirx.Expr, i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
             (side, place), p = self._halved(j), i // 2
             value = matrix_row(_RESULT, i % 2 * 2 + side, lambda m: mixed(g, m, p, place))
-            return value * size(p, i % 2) * column_size(g, j)
+            return value * column_size(g, j) * size(p, i % 2)
 
         def finish(*position: tirx.Expr) -> tirx.Expr:
             return kernel.epilogue.evaluate(operands, position, gather(*position))
