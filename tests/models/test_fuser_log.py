@@ -144,6 +144,7 @@ def test_output_prints_the_chosen_graphs(log):
     assert json.loads(done.stdout) == [{"graph": n, "text": texts[n]} for n in (0, 2)]
 
 
+@pytest.mark.slow
 def test_one_bad_graph_does_not_stop_the_rest(log, tmp_path):
     (tmp_path / "bad.log").write_text(log.read_text().replace("aten::relu", "aten::made_up"))
     runners = ["--runners", "tvm", "nvfuser"]

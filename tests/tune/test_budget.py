@@ -59,7 +59,7 @@ def test_tuning_ends_when_little_is_left_to_gain_unless_the_whole_budget_is_aske
 ):
     models = {"net": [task := product(rows=200)]}
     results.simulate(models, constant, least_gain=0.005, trials=12)
-    assert (results.stop(task), len(results.trials(task))) == ("least_gain", 6)
+    assert (results.stop(task), len(results.trials(task))) == ("least_gain", 5)
     assert results.plan(models, least_gain=0.02, trials=12).batches == ()
     results.simulate(models, constant, least_gain=0, trials=12)
     assert (results.stop(task), len(results.trials(task))) == ("trials", 12)
@@ -72,13 +72,13 @@ def test_a_shared_task_is_tuned_while_one_of_its_models_may_gain(results, produc
     results.simulate(
         models, lambda task, *_: 1e6 if task.id == large.id else next(latencies), least_gain=0.005
     )
-    assert (results.stop(shared), len(results.trials(shared))) == ("least_gain", 11)
+    assert (results.stop(shared), len(results.trials(shared))) == ("least_gain", 9)
 
 
 def test_a_task_that_keeps_gaining_is_tuned_for_longer(results, product):
     latencies, task = iter(100 * 0.9**n for n in range(99)), product(rows=200)
     results.simulate({"net": [task]}, lambda *_: next(latencies), least_gain=0.005)
-    assert (results.stop(task), len(results.trials(task))) == ("least_gain", 11)
+    assert (results.stop(task), len(results.trials(task))) == ("least_gain", 9)
 
 
 def test_a_small_space_is_exhausted_and_then_never_planned_again(results, product):

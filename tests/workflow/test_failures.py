@@ -59,6 +59,7 @@ def test_retry_takes_up_only_what_failed(failed):
     assert "Exporting small" not in output
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_timeout_and_only_an_unexpected_one_fails_the_run(finished):
     finished.configure(
         models=[finished.model("Hangs")],

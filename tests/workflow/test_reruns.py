@@ -77,6 +77,7 @@ def test_new_weights_recompile_and_tune_nothing(finished):
     finished.assert_bundle_computes()
 
 
+@pytest.mark.slow
 def test_a_models_files_count_by_their_contents(project):
     project.save_weights(project.folder / "{w} $(date).safetensors", seed=0)
     project.configure(models=[project.model("Small", weights="{w} $(date).safetensors")])
