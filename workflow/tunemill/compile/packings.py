@@ -166,18 +166,13 @@ class Packings:
         if Variant.named(variant).may_be_default:
             return True
         for use in uses:
-            view, weights = use.call.inputs[1], self._weights[use.segment.name]
-            if variant not in use.task.variants:
-                _LOG.info(
-                    "%s cannot take %s, so nor do others of its weights", use.task.name, variant
-                )
+            task, weights = use.task, self._weights[use.segment.name]
+            if variant not in task.variants:
+                _LOG.info("no kernel that shares weights with %s takes %s", task.name, variant)
                 return False
-            if not implementation_of(use.task, variant, self._target).suits(
-                elements(view, weights)
-            ):
-                _LOG.info(
-                    "%s does not take %s, which its weights do not suit", use.task.name, variant
-                )
+            weight = elements(use.call.inputs[1], weights)
+            if not implementation_of(task, variant, self._target).suits(weight):
+                _LOG.info("%s does not take %s, which its weights do not suit", task.name, variant)
                 return False
         return True
 

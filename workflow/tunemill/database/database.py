@@ -123,9 +123,9 @@ class Database:
             if search is not None and (search.winner or search.failure):
                 answers[task_id] = search.winner.id if search.winner else search.failure
                 if search.winner and not Variant.named(search.winner.variant).may_be_default:
-                    answers[task_id] = " ".join(
-                        sorted(search.finalists, key=search.finalists.__getitem__)
-                    )
+                    # Compile may refuse it, and take the next finalist.
+                    ranked = sorted(search.finalists, key=search.finalists.__getitem__)
+                    answers[task_id] = " ".join(ranked)
         return digest(json.dumps(answers, sort_keys=True).encode())
 
     def tuned_target(self) -> Target:

@@ -80,8 +80,8 @@ class TuningCost:
         return Cost(len(trials), seconds, payback, self._gain(finding))
 
     def _gain(self, finding: Finding) -> float | None:
-        """Each kernel counts by its time in the model. An untuned one has gained nothing, and one
-        of an alternative what that has over the default schedules of the kernels it replaced."""
+        """Each kernel counts by its time in the model. An untuned one has gained nothing. An
+        alternative is compared with the default schedules of the kernels that it replaced."""
         target = finding.subject.target
         replaced: dict[str, float] = {}
         for each in (each for each in self.decisions(finding) if each.is_taken):

@@ -27,7 +27,7 @@ _ALTERNATIVE_GAP = 0.05
 # Estimates, for the time that is set aside before it is spent.
 _FIRST_TRIAL_SECONDS = 0.5
 _CHECK_SECONDS = 0.015
-_RUNS_IN_MODEL = 24
+_RUNS_IN_MODEL = 24  # the fewest that timing the finalists and the alternatives takes
 # A step that has begun may overrun `minutes` by this share.
 _GRACE = 0.1
 
@@ -51,6 +51,7 @@ class Budget:
             for search in (search for search in sides[1] if search.is_optional):
                 self._sides[search].append(sides)
         self._compared = [[by_id[id] for id in x.tasks if id in by_id] for x in alternatives]
+        """The searches of each alternative."""
         self._allowances = allowances
         self._settings = settings
         self._measure_peak = measure_peak
