@@ -26,8 +26,8 @@ from tunemill.arithmetic.formula import Capture, cast
 from tunemill.backends.cpu import jobs, tiles
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import Nest, ceil_div
-from tunemill.backends.cpu.passes.prefetch import prefetch_activations, prefetch_weights
-from tunemill.backends.cpu.transforms import matrix_row
+from tunemill.backends.cpu.passes.prefetch import prefetch_activations
+from tunemill.backends.cpu.transforms import matrix_row, schedule_products
 from tunemill.kernels.product import Product
 from tunemill.kernels.variant import Variant
 
@@ -303,13 +303,8 @@ class StrassenProduct(CpuImplementation):
         nest.unroll(row, side)
         nest.vectorize(column, unroll=True)
 
-        (_, _, p, column), _ = nest.place("mixed", panel)
-        tile, row = nest.split(p, height)
-        nest.unroll(row)
-        nest.vectorize(column, unroll=True)
-        (k,) = nest.accumulate("acc", tile, unroll=4)
-        if choice["prefetch"]:
-            prefetch_weights(nest, tile, k, self.kernel.sizes[2] // 2 * width)
+        weights = self.kernel.sizes[2] // 2 * width
+        schedule_products(nest, panel, height, weights if choice["prefetch"] else 0)
         self._schedule_left(nest, None if spreads_first else block)
 
     def _schedule_left(self, nest: Nest, block: LoopRV | None) -> None:

@@ -7,6 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 from tvm import tirx
+from tvm.s_tir.schedule import LoopRV
+
+from tunemill.backends.cpu.nest import Nest
+from tunemill.backends.cpu.passes.prefetch import prefetch_weights
 
 # Points near 1 and each other's reciprocals keep the rounding error small, and these are exact
 # in binary, so the two run-time transforms are too.
@@ -58,3 +62,15 @@ def matrix_row(matrix: np.ndarray, row: tirx.Expr, read: Callable[[int], tirx.Ex
             total = term if total is None else term + total
         chosen = total if chosen is None else tirx.Select(tirx.EQ(row, index), total, chosen)
     return chosen
+
+
+def schedule_products(nest: Nest, panel: LoopRV, height: int, prefetched: int) -> None:
+    """The products between two transforms, in register tiles. `prefetched` is the number of weights
+    in one of them, or 0 to fetch none ahead."""
+    (*_, rows, column), _ = nest.place("mixed", panel)
+    tile, row = nest.split(rows, height)
+    nest.unroll(row)
+    nest.vectorize(column, unroll=True)
+    (step,) = nest.accumulate("acc", tile, unroll=4)
+    if prefetched:
+        prefetch_weights(nest, tile, step, prefetched)

@@ -24,8 +24,8 @@ from tunemill.backends.cpu import jobs, splits, tiles
 from tunemill.backends.cpu.implementation import Choice, CpuImplementation, Knobs
 from tunemill.backends.cpu.nest import Nest, ceil_div, unique
 from tunemill.backends.cpu.nonfinite import unless_filler
-from tunemill.backends.cpu.passes.prefetch import prefetch_activations, prefetch_weights
-from tunemill.backends.cpu.transforms import Transforms, cook_toom, matrix_row
+from tunemill.backends.cpu.passes.prefetch import prefetch_activations
+from tunemill.backends.cpu.transforms import Transforms, cook_toom, matrix_row, schedule_products
 from tunemill.kernels.access import unravel
 from tunemill.kernels.convolution import Convolution
 from tunemill.kernels.kernel import Precision
@@ -349,13 +349,8 @@ class WinogradConvolution(CpuImplementation):
             prefetch_activations(nest, tile, 3)
         self._transform_at(nest, vector, "gather", "half_gather")
 
-        (xi, nu, p, column), _ = nest.place("mixed", panel)
-        row_tile, row = nest.split(p, height)
-        nest.unroll(row)
-        nest.vectorize(column, unroll=True)
-        (c,) = nest.accumulate("acc", row_tile, unroll=4)
-        if choice["prefetch"]:
-            prefetch_weights(nest, row_tile, c, self.channels * self.variant.panel)
+        weights = self.channels * self.variant.panel
+        schedule_products(nest, panel, height, weights if choice["prefetch"] else 0)
 
         xi, nu, p, c = nest.loops("spread") if spread_first else nest.place("spread", block)[0]
         vector, lane = nest.split(c, min(nest.lanes, self.channels))
